@@ -1,0 +1,1 @@
+sources += files('description.cpp')

@@ -1,0 +1,92 @@
+#include "graph/dtype.h"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "graph/error.h"
+
+namespace trestle {
+
+const DTypeInfo& info(DType dtype) {
+  static constexpr std::array<DTypeInfo, 9> table{{
+      {"f32", 1, 4, DType::f32},
+      {"f64", 1, 8, DType::f64},
+      {"f16", 1, 2, DType::f32},
+      {"bf16", 1, 2, DType::f32},
+      {"i64", 1, 8, DType::i64},
+      {"i32", 1, 4, DType::i64},
+      {"u32", 1, 4, DType::u32},
+      {"i8", 1, 1, DType::i64},
+      {"u8", 1, 1, DType::i64},
+  }};
+  return table[static_cast<size_t>(dtype)];
+}
+
+int64_t byteSize(DType dtype, int64_t count) {
+  const DTypeInfo& type = info(dtype);
+  return (count + type.blockElements - 1) / type.blockElements * type.blockBytes;
+}
+
+DType promote(DType a, DType b) {
+  if (a == b) return a;
+  if (isFloat(a) != isFloat(b)) return isFloat(a) ? a : b;
+  // Neither of f16 and bf16 holds the other, nor does a signed or an unsigned integer of one size.
+  if (byteSize(a, 1) == byteSize(b, 1)) return isFloat(a) ? DType::f32 : DType::i64;
+  const DType wider = byteSize(a, 1) > byteSize(b, 1) ? a : b;
+  return wider == DType::u32 ? DType::i64 : wider;
+}
+
+Float16::Float16(float value) {
+  const float size = std::fabs(value);
+  uint32_t magnitude = 0x7c00;  // Infinity.
+  if (std::isnan(value)) {
+    magnitude = 0x7e00;
+  } else if (size < 65520.0F) {
+    // Count in units of the last place; a carry out of the fraction lands in the exponent.
+    const int exponent = std::max(size == 0 ? -14 : std::ilogb(size), -14);
+    magnitude = static_cast<uint32_t>(((exponent + 14) * 1024) + std::lrint(std::ldexp(size, 10 - exponent)));
+  }
+  bits = static_cast<uint16_t>(magnitude | (std::signbit(value) ? 0x8000U : 0U));
+}
+
+Float16::operator float() const {
+  const int exponent = bits / 1024 % 32;
+  const auto fraction = static_cast<float>(bits % 1024);
+  float size = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(fraction + 1024, exponent - 25);
+  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
+  return bits >= 0x8000 ? -size : size;
+}
+
+std::string toString(const TensorType& type) {
+  return fmt::format("{}{}", toString(type.dtype), toString(type.shape));
+}
+
+void copyStrided(const Dims& shape, DType toType, void* to, const Dims& toStrides, DType fromType,
+                 const void* from, const Dims& fromStrides) {
+  if (shape.count() == 0) return;
+  const Dims dense = denseStrides(shape);
+  const bool flat = sameLayout(shape, toStrides, dense) && sameLayout(shape, fromStrides, dense);
+  if (flat && toType == fromType) {
+    std::memcpy(to, from, byteSize(toType, shape.count()));
+    return;
+  }
+  const Dims rows = flat ? Dims{} : shape.slice(0, shape.size() - 1);
+  const int64_t width = flat ? shape.count() : shape[-1];
+  const int64_t toStep = flat ? 1 : toStrides[-1];
+  const int64_t fromStep = flat ? 1 : fromStrides[-1];
+  Dims row = Dims::filled(rows.size(), 0);
+  for (bool more = true; more; more = advance(row, rows)) {
+    const int64_t toStart = dot(row, toStrides);
+    const int64_t fromStart = dot(row, fromStrides);
+    visit(toType, [&]<class To>(To) {
+      visit(fromType, [&]<class From>(From) {
+        To* out = static_cast<To*>(to) + toStart;
+        const From* in = static_cast<const From*>(from) + fromStart;
+        for (int64_t i = 0; i < width; ++i) out[i * toStep] = convert<To>(in[i * fromStep]);
+      });
+    });
+  }
+}
+
+}  // namespace trestle

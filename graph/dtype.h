@@ -1,0 +1,131 @@
+// Element types, and the host's conversions between them.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+#include "graph/dims.h"
+
+namespace trestle {
+
+enum class DType : uint8_t { f32, f64, f16, bf16, i64, i32, u32, i8, u8 };
+
+/// Elements are stored in blocks, so that packed and block-quantised types fit the same description.
+struct DTypeInfo {
+  std::string_view name;
+  int blockElements;
+  int blockBytes;
+  /// What arithmetic on it is done in: f32, f64, i64 or u32.
+  DType compute;
+};
+
+const DTypeInfo& info(DType dtype);
+inline std::string_view toString(DType dtype) { return info(dtype).name; }
+inline DType computeType(DType dtype) { return info(dtype).compute; }
+inline bool isFloat(DType dtype) { return computeType(dtype) == DType::f32 || dtype == DType::f64; }
+int64_t byteSize(DType dtype, int64_t count);
+/// The type that holds both: a float beats an integer, then the wider wins.
+DType promote(DType a, DType b);
+
+struct BFloat16 {
+  uint16_t bits = 0;
+
+  BFloat16() = default;
+  /// Rounds to nearest, ties to even; a NaN stays one.
+  explicit BFloat16(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value);
+    const bool nan = (wide & 0x7fffffffU) > 0x7f800000U;
+    bits = static_cast<uint16_t>((nan ? wide | 0x400000U : wide + 0x7fffU + ((wide >> 16U) & 1U)) >> 16U);
+  }
+  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16U); }
+};
+
+struct Float16 {
+  uint16_t bits = 0;
+
+  Float16() = default;
+  explicit Float16(float value);
+  explicit operator float() const;
+};
+
+/// Calls `f` with a zero of the C++ type that stores `dtype`.
+template <class F>
+decltype(auto) visit(DType dtype, F&& f) {
+  switch (dtype) {
+    case DType::f64: return f(double{});
+    case DType::f16: return f(Float16{});
+    case DType::bf16: return f(BFloat16{});
+    case DType::i64: return f(int64_t{});
+    case DType::i32: return f(int32_t{});
+    case DType::u32: return f(uint32_t{});
+    case DType::i8: return f(int8_t{});
+    case DType::u8: return f(uint8_t{});
+    case DType::f32: break;
+  }
+  return f(float{});
+}
+
+template <class T>
+constexpr DType dtypeOf() {
+  if constexpr (std::is_same_v<T, float>)
+    return DType::f32;
+  else if constexpr (std::is_same_v<T, double>)
+    return DType::f64;
+  else if constexpr (std::is_same_v<T, Float16>)
+    return DType::f16;
+  else if constexpr (std::is_same_v<T, BFloat16>)
+    return DType::bf16;
+  else if constexpr (std::is_same_v<T, int64_t>)
+    return DType::i64;
+  else if constexpr (std::is_same_v<T, int32_t>)
+    return DType::i32;
+  else if constexpr (std::is_same_v<T, uint32_t>)
+    return DType::u32;
+  else if constexpr (std::is_same_v<T, int8_t>)
+    return DType::i8;
+  else {
+    static_assert(std::is_same_v<T, uint8_t>, "not an element type");
+    return DType::u8;
+  }
+}
+
+/// A cast between element types. Integers wrap. A float is truncated towards zero, saturates at the
+/// ends of int64, and becomes 0 if it is a NaN, where a plain C++ cast would be undefined.
+template <class To, class From>
+To convert(From value) {
+  if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else if constexpr (std::is_class_v<From>) {
+    return convert<To>(static_cast<float>(value));
+  } else if constexpr (std::is_class_v<To>) {
+    return To(static_cast<float>(value));
+  } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
+    constexpr From limit = 0x1p63;
+    if (value > -limit && value < limit) return static_cast<To>(static_cast<int64_t>(value));
+    if (value >= limit) return static_cast<To>(INT64_MAX);
+    return static_cast<To>(value < 0 ? INT64_MIN : 0);
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+/// What a tensor is, apart from its values and its place in memory.
+struct TensorType {
+  DType dtype = DType::f32;
+  Dims shape;
+
+  int64_t bytes() const { return byteSize(dtype, shape.count()); }
+  bool operator==(const TensorType&) const = default;
+};
+
+/// "f32[32, 784]".
+std::string toString(const TensorType& type);
+
+/// Copies host memory between two layouts and element types. Strides count elements.
+void copyStrided(const Dims& shape, DType toType, void* to, const Dims& toStrides, DType fromType,
+                 const void* from, const Dims& fromStrides);
+
+}  // namespace trestle

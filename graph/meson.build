@@ -1,0 +1,1 @@
+sources += files('dims.cpp', 'dtype.cpp', 'error.cpp')

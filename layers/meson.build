@@ -1,0 +1,1 @@
+sources += files('kinds.cpp', 'property.cpp')

@@ -1,0 +1,36 @@
+project('trestle', 'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.0',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'optimization=2'],
+)
+
+cpp = meson.get_compiler('cpp')
+fs = import('fs')
+# Omitted designated initialisers are how the project says "the default".
+add_project_arguments(cpp.get_supported_arguments('-Wno-missing-field-initializers'), language: 'cpp')
+
+root = include_directories('.')
+# scripts/setup keeps the pinned wheels here: libraries that distributions lack or have too old.
+private_prefix = meson.project_source_root() / '.venv'
+
+fmt = dependency('fmt', include_type: 'system')
+threads = dependency('threads')
+
+# Each folder adds its sources and the libraries that only it needs.
+sources = []
+private_dependencies = []
+subdir('graph')
+subdir('tensor')
+subdir('formats')
+subdir('layers')
+
+libtrestle = shared_library('trestle', sources,
+  include_directories: root,
+  dependencies: [fmt, threads, private_dependencies],
+  cpp_args: cpp.get_supported_arguments('-fno-semantic-interposition'),
+)
+trestle = declare_dependency(link_with: libtrestle, include_directories: root, dependencies: [fmt, threads])
+
+if get_option('enable-tests')
+  subdir('test')
+endif

@@ -1,0 +1,32 @@
+#include "tensor/array.h"
+
+#include "graph/error.h"
+
+namespace trestle {
+
+Array::Array(DType dtype, const Dims& shape) : type_{dtype, shape}, bytes_(type_.bytes()) {}
+
+Array Array::to(DType dtype) const {
+  Array result(dtype, shape());
+  copyStrided({count()}, dtype, result.bytes_.data(), {1}, type_.dtype, bytes_.data(), {1});
+  return result;
+}
+
+void Array::reshape(const Dims& shape) {
+  if (shape.count() != count()) throw InputError("cannot reshape {} to {}", toString(type_), toString(shape));
+  type_.shape = shape;
+}
+
+void Array::assign(std::span<const std::byte> bytes) {
+  if (bytes.size() != bytes_.size()) {
+    throw InputError("{} needs {} values, not {}", toString(type_), count(),
+                     bytes.size() / byteSize(dtype(), 1));
+  }
+  std::ranges::copy(bytes, bytes_.begin());
+}
+
+void Array::expect(DType dtype) const {
+  if (dtype != type_.dtype) throw InputError("the array is {}, not {}", toString(type_), toString(dtype));
+}
+
+}  // namespace trestle

@@ -1,0 +1,1 @@
+suites += {'graph': files('dtype_test.cpp')}
