@@ -1,0 +1,175 @@
+#include "formats/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <fstream>
+
+namespace trestle {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string lastError() { return std::generic_category().message(errno); }
+
+class Descriptor {
+ public:
+  Descriptor(const fs::path& path, int flags) : number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (valid()) close(number_);
+  }
+
+  bool valid() const { return number_ >= 0; }
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+InputError cannotRead(const fs::path& path, const std::string& reason) {
+  return InputError("cannot read '{}': {}", path.string(), reason);
+}
+
+template <class E = InputError>
+E cannotWrite(const fs::path& path, const std::string& reason) {
+  return E("cannot write '{}': {}", path.string(), reason);
+}
+
+struct stat inspect(const Descriptor& file, const fs::path& path) {
+  struct stat status{};
+  if (!file.valid() || fstat(file.number(), &status) != 0) throw cannotRead(path, lastError());
+  if (S_ISDIR(status.st_mode)) throw cannotRead(path, "it is a folder, not a file");
+  return status;
+}
+
+/// The status of a file about to be written, which may not exist yet.
+fs::file_status inspectTarget(const fs::path& path) {
+  std::error_code failure;
+  const fs::file_status status = fs::status(path, failure);
+  if (!fs::status_known(status)) throw cannotWrite(path, failure.message());
+  if (fs::is_directory(status) || !path.has_filename())
+    throw cannotWrite(path, "give a file's name, not a folder");
+  if (fs::exists(status) && access(path.c_str(), W_OK) != 0) throw cannotWrite(path, lastError());
+  return status;
+}
+
+/// A new file beside the one that `path` leads to. It is removed unless it is committed.
+class Draft {
+ public:
+  explicit Draft(const fs::path& path) : path_(path), target_(path) {
+    // Not fs::canonical, as the last link may point at nothing yet. inspectTarget has ruled out a loop.
+    while (fs::is_symlink(target_)) target_ = target_.parent_path() / fs::read_symlink(target_);
+    static std::atomic<int64_t> counter = 0;
+    while (true) {
+      draft_ = target_.parent_path() / fmt::format(".trestle-{}-{}.tmp", getpid(), counter++);
+      if (Descriptor(draft_, O_WRONLY | O_CREAT | O_EXCL).valid()) return;
+      if (errno == ENOENT) throw cannotWrite(path, "its folder does not exist");
+      if (errno != EEXIST) throw cannotWrite(path, lastError());
+    }
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() {
+    if (!draft_.empty()) unlink(draft_.c_str());
+  }
+
+  const fs::path& path() const { return draft_; }
+
+  void commit() {
+    const Descriptor file(draft_, O_WRONLY);
+    if (!file.valid() || fsync(file.number()) != 0 || rename(draft_.c_str(), target_.c_str()) != 0) {
+      throw cannotWrite<Error>(path_, lastError());
+    }
+    draft_.clear();
+  }
+
+ private:
+  fs::path path_;
+  fs::path target_;
+  fs::path draft_;
+};
+
+void writeStream(const fs::path& file, const fs::path& shown,
+                 const std::function<void(std::ostream&)>& write) {
+  std::ofstream out;
+  out.imbue(std::locale::classic());
+  out.open(file, std::ios::binary);
+  if (out) write(out);
+  out.close();
+  if (!out) throw cannotWrite<Error>(shown, lastError());
+}
+
+}  // namespace
+
+std::string readFile(const fs::path& path, int64_t limit) {
+  const Descriptor file(path, O_RDONLY);
+  const int64_t size = inspect(file, path).st_size;
+  std::string text;
+  std::array<char, 16384> block{};
+  while (std::max<int64_t>(size, std::ssize(text)) <= limit) {
+    const ssize_t count = read(file.number(), block.data(), block.size());
+    if (count == 0) return text;
+    if (count > 0) {
+      text.append(block.data(), count);
+    } else if (errno != EINTR) {
+      throw cannotRead(path, lastError());
+    }
+  }
+  throw cannotRead(path, fmt::format("it is larger than the limit of {} bytes", limit));
+}
+
+MappedFile::MappedFile(const fs::path& path) {
+  const Descriptor file(path, O_RDONLY | O_NONBLOCK);  // Opening a pipe would otherwise wait for a writer.
+  const struct stat status = inspect(file, path);
+  if (!S_ISREG(status.st_mode)) throw cannotRead(path, "it is a pipe or a device; save it as a file first");
+  if (status.st_size == 0) return;
+  size_ = status.st_size;
+  address_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.number(), 0);
+  if (address_ == MAP_FAILED) throw cannotRead(path, lastError());
+}
+
+MappedFile::~MappedFile() {
+  if (address_ != nullptr) munmap(address_, size_);
+}
+
+MemoryFile::MemoryFile(std::string_view text) : descriptor_(memfd_create("trestle", MFD_CLOEXEC)) {
+  if (descriptor_ >= 0 && write(descriptor_, text.data(), text.size()) == std::ssize(text)) return;
+  const std::string reason = lastError();
+  if (descriptor_ >= 0) close(descriptor_);
+  throw Error("cannot create a file in memory: {}", reason);
+}
+
+MemoryFile::~MemoryFile() { close(descriptor_); }
+
+std::string MemoryFile::path() const { return fmt::format("/proc/self/fd/{}", descriptor_); }
+
+void writeAtomically(const fs::path& path, const std::function<void(std::ostream&)>& write) {
+  const fs::file_status old = inspectTarget(path);
+  if (fs::is_other(old)) {
+    writeStream(path, path, write);
+    return;
+  }
+  Draft draft(path);
+  std::error_code ignored;  // Some file systems have no permissions to keep.
+  if (fs::exists(old)) fs::permissions(draft.path(), old.permissions(), ignored);
+  writeStream(draft.path(), path, write);
+  draft.commit();
+}
+
+void checkWritable(const fs::path& path) {
+  if (fs::is_other(inspectTarget(path))) return;
+  const Draft trial(path);
+}
+
+void writeBytes(std::ostream& out, std::span<const std::byte> bytes) {
+  out.write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+}
+
+}  // namespace trestle

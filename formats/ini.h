@@ -1,0 +1,26 @@
+// Model files in nntrainer's INI dialect.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/description.h"
+
+namespace trestle {
+
+/// Whether a lower-case section name is one of those that do not describe a layer.
+bool isReservedSection(std::string_view name);
+
+/// The sections in file order, each `backbone = other.ini` replaced by that file's layers. A spliced layer
+/// whose name is taken gets `_2`, `_3`, ..., and the references within its copy follow it. Each `[]` is a
+/// section of its own, named "".
+///
+/// `overrides` are as for applyOverride, and reach backbone sections as well as the layers they bring.
+Description readIni(const std::filesystem::path& path, const std::vector<std::string>& overrides = {});
+
+/// Applies "SECTION.KEY=VALUE", appending the section if there is none. An empty VALUE removes the key.
+void applyOverride(Description& description, const std::string& text);
+
+}  // namespace trestle

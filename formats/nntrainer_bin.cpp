@@ -1,0 +1,80 @@
+#include "formats/nntrainer_bin.h"
+
+#include <ostream>
+
+#include "formats/elements.h"
+#include "formats/file.h"
+
+namespace trestle {
+namespace {
+
+constexpr std::string_view marker = "adam";
+constexpr int64_t markerBytes = 4;
+constexpr int64_t progressBytes = 8;
+
+void writeFloats(std::ostream& out, const std::vector<Array>& arrays) {
+  for (const Array& array : arrays) writeBytes(out, array.to(DType::f32).bytes());
+}
+
+}  // namespace
+
+BinFile readBin(const std::filesystem::path& path, const std::vector<Dims>& shapes,
+                const std::vector<bool>& trained) {
+  int64_t weightBytes = 0;
+  int64_t momentBytes = 0;
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    const int64_t bytes = byteSize(DType::f32, shapes[i].count());
+    weightBytes += bytes;
+    if (trained.at(i)) momentBytes += 2 * bytes;
+  }
+
+  const MappedFile mapped(path);
+  std::span<const std::byte> rest = mapped.bytes();
+  BinFile file;
+  int64_t extra = std::ssize(rest) - weightBytes;
+  file.adamMarker = extra > 0 && mapped.text().substr(weightBytes).starts_with(marker);
+  if (file.adamMarker) extra -= markerBytes;
+  const bool hasMoments = file.adamMarker && extra == momentBytes + progressBytes;
+  if (extra != 0 && extra != progressBytes && !hasMoments) {
+    throw InputError(
+        "{}: the file has {} bytes, but this model's FP32 weights take {} ({} with the epoch, {} with Adam's "
+        "state); it is cut short or belongs to another model",
+        path.string(), rest.size(), weightBytes, weightBytes + progressBytes,
+        weightBytes + markerBytes + momentBytes + progressBytes);
+  }
+
+  const auto take = [&](DType dtype, const Dims& shape) {
+    const std::span<const std::byte> bytes = rest.first(byteSize(dtype, shape.count()));
+    rest = rest.subspan(bytes.size());
+    return decodeElements(bytes, elementFormat(dtype), shape);
+  };
+  for (const Dims& shape : shapes) file.weights.push_back(take(DType::f32, shape));
+  if (file.adamMarker) rest = rest.subspan(markerBytes);
+  for (size_t i = 0; hasMoments && i < shapes.size(); ++i) {
+    if (!trained[i]) continue;
+    file.moments.push_back(take(DType::f32, shapes[i]));
+    file.moments.push_back(take(DType::f32, shapes[i]));
+  }
+  if (extra != 0) {
+    const std::vector<uint32_t> counters = take(DType::u32, {2}).toVector<uint32_t>();
+    file.progress = {counters[0], counters[1]};
+  }
+  return file;
+}
+
+void writeBin(const std::filesystem::path& path, const BinFile& file) {
+  if (!file.moments.empty() && !file.progress) {
+    throw InputError("{}: Adam's moments cannot be stored without the epoch and iteration", path.string());
+  }
+  writeAtomically(path, [&](std::ostream& out) {
+    writeFloats(out, file.weights);
+    if (file.adamMarker || !file.moments.empty()) out << marker;
+    writeFloats(out, file.moments);
+    if (file.progress) {
+      const std::array counters{file.progress->first, file.progress->second};
+      writeBytes(out, std::as_bytes(std::span(counters)));
+    }
+  });
+}
+
+}  // namespace trestle

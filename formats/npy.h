@@ -1,0 +1,16 @@
+// NumPy's .npy files, versions 1 to 3.
+#pragma once
+
+#include <filesystem>
+
+#include "tensor/array.h"
+
+namespace trestle {
+
+/// Reads either byte order and either axis order. bool becomes i8, 16-bit integers i32, and uint64 i64.
+Array readNpy(const std::filesystem::path& path);
+
+/// Writes atomically. NumPy has no bf16, so that is written as f32.
+void writeNpy(const std::filesystem::path& path, const Array& array);
+
+}  // namespace trestle
