@@ -23,6 +23,7 @@ subdir('graph')
 subdir('tensor')
 subdir('formats')
 subdir('layers')
+subdir('data')
 
 libtrestle = shared_library('trestle', sources,
   include_directories: root,

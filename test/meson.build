@@ -5,6 +5,7 @@ test_arguments = ['-DTRESTLE_SOURCE_DIR="@0@"'.format(meson.project_source_root(
 suites = {}
 subdir('graph')
 subdir('formats')
+subdir('data')
 
 foreach name, suite_sources : suites
   program = executable(name + '_test', suite_sources,

@@ -1,0 +1,25 @@
+// Matches arrays to a model's fields: which shapes fit, what is a pixel and what is a class id.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "data/samples.h"
+#include "tensor/array.h"
+
+namespace trestle {
+
+struct SharedArray {
+  std::string name;  ///< For messages.
+  std::shared_ptr<const Array> array;
+};
+
+/// Whether the arrays must have a batch axis with at least one sample on it.
+enum class Batching : uint8_t { required, optional };
+
+/// Takes an array for each field. One that is already in its column's form is shared, not copied.
+std::unique_ptr<Samples> fitArrays(const std::vector<SharedArray>& arrays, const std::vector<Field>& fields,
+                                   Batching batching);
+
+}  // namespace trestle

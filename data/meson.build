@@ -1,0 +1,3 @@
+sources += files(
+  'arrays.cpp', 'dataset.cpp', 'file.cpp', 'fit.cpp', 'idx.cpp', 'loader.cpp', 'npy.cpp', 'random.cpp', 'samples.cpp',
+)
