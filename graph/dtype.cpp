@@ -45,7 +45,8 @@ Float16::Float16(float value) {
   } else if (size < 65520.0F) {
     // Count in units of the last place; a carry out of the fraction lands in the exponent.
     const int exponent = std::max(size == 0 ? -14 : std::ilogb(size), -14);
-    magnitude = static_cast<uint32_t>(((exponent + 14) * 1024) + std::lrint(std::ldexp(size, 10 - exponent)));
+    magnitude =
+        static_cast<uint32_t>(((exponent + 14) * 1024L) + std::lrint(std::ldexp(size, 10 - exponent)));
   }
   bits = static_cast<uint16_t>(magnitude | (std::signbit(value) ? 0x8000U : 0U));
 }

@@ -50,7 +50,7 @@ Kind<std::filesystem::path> inputPath();
 
 /// Items between commas.
 template <class T>
-Kind<std::vector<T>> listOf(Kind<T> item) {
+Kind<std::vector<T>> listOf(const Kind<T>& item) {
   return {"a list with commas, each " + item.expected,
           [item](const Setting& setting) -> std::optional<std::vector<T>> {
             std::vector<T> items;
