@@ -1,1 +1,22 @@
-sources += files('dims.cpp', 'dtype.cpp', 'error.cpp')
+sources += files(
+  'attrs.cpp',
+  'dims.cpp',
+  'dtype.cpp',
+  'error.cpp',
+  'expr.cpp',
+  'gradients.cpp',
+  'ops/conv.cpp',
+  'ops/elementwise.cpp',
+  'ops/index.cpp',
+  'ops/matmul.cpp',
+  'ops/norm.cpp',
+  'ops/pool.cpp',
+  'ops/reduce.cpp',
+  'ops/shape.cpp',
+  'ops/softmax.cpp',
+  'ops/window.cpp',
+  'random.cpp',
+  'scalar.cpp',
+  'scalar_derivatives.cpp',
+  'tensor.cpp',
+)

@@ -1,0 +1,1 @@
+sources += files('reference/reference.cpp')

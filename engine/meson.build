@@ -1,0 +1,15 @@
+sources += files(
+  'call.cpp',
+  'context.cpp',
+  'engine.cpp',
+  'loop.cpp',
+  'plan.cpp',
+  'planner/arena.cpp',
+  'planner/fuse.cpp',
+  'planner/loops.cpp',
+  'planner/lower.cpp',
+  'planner/rewrites.cpp',
+  'planner/schedule.cpp',
+  'runtime.cpp',
+  'variable.cpp',
+)

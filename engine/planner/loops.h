@@ -1,0 +1,37 @@
+// Builds one loop out of several map and reduce tasks. fuse.cpp decides which.
+#pragma once
+
+#include <optional>
+
+#include "engine/planner/schedule.h"
+
+namespace trestle {
+
+/// Who writes and who reads each buffer, by task number.
+struct Uses {
+  explicit Uses(const Schedule& schedule);
+
+  std::vector<std::vector<int>> writers;
+  /// An output of the program has a reader past the last task.
+  std::vector<std::vector<int>> readers;
+};
+
+/// The elements that a task steps through, and the axes that it reduces.
+struct Domain {
+  Dims shape;
+  Dims axes;
+
+  /// Nothing unless the task is a map or a reduction that writes a whole buffer.
+  static std::optional<Domain> of(const Schedule& schedule, const Task& task);
+  /// The domain of a loop that does the work of both, if there is one.
+  std::optional<Domain> joinedWith(const Domain& other) const;
+};
+
+/// Whether two operands are the same elements in the same positions.
+bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB);
+
+/// One task that does the work of `members`, which are in ascending order, and stores only what others read.
+/// Nothing if a member reads another's result through a view, or if the context declines the loop.
+std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const std::vector<int>& members, const Domain& domain);
+
+}  // namespace trestle

@@ -1,0 +1,246 @@
+// Layouts flow forwards. An element-wise op follows its inputs, and a kernel that needs another layout gets
+// a copy, which fusion usually folds into the map before it.
+#include <set>
+
+#include "engine/planner/rewrites.h"
+#include "engine/planner/schedule.h"
+#include "engine/variable.h"
+#include "graph/error.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
+
+namespace trestle {
+namespace {
+
+struct Value {
+  Operand operand;
+  Place place;
+};
+
+Value advanced(Value value, int64_t elements) {
+  const int64_t offset = value.place.offset += byteSize(value.operand.dtype, elements);
+  value.operand.alignment = offset == 0 ? bufferAlignment : std::min(bufferAlignment, offset & -offset);
+  return value;
+}
+
+bool satisfies(const Operand& have, const Operand& want) {
+  return sameLayout(have.shape, have.strides, want.strides) && have.alignment >= want.alignment;
+}
+
+class Lowering {
+ public:
+  explicit Lowering(const Program& program) {
+    Tensors roots = program.outputs;
+    for (const auto& [variable, value] : program.updates) {
+      updated_.insert(variable.get());
+      destinations_[&value.node()] = variable.get();
+      roots.push_back(value);
+    }
+    for (const Tensor& input : program.inputs) {
+      if (input.node().op != nullptr || input.node().variable) throw InputError("a program's inputs must be placeholders");
+      const Value value = allocate(contextOf(input.node()), Operand::dense(input.type()));
+      schedule.buffers.back().isInput = true;
+      schedule.inputs.push_back(value.place.buffer);
+      values_[&input.node()] = {value};
+    }
+    for (const Tensor& first : sortedNodes(roots)) lowerNode(first.node());
+    for (const Tensor& output : program.outputs) addOutput(output);
+    // In two rounds, so that any transfers come before the first variable is written.
+    std::vector<std::pair<Value, Value>> assignments;
+    for (const auto& [variable, tensor] : program.updates) {
+      layer_ = variable->site->layer;
+      const Value value = moveTo(variable->context, valueOf(tensor));
+      settle(*variable, axisOrder(value.operand.shape, value.operand.strides));
+      assignments.emplace_back(value, valueOf(*variable));
+    }
+    for (const auto& [from, to] : assignments) {
+      layer_ = schedule.buffers[to.place.buffer].variable->site->layer;
+      if (to.operand.bytes() > 0) schedule.tasks.push_back(copyTask(from, to));
+    }
+  }
+
+  Schedule schedule;
+
+ private:
+  Context& contextAt(const Value& value) const { return *schedule.buffers[value.place.buffer].context; }
+
+  Value allocate(Context& context, Operand operand) {
+    operand.alignment = bufferAlignment;
+    operand.steady = false;
+    schedule.buffers.push_back({&context, operand.bytes()});
+    return {operand, {static_cast<int>(schedule.buffers.size()) - 1}};
+  }
+
+  /// Fixes a variable's layout, unless an earlier use has.
+  static void settle(Variable& variable, const Dims& order) {
+    if (!variable.strides) variable.strides = denseStrides(variable.type.shape, order);
+  }
+
+  Value valueOf(Variable& variable) {
+    settle(variable, allAxes(variable.type.shape.size()));
+    const auto [entry, isNew] = variables_.try_emplace(&variable, static_cast<int>(schedule.buffers.size()));
+    if (isNew) schedule.buffers.push_back({&variable.context, variable.type.bytes(), variable.shared_from_this()});
+    return {{variable.type.dtype, variable.type.shape, variable.strides.value_or(Dims{}), bufferAlignment, !updated_.contains(&variable)},
+            {entry->second}};
+  }
+
+  Value valueOf(const Tensor& tensor) {
+    const Node& node = tensor.node();
+    return node.variable ? valueOf(*node.variable) : values_.at(&node)[tensor.index()];
+  }
+
+  /// Null unless this is a variable whose layout is still open.
+  static Variable* unsettled(const Tensor& tensor) {
+    Variable* variable = tensor.node().variable.get();
+    return variable != nullptr && !variable->strides ? variable : nullptr;
+  }
+
+  Task copyTask(const Value& from, const Value& to) const {
+    return {copyCall(from.operand, to.operand), &contextAt(to), {from.place}, {to.place}, {layer_}};
+  }
+
+  /// A copy on `context` with these strides, made once however many ask. Between contexts the strides must match.
+  Value copyOf(const Value& value, Context& context, const Dims& strides) {
+    Operand operand = value.operand;
+    operand.strides = strides;
+    const std::string key = fmt::format("{} {} {} {} {} {}", value.place.buffer, value.place.offset, toString(operand.shape),
+                                        toString(value.operand.strides), toString(strides), context.name);
+    const auto [entry, isNew] = copies_.try_emplace(key);
+    if (!isNew) return entry->second;
+    entry->second = allocate(context, operand);
+    Task task = copyTask(value, entry->second);
+    if (&context != &contextAt(value)) task.call = {&transferOp, {}, task.call.inputs, task.call.outputs};
+    if (operand.bytes() > 0) schedule.tasks.push_back(std::move(task));
+    return entry->second;
+  }
+
+  Value rowMajorCopyOf(const Value& value) { return copyOf(value, contextAt(value), denseStrides(value.operand.shape)); }
+
+  Value moveTo(Context& context, Value value) {
+    if (&contextAt(value) == &context) return value;
+    if (!value.operand.isDense()) value = rowMajorCopyOf(value);
+    return copyOf(value, context, value.operand.strides);
+  }
+
+  void addOutput(const Tensor& tensor) {
+    layer_ = tensor.node().site->layer;
+    Value value = valueOf(tensor);
+    const Buffer& buffer = schedule.buffers[value.place.buffer];
+    if (buffer.variable || buffer.bytes != value.operand.bytes() || !satisfies(value.operand, Operand::dense(tensor.type()))) {
+      value = rowMajorCopyOf(value);
+    }
+    schedule.outputs.push_back(value.place.buffer);
+  }
+
+  void lowerNode(const Node& node) {
+    layer_ = node.site->layer;
+    if (node.op == nullptr) {
+      if (!node.variable && !values_.contains(&node)) throw InputError("a placeholder is not among the program's inputs");
+    } else if (node.op->view != nullptr) {
+      values_[&node] = {lowerView(node)};
+    } else if (node.op == &concatOp) {
+      values_[&node] = {lowerConcat(node)};
+    } else {
+      values_[&node] = lowerCall(node);
+    }
+  }
+
+  Value lowerView(const Node& node) {
+    Value value = valueOf(node.inputs[0]);
+    for (;; value = rowMajorCopyOf(value)) {
+      if (const auto view = node.op->view(value.operand.shape, value.operand.strides, node.attrs)) {
+        value.operand.shape = node.types[0].shape;
+        value.operand.strides = view->strides;
+        return advanced(value, view->offset);
+      }
+    }
+  }
+
+  /// The axis order of the largest input that has a layout and is not broadcast.
+  Dims inheritedOrder(const Node& node) {
+    const Dims& shape = node.types[0].shape;
+    Dims order = allAxes(shape.size());
+    int64_t largest = 0;
+    const auto destination = destinations_.find(&node);
+    if (destination != destinations_.end() && destination->second->type == node.types[0]) {
+      if (const auto& strides = destination->second->strides) order = axisOrder(shape, *strides);
+    }
+    for (const Tensor& input : node.inputs) {
+      const bool broadcast = node.op == &mapOp && input.shape() != shape;
+      if (broadcast || unsettled(input) != nullptr || input.type().bytes() <= largest) continue;
+      largest = input.type().bytes();
+      order = axisOrder(input.shape(), valueOf(input).operand.strides);
+    }
+    return order;
+  }
+
+  Value lowerConcat(const Node& node) {
+    Operand operand = Operand::dense(node.types[0]);
+    operand.require(inheritedOrder(node));
+    const Value whole = allocate(contextOf(node), operand);
+    const int64_t axis = node.attrs.integer("axis");
+    std::vector<Task> parts;
+    int64_t start = 0;
+    for (const Tensor& input : node.inputs) {
+      Value part = advanced(whole, start * operand.strides[axis]);
+      part.operand.shape = input.shape();
+      if (input.count() > 0) parts.push_back(copyTask(moveTo(contextOf(node), valueOf(input)), part));
+      start += input.shape()[axis];
+    }
+    addTogether(schedule.tasks, std::move(parts));
+    return whole;
+  }
+
+  /// The call with the layouts that its inputs have, before the context has its say.
+  Call proposeCall(const Node& node, Context& context) {
+    Call call{node.op, node.attrs};
+    for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));
+    if (node.op == &mapOp || node.op == &reduceOp) call.outputs[0].require(inheritedOrder(node));
+    for (const Tensor& input : node.inputs) {
+      if (unsettled(input) == nullptr) {
+        call.inputs.push_back(moveTo(context, valueOf(input)).operand);
+        continue;
+      }
+      Operand& operand = call.inputs.emplace_back(Operand::dense(input.type()));
+      if (node.op == &mapOp && operand.shape == call.outputs[0].shape) operand.strides = call.outputs[0].strides;
+    }
+    return call;
+  }
+
+  std::vector<Value> lowerCall(const Node& node) {
+    Context& context = contextOf(node);
+    Task task{proposeCall(node, context), &context, {}, {}, {layer_}};
+    Call& call = task.call;
+    const bool empty = std::ranges::all_of(call.outputs, [](const Operand& output) { return output.bytes() == 0; });
+    if (!empty && !context.factory.claim(call)) {
+      throw InputError("[{}] the engine '{}' has no kernel for {}", layer_, context.name, toString(call));
+    }
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      Operand& operand = call.inputs[i];
+      if (Variable* variable = unsettled(node.inputs[i])) settle(*variable, axisOrder(operand.shape, operand.strides));
+      Value value = moveTo(context, valueOf(node.inputs[i]));
+      if (!satisfies(value.operand, operand)) value = copyOf(value, context, operand.strides);
+      operand.steady = value.operand.steady;
+      task.inputs.push_back(value.place);
+    }
+    std::vector<Value> outputs;
+    for (const Operand& operand : call.outputs) task.outputs.push_back(outputs.emplace_back(allocate(context, operand)).place);
+    if (!empty) schedule.tasks.push_back(std::move(task));
+    return outputs;
+  }
+
+  std::map<const Node*, std::vector<Value>> values_;
+  std::map<const Variable*, int> variables_;
+  std::map<std::string, Value> copies_;
+  std::set<const Variable*> updated_;
+  /// The variable that a node's value goes into.
+  std::map<const Node*, const Variable*> destinations_;
+  std::string layer_;
+};
+
+}  // namespace
+
+Schedule lower(const Program& program) { return Lowering(program).schedule; }
+
+}  // namespace trestle

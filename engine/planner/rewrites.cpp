@@ -1,0 +1,230 @@
+#include "engine/planner/rewrites.h"
+
+#include <set>
+#include <unordered_map>
+
+#include "engine/engine.h"
+#include "engine/variable.h"
+#include "graph/error.h"
+#include "graph/ops/elementwise.h"
+
+namespace trestle {
+namespace {
+
+Tensors rootsOf(const Program& program) {
+  Tensors roots = program.outputs;
+  for (const Update& update : program.updates) roots.push_back(update.value);
+  return roots;
+}
+
+Program rewrite(Program program, const std::function<Tensors(const Tensor&, const Tensors&)>& rule) {
+  const Tensors roots = rewrite(rootsOf(program), rule);
+  auto root = roots.begin();
+  for (Tensor& output : program.outputs) output = *root++;
+  for (Update& update : program.updates) update.value = *root++;
+  return program;
+}
+
+Tensors allOutputs(const Tensor& first) {
+  Tensors outputs;
+  for (int i = 0; i < std::ssize(first.node().types); ++i) outputs.push_back(first.sibling(i));
+  return outputs;
+}
+
+bool isClaimed(const Node& node) {
+  Call call{node.op, node.attrs};
+  for (const Tensor& input : node.inputs) call.inputs.push_back(Operand::dense(input.type()));
+  for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));
+  const auto isEmpty = [](const Operand& operand) { return operand.shape.count() == 0; };
+  return std::ranges::none_of(call.inputs, isEmpty) && std::ranges::none_of(call.outputs, isEmpty) &&
+         contextOf(node).factory.claim(call);
+}
+
+/// Whether computing a map again costs less than storing it and reading it back.
+bool isCheap(const Node& node) {
+  constexpr size_t mostInstructions = 12;
+  if (node.op != &mapOp || node.attrs.expr("body").code.size() > mostInstructions) return false;
+  int64_t bytesRead = 0;
+  for (const Tensor& input : node.inputs) bytesRead += input.type().bytes();
+  return bytesRead < node.types[0].bytes();
+}
+
+/// A map's result, as the next op would load it.
+Scalar spliceMap(const Expr& body, const Scalars& inputs, DType dtype) {
+  return ExprBuilder::current().splice(body, inputs)[body.results[0]].to(dtype);
+}
+
+Tensor absorbCheapInputs(const Node& node, const Tensors& inputs) {
+  const auto absorbs = [&](const Tensor& input) {
+    return isCheap(input.node()) && (input.node().inputs.empty() || &contextOf(input.node()) == &contextOf(node));
+  };
+  Tensors operands;
+  for (const Tensor& input : inputs) {
+    const Tensors parts = absorbs(input) ? input.node().inputs : Tensors{input};
+    operands.insert(operands.end(), parts.begin(), parts.end());
+  }
+  return mapAll(node.types[0], operands, [&](const Scalars& values) {
+    Scalars arguments;
+    auto next = values.begin();
+    for (const Tensor& input : inputs) {
+      const auto last = next + (absorbs(input) ? std::ssize(input.node().inputs) : 1);
+      arguments.push_back(absorbs(input) ? spliceMap(input.node().attrs.expr("body"), {next, last}, input.dtype()) : *next);
+      next = last;
+    }
+    const Expr& body = node.attrs.expr("body");
+    return ExprBuilder::current().splice(body, arguments)[body.results[0]];
+  });
+}
+
+bool isConstant(const Node& node) {
+  return node.op == &mapOp && node.inputs.empty() && node.attrs.expr("body").positions.empty();
+}
+
+std::string keyOf(const Node& node) {
+  std::string key = fmt::format("{} {} {}", fmt::ptr(node.op), contextOf(node).name, toString(node.attrs));
+  for (const Tensor& input : node.inputs) key += fmt::format(" {}.{}", input.id().first, input.index());
+  for (const TensorType& type : node.types) key += toString(type);
+  return key;
+}
+
+/// `head` with the map `follower` as its epilogue, or as the rest of the one it has.
+Tensor withEpilogue(const Tensor& head, const Node& follower, const Tensors& followerInputs) {
+  const Node& node = head.node();
+  const Expr* earlier = node.attrs.has("epilogue") ? &node.attrs.expr("epilogue") : nullptr;
+  const auto firstExtra = node.inputs.end() - (earlier != nullptr ? earlier->inputs - 1 : 0);
+  Tensors extras(firstExtra, node.inputs.end());
+
+  ExprBuilder builder;
+  Scalars values{builder.input(0, head.dtype())};
+  for (const Tensor& extra : extras) values.push_back(builder.input(static_cast<int>(values.size()), extra.dtype()));
+  const Scalar result = earlier != nullptr ? builder.splice(*earlier, values)[earlier->results[0]] : values[0];
+  Scalars arguments;
+  for (const Tensor& input : followerInputs) {
+    if (input.id() != head.id()) extras.push_back(input);
+    arguments.push_back(input.id() == head.id() ? result : builder.input(static_cast<int>(extras.size()), input.dtype()));
+  }
+  const Expr& body = follower.attrs.expr("body");
+  auto [epilogue, used] = builder.finish({builder.splice(body, arguments)[body.results[0]]});
+  if (used.size() != extras.size() + 1) return {};
+
+  Tensors inputs(node.inputs.begin(), firstExtra);
+  inputs.insert(inputs.end(), extras.begin(), extras.end());
+  const SiteScope scope(node.site);
+  return makeNode(*node.op, inputs, node.attrs.with("epilogue", std::make_shared<const Expr>(std::move(epilogue))), node.types)[0];
+}
+
+}  // namespace
+
+Context& contextOf(const Node& node) { return Engine::Global().getRegisteredContext(node.site->engine); }
+
+Program expandDeclined(Program program) {
+  constexpr int deepest = 32;
+  for (int depth = 0; depth < deepest; ++depth) {
+    bool expanded = false;
+    program = rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
+      const Node& node = first.node();
+      if (node.op == nullptr || node.op->definition == nullptr || isClaimed(node)) return {};
+      expanded = true;
+      Tensors outputs = node.op->definition(inputs, node.attrs);
+      if (!std::ranges::equal(outputs, node.types, {}, &Tensor::type)) {
+        throw Error("the definition of {} does not give the types that the op declares", node.op->name);
+      }
+      return outputs;
+    });
+    if (!expanded) return program;
+  }
+  throw Error("op definitions nest more than {} deep; is an op defined in terms of itself?", deepest);
+}
+
+Program simplify(const Program& program) {
+  std::unordered_map<std::string, Tensor> known;
+  return rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
+    const Node& node = first.node();
+    if (node.op == nullptr) return {};
+    Tensor built;
+    if (node.op == &mapOp) {
+      built = absorbCheapInputs(node, inputs);
+      // A map that changes nothing has become its input, which is already in its final form.
+      if (built.node().op != &mapOp || built.node().site != node.site) return {built};
+    } else if (node.op->view != nullptr && isConstant(inputs[0].node())) {
+      built = makeNode(mapOp, {}, inputs[0].node().attrs, node.types)[0];
+    } else {
+      built = makeNode(*node.op, inputs, node.attrs, node.types)[0];
+    }
+    return allOutputs(known.try_emplace(keyOf(built.node()), built).first->second);
+  });
+}
+
+Hoisted hoistVariableWork(const Program& program) {
+  std::set<const Variable*> updated;
+  for (const Update& update : program.updates) updated.insert(update.variable.get());
+
+  Hoisted hoisted;
+  // For each new variable that stands for unchanging work, that work in terms of the program's variables.
+  std::map<const Variable*, Tensor> sources;
+  std::vector<std::pair<const Variable*, std::shared_ptr<Variable>>> casts;
+  hoisted.step = rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
+    const Node& node = first.node();
+    if (node.op != &mapOp) return {};
+    Tensors operands;
+    bool changes = false;
+    bool fullSized = false;
+    for (const Tensor& input : inputs) {
+      const Variable* variable = input.node().variable.get();
+      if (variable == nullptr) return {};
+      changes = changes || updated.contains(variable);
+      fullSized = fullSized || input.shape() == first.shape();
+      operands.push_back(sources.contains(variable) ? sources.at(variable) : input);
+    }
+    const bool narrows = inputs.size() == 1 && node.attrs.expr("body").code.size() == 1 &&
+                         first.type().bytes() < inputs[0].type().bytes();
+    if (!fullSized || (changes && !narrows)) return {};
+
+    const auto kept = std::make_shared<Variable>("a value derived from " + inputs[0].node().variable->name, first.type());
+    const Tensor value = makeNode(mapOp, operands, node.attrs, node.types)[0];
+    hoisted.prologue.updates.push_back({kept, value});
+    sources.emplace(kept.get(), value);
+    if (changes) {
+      updated.insert(kept.get());
+      casts.emplace_back(inputs[0].node().variable.get(), kept);
+    }
+    return {kept->tensor()};
+  });
+
+  std::map<const Variable*, Tensor> newValues;
+  for (const Update& update : hoisted.step.updates) newValues[update.variable.get()] = update.value;
+  for (const auto& [source, kept] : casts) {
+    const SiteScope scope(kept->site);
+    newValues[kept.get()] = cast(newValues.at(source), kept->type.dtype);
+    hoisted.step.updates.push_back({kept, newValues[kept.get()]});
+  }
+  // Links in the middle of a hoisted chain need no variable.
+  std::set<const Variable*> read;
+  for (const Tensor& first : sortedNodes(rootsOf(hoisted.step))) read.insert(first.node().variable.get());
+  std::erase_if(hoisted.prologue.updates, [&](const Update& update) { return !read.contains(update.variable.get()); });
+  return hoisted;
+}
+
+Program attachEpilogues(const Program& program) {
+  std::unordered_map<const Node*, int> uses;
+  const Tensors roots = rootsOf(program);
+  for (const Tensor& root : roots) ++uses[&root.node()];
+  for (const Tensor& first : sortedNodes(roots)) {
+    for (const Tensor& input : first.node().inputs) ++uses[&input.node()];
+  }
+  return rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
+    const Node& node = first.node();
+    for (size_t i = 0; node.op == &mapOp && i < inputs.size(); ++i) {
+      const Node& head = inputs[i].node();
+      if (head.op == nullptr || head.op == &mapOp || head.types != node.types || uses[&node.inputs[i].node()] != 1 ||
+          &contextOf(head) != &contextOf(node)) {
+        continue;
+      }
+      const Tensor fused = withEpilogue(inputs[i], node, inputs);
+      if (fused && isClaimed(fused.node())) return {fused};
+    }
+    return {};
+  });
+}
+
+}  // namespace trestle

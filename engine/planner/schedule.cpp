@@ -1,0 +1,66 @@
+#include "engine/planner/schedule.h"
+
+#include <set>
+
+#include "engine/planner/rewrites.h"
+#include "engine/variable.h"
+#include "graph/error.h"
+#include "graph/ops/elementwise.h"
+
+namespace trestle {
+namespace {
+
+void checkUpdates(const Program& program) {
+  std::set<const Variable*> seen;
+  for (const auto& [variable, value] : program.updates) {
+    if (value.type() != variable->type) {
+      throw InputError("{} is {} and cannot be set to {}", variable->name, toString(variable->type), toString(value.type()));
+    }
+    if (!seen.insert(variable.get()).second) throw InputError("{} is updated twice in one step", variable->name);
+  }
+}
+
+template <class T>
+void append(std::vector<T>& to, const std::vector<T>& more) {
+  to.insert(to.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+const Op transferOp{.name = "transfer"};
+
+Schedules makeSchedules(const Program& program) {
+  checkUpdates(program);
+  const Hoisted hoisted = hoistVariableWork(simplify(expandDeclined(program)));
+  // The step goes first: its kernels should pick the layouts of the variables that both use.
+  Schedules schedules{lower(attachEpilogues(hoisted.step)), lower(hoisted.prologue)};
+  fuse(schedules.step);
+  fuse(schedules.prologue);
+  return schedules;
+}
+
+void addTogether(std::vector<Task>& tasks, std::vector<Task> parts) {
+  if (parts.size() > 1) {
+    Task whole{{&togetherOp}, parts[0].context};
+    for (const Task& part : parts) {
+      whole.call.parts.push_back(part.call);
+      append(whole.call.inputs, part.call.inputs);
+      append(whole.call.outputs, part.call.outputs);
+      append(whole.inputs, part.inputs);
+      append(whole.outputs, part.outputs);
+      addLayers(whole.layers, part.layers);
+    }
+    if (whole.context->factory.claim(whole.call)) parts = {std::move(whole)};
+  }
+  std::ranges::move(parts, std::back_inserter(tasks));
+}
+
+void addLayers(std::vector<std::string>& layers, const std::vector<std::string>& more) {
+  for (const std::string& layer : more) {
+    if (!layer.empty() && std::ranges::find(layers, layer) == layers.end()) layers.push_back(layer);
+  }
+}
+
+Call copyCall(const Operand& from, const Operand& to) { return {&mapOp, copyAttrs(from.dtype), {from}, {to}}; }
+
+}  // namespace trestle

@@ -1,0 +1,71 @@
+// A program as a list of calls on buffers: all that the planner decides before any kernel exists.
+#pragma once
+
+#include "engine/context.h"
+#include "engine/program.h"
+
+namespace trestle {
+
+struct Buffer {
+  Context* context = nullptr;
+  int64_t bytes = 0;
+  /// Set if this is a variable's memory.
+  std::shared_ptr<Variable> variable;
+  /// Filled by the caller, and kept from run to run.
+  bool isInput = false;
+
+  bool isTemporary() const { return !variable && !isInput; }
+};
+
+/// Where an operand starts.
+struct Place {
+  int buffer = 0;
+  int64_t offset = 0;  ///< In bytes.
+
+  bool operator==(const Place&) const = default;
+};
+
+/// Copies the bytes of a gapless tensor from another context to the task's.
+extern const Op transferOp;
+
+struct Task {
+  Call call;
+  Context* context = nullptr;
+  std::vector<Place> inputs;
+  std::vector<Place> outputs;
+  std::vector<std::string> layers;
+};
+
+struct Schedule {
+  std::vector<Buffer> buffers;
+  /// In an order that can be run.
+  std::vector<Task> tasks;
+  /// Whole buffers, row-major.
+  std::vector<int> inputs;
+  std::vector<int> outputs;
+};
+
+struct Schedules {
+  Schedule step;
+  /// See Hoisted::prologue.
+  Schedule prologue;
+};
+
+/// Runs every pass. It asks the contexts what they claim, but touches no device.
+Schedules makeSchedules(const Program& program);
+
+/// Gives every tensor a buffer and a layout, and adds the copies between layouts and between engines.
+/// The last tasks copy the new values into the variables.
+Schedule lower(const Program& program);
+
+/// Joins maps and reductions into loops where the context claims them, and updates variables in place.
+void fuse(Schedule& schedule);
+
+/// Appends independent tasks of one context: as a single call if it claims that, else one by one.
+void addTogether(std::vector<Task>& tasks, std::vector<Task> parts);
+/// Adds the names that `layers` does not have yet.
+void addLayers(std::vector<std::string>& layers, const std::vector<std::string>& more);
+/// A map that copies, and casts if the dtypes differ.
+Call copyCall(const Operand& from, const Operand& to);
+
+}  // namespace trestle

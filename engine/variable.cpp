@@ -1,0 +1,61 @@
+#include "engine/variable.h"
+
+#include <cstring>
+
+#include "engine/engine.h"
+
+namespace trestle {
+
+Variable::Variable(std::string name, const TensorType& type, Initializer initializer)
+    : name(std::move(name)), type(type), site(SiteScope::current()), context(Engine::Global().getRegisteredContext(site->engine)), initializer_(std::move(initializer)) {
+  type.bytes();  // Throws if the size would overflow.
+}
+
+Tensor Variable::tensor() {
+  if (auto node = node_.lock()) return {node, 0};
+  const SiteScope scope(site);
+  auto node = std::make_shared<Node>(nullptr, Tensors{}, Attrs{}, std::vector{type});
+  node->variable = shared_from_this();
+  node_ = node;
+  return {node, 0};
+}
+
+std::byte* Variable::address(Stream& stream) {
+  if (memory_.data() == nullptr) {
+    Memory memory(context, type.bytes(), name);
+    std::vector<std::byte> values(type.bytes());
+    read(stream, values.data());
+    memory_ = std::move(memory);
+    initializer_ = nullptr;
+    write(stream, values.data());
+  }
+  return memory_.data();
+}
+
+void Variable::read(Stream& stream, std::byte* values) {
+  if (type.bytes() == 0) return;
+  if (memory_.data() == nullptr) {
+    std::memset(values, 0, type.bytes());
+    if (initializer_) initializer_(values);
+    return;
+  }
+  const Dims dense = denseStrides(type.shape);
+  std::vector<std::byte> stored(type.bytes());
+  stream.download(stored.data(), memory_.data(), type.bytes());
+  copyStrided(type.shape, type.dtype, values, dense, type.dtype, stored.data(), strides.value_or(dense));
+}
+
+void Variable::write(Stream& stream, const std::byte* values) {
+  if (type.bytes() == 0) return;
+  ++version;
+  if (memory_.data() == nullptr) {
+    initializer_ = [held = std::vector(values, values + type.bytes())](std::byte* to) { std::ranges::copy(held, to); };
+    return;
+  }
+  const Dims dense = denseStrides(type.shape);
+  std::vector<std::byte> stored(type.bytes());
+  copyStrided(type.shape, type.dtype, stored.data(), strides.value_or(dense), type.dtype, values, dense);
+  stream.upload(memory_.data(), stored.data(), type.bytes());
+}
+
+}  // namespace trestle

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "engine/context.h"
+
+namespace trestle {
+
+/// State that outlives a run and is shared between plans: a weight, a moment, a counter.
+/// It lives on one engine. The first plan that uses it picks its layout, and the first run allocates it.
+class Variable : public std::enable_shared_from_this<Variable> {
+ public:
+  /// Fills row-major host memory with the first values.
+  using Initializer = std::function<void(std::byte* values)>;
+
+  /// It lives at the current site. With no initializer it starts as zeros. Create it with make_shared.
+  Variable(std::string name, const TensorType& type, Initializer initializer = {});
+
+  const std::string name;
+  const TensorType type;
+  const std::shared_ptr<const Site> site;
+  Context& context;
+
+  /// Its value at the start of a run. The same node is returned for as long as a graph holds it.
+  Tensor tensor();
+
+  /// Row-major host values, in queue order with the runs on `stream`.
+  void read(Stream& stream, std::byte* values);
+  void write(Stream& stream, const std::byte* values);
+
+  // For the planner and the executor.
+  std::optional<Dims> strides;
+  /// Grows with every change, so that what was derived from the value can tell that it is stale.
+  uint64_t version = 1;
+  std::byte* address(Stream& stream);
+
+ private:
+  Initializer initializer_;
+  Memory memory_;
+  std::weak_ptr<const Node> node_;
+};
+
+}  // namespace trestle

@@ -1,0 +1,111 @@
+// Reverse-mode differentiation: walks the nodes backwards, asking each op for its gradient in other ops.
+#include <map>
+#include <ranges>
+#include <set>
+
+#include "graph/error.h"
+#include "graph/op.h"
+#include "graph/ops/elementwise.h"
+
+namespace trestle {
+namespace {
+
+Tensors differentiateDefinition(const Op& op, const Backward& backward) {
+  if (op.definition == nullptr) throw InputError("{} has no gradient", op.name);
+  // A copy of each input: one tensor may fill two slots, or be computed from another slot.
+  Tensors inputs;
+  for (const Tensor& input : backward.inputs) inputs.push_back(copy(input));
+  const Tensors defined = op.definition(inputs, backward.attrs);
+  Tensors outputs;
+  Tensors seeds;
+  for (size_t i = 0; i < defined.size(); ++i) {
+    if (!backward.upstream[i]) continue;
+    outputs.push_back(defined[i]);
+    seeds.push_back(backward.upstream[i]);
+  }
+  return gradients(outputs, seeds, inputs);
+}
+
+class Differentiation {
+ public:
+  Differentiation(const Tensors& outputs, const Tensors& wrt) : nodes_(sortedNodes(outputs)) {
+    for (const Tensor& tensor : wrt) varying_.insert(tensor.id());
+    for (const Tensor& first : nodes_) {
+      const Node& node = first.node();
+      if (std::ranges::none_of(node.inputs, [&](const Tensor& input) { return varies(input); })) continue;
+      for (int i = 0; i < std::ssize(node.types); ++i) varying_.insert(first.sibling(i).id());
+    }
+  }
+
+  void add(const Tensor& tensor, const Tensor& term) {
+    if (term.type() != tensor.type()) {
+      throw InputError("a gradient of {} does not fit {}", toString(term.type()), toString(tensor.type()));
+    }
+    terms_[tensor.id()].push_back(term);
+  }
+
+  /// Adds up late, where the tensor was made: the sum then fuses with the gradient that reads it.
+  Tensor total(const Tensor& tensor) {
+    Tensors& terms = terms_[tensor.id()];
+    if (terms.empty()) return {};
+    for (; terms.size() > 1; terms.pop_back()) terms[0] = terms[0] + terms.back();
+    return terms[0];
+  }
+
+  void run() {
+    for (const Tensor& first : nodes_ | std::views::reverse) {
+      const SiteScope scope(first.node().site);
+      propagate(first);
+    }
+  }
+
+ private:
+  bool varies(const Tensor& tensor) const {
+    return isFloat(tensor.dtype()) && varying_.contains(tensor.id());
+  }
+
+  void propagate(const Tensor& first) {
+    const Node& node = first.node();
+    Tensors outputs;
+    Tensors upstream;
+    for (int i = 0; i < std::ssize(node.types); ++i) {
+      outputs.push_back(first.sibling(i));
+      upstream.push_back(total(outputs.back()));
+    }
+    std::vector<bool> wanted;
+    for (const Tensor& input : node.inputs) wanted.push_back(varies(input));
+    const auto present = [](const auto& value) { return static_cast<bool>(value); };
+    if (std::ranges::none_of(upstream, present) || std::ranges::none_of(wanted, present)) return;
+
+    const Backward backward{node.inputs, node.attrs, outputs, upstream, wanted};
+    const Op& op = *node.op;
+    Tensors terms = op.gradient != nullptr ? op.gradient(backward) : Tensors{};
+    if (terms.empty()) terms = differentiateDefinition(op, backward);
+    for (size_t i = 0; i < terms.size(); ++i) {
+      if (wanted.at(i) && terms[i]) add(node.inputs[i], terms[i]);
+    }
+  }
+
+  Tensors nodes_;
+  std::set<std::pair<uint64_t, int>> varying_;
+  std::map<std::pair<uint64_t, int>, Tensors> terms_;
+};
+
+}  // namespace
+
+Tensors gradients(const Tensors& outputs, const Tensors& seeds, const Tensors& wrt) {
+  if (outputs.size() != seeds.size())
+    throw InputError("gradients: {} outputs but {} seeds", outputs.size(), seeds.size());
+  Differentiation differentiation(outputs, wrt);
+  for (size_t i = 0; i < outputs.size(); ++i) differentiation.add(outputs[i], seeds[i]);
+  differentiation.run();
+  Tensors result;
+  for (const Tensor& tensor : wrt) {
+    const SiteScope scope(tensor.node().site);
+    const Tensor total = differentiation.total(tensor);
+    result.push_back(total ? total : full(tensor.type(), 0));
+  }
+  return result;
+}
+
+}  // namespace trestle

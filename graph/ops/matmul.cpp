@@ -1,0 +1,52 @@
+#include "graph/ops/matmul.h"
+
+#include "graph/error.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
+
+namespace trestle {
+namespace {
+
+Dims batchOf(const Tensor& x) { return x.shape().slice(0, x.rank() - 2); }
+
+Tensor stackRows(const Tensor& x) { return reshape(x, {x.shape().with(-1, 1).count(), x.size(-1)}); }
+
+Tensors matmulGradient(const Backward& backward) {
+  const Tensor& a = backward.inputs[0];
+  const Tensor& b = backward.inputs[1];
+  const Tensor& g = backward.upstream[0];
+  const Tensor da = sumTo(matmul(g, transpose(b)), a.type());
+  // A weight shared by the whole batch: one tall product instead of a product per sample and a sum.
+  if (batchOf(b).count() == 1) return {da, reshape(matmul(transpose(stackRows(a)), stackRows(g)), b.shape())};
+  return {da, sumTo(matmul(transpose(a), g), b.type())};
+}
+
+Tensor withRank(const Tensor& x, int rank) {
+  Dims shape = Dims::filled(rank - x.rank(), 1);
+  for (const int64_t size : x.shape()) shape.push_back(size);
+  return reshape(x, shape);
+}
+
+}  // namespace
+
+const Op matmulOp{.name = "matmul", .gradient = matmulGradient};
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  if (a.rank() < 2 || b.rank() < 2 || !isFloat(a.dtype()) || !isFloat(b.dtype())) {
+    throw InputError("matmul: needs float matrices, not {} and {}", toString(a.type()), toString(b.type()));
+  }
+  if (a.size(-1) != b.size(-2)) {
+    throw InputError("matmul: inner sizes differ: {} x {}", toString(a.shape()), toString(b.shape()));
+  }
+  const Tensor left = castForProduct(a);
+  const Tensor right = castForProduct(b);
+  TensorType type{promote(left.dtype(), right.dtype()), broadcastShapes(batchOf(a), batchOf(b))};
+  type.shape.push_back(a.size(-2));
+  type.shape.push_back(b.size(-1));
+  if (a.count() == 0 || type.bytes() == 0) return full(type, 0);
+  const auto operand = [&](const Tensor& x) { return withRank(cast(x, type.dtype), type.shape.size()); };
+  return makeNode(matmulOp, {operand(left), operand(right)}, {}, {type})[0];
+}
+
+}  // namespace trestle

@@ -1,0 +1,117 @@
+#include "graph/tensor.h"
+
+#include <atomic>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "graph/error.h"
+#include "graph/op.h"
+
+namespace trestle {
+namespace {
+
+std::shared_ptr<const Site>& currentSite() {
+  thread_local std::shared_ptr<const Site> site = std::make_shared<const Site>();
+  return site;
+}
+
+std::atomic<uint64_t> nextSerial = 0;
+
+}  // namespace
+
+const Node& Tensor::node() const {
+  if (!node_) throw InputError("this Tensor was never given a value");
+  return *node_;
+}
+
+const TensorType& Tensor::type() const { return node().types[index_]; }
+std::pair<uint64_t, int> Tensor::id() const { return {node().serial, index_}; }
+
+SiteScope::SiteScope(std::shared_ptr<const Site> site)
+    : outer_(std::exchange(currentSite(), std::move(site))) {}
+SiteScope::~SiteScope() { currentSite() = std::move(outer_); }
+const std::shared_ptr<const Site>& SiteScope::current() { return currentSite(); }
+
+Node::Node(const Op* op, Tensors inputs, Attrs attrs, std::vector<TensorType> types)
+    : op(op),
+      inputs(std::move(inputs)),
+      attrs(std::move(attrs)),
+      types(std::move(types)),
+      site(currentSite()),
+      serial(nextSerial++) {}
+
+Node::~Node() {
+  // Takes over the inputs of nodes that die with this one: left to recurse, a long chain overflows the stack.
+  while (!inputs.empty()) {
+    const std::shared_ptr<const Node> input = std::move(inputs.back().node_);
+    inputs.pop_back();
+    if (input.use_count() != 1) continue;
+    Tensors& orphans =
+        const_cast<Node&>(*input).inputs;  // NOLINT(*-const-cast): the last owner, and never made const.
+    inputs.insert(inputs.end(), orphans.begin(), orphans.end());
+    orphans.clear();
+  }
+}
+
+Tensor placeholder(const TensorType& type) {
+  return {std::make_shared<Node>(nullptr, Tensors{}, Attrs{}, std::vector{type}), 0};
+}
+
+Tensors makeNode(const Op& op, Tensors inputs, Attrs attrs, std::vector<TensorType> types) {
+  const auto node = std::make_shared<Node>(&op, std::move(inputs), std::move(attrs), std::move(types));
+  Tensors outputs;
+  for (int i = 0; i < std::ssize(node->types); ++i) outputs.emplace_back(node, i);
+  return outputs;
+}
+
+Tensors apply(const Op& op, Tensors inputs, Attrs attrs) {
+  std::vector<TensorType> types;
+  try {
+    if (op.infer != nullptr) {
+      types = op.infer(inputs, attrs);
+    } else {
+      for (const Tensor& output : op.definition(inputs, attrs)) types.push_back(output.type());
+    }
+    for (const TensorType& type : types) type.bytes();  // Throws if the size would overflow.
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", op.name, error.what());
+  }
+  return makeNode(op, std::move(inputs), std::move(attrs), std::move(types));
+}
+
+Tensors sortedNodes(const Tensors& roots) {
+  Tensors found;
+  std::unordered_set<const Node*> seen;
+  const auto visit = [&](const Tensor& tensor) {
+    if (seen.insert(&tensor.node()).second) found.push_back(tensor.sibling(0));
+  };
+  for (const Tensor& root : roots) visit(root);
+  for (size_t i = 0; i < found.size(); ++i) {  // NOLINT(*-loop-convert): `found` grows.
+    for (const Tensor& input : found[i].node().inputs) visit(input);
+  }
+  std::ranges::sort(found, {}, &Tensor::id);
+  return found;
+}
+
+Tensors rewrite(const Tensors& roots, const std::function<Tensors(const Tensor&, const Tensors&)>& rule) {
+  std::unordered_map<const Node*, Tensors> rebuilt;
+  const auto translate = [&](const Tensors& tensors) {
+    Tensors result;
+    for (const Tensor& tensor : tensors) result.push_back(rebuilt.at(&tensor.node())[tensor.index()]);
+    return result;
+  };
+  for (const Tensor& first : sortedNodes(roots)) {
+    const Node& node = first.node();
+    const SiteScope scope(node.site);
+    Tensors inputs = translate(node.inputs);
+    Tensors outputs = rule(first, inputs);
+    // Even an unchanged op gets a new node, which keeps it in program order among the replaced ones.
+    if (outputs.empty())
+      outputs =
+          node.op == nullptr ? Tensors{first} : makeNode(*node.op, std::move(inputs), node.attrs, node.types);
+    rebuilt.emplace(&node, std::move(outputs));
+  }
+  return translate(roots);
+}
+
+}  // namespace trestle
