@@ -22,7 +22,8 @@ const Op loopOp{.name = "loop"};
 const Op togetherOp{.name = "together"};
 
 std::string toString(const Call& call) {
-  std::string text = fmt::format("{}({}) -> ({}) {}", call.op->name, describe(call.inputs), describe(call.outputs), toString(call.attrs));
+  std::string text = fmt::format("{}({}) -> ({}) {}", call.op->name, describe(call.inputs),
+                                 describe(call.outputs), toString(call.attrs));
   for (const Call& part : call.parts) text += "\n  " + toString(part);
   return text;
 }

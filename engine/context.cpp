@@ -11,7 +11,8 @@ namespace {
 
 class SerialReplay final : public Replay {
  public:
-  SerialReplay(Stream& stream, std::vector<Launch> launches) : stream_(stream), launches_(std::move(launches)) {}
+  SerialReplay(Stream& stream, std::vector<Launch> launches)
+      : stream_(stream), launches_(std::move(launches)) {}
 
   void run() override {
     for (const Launch& launch : launches_) start(launch);
@@ -75,14 +76,20 @@ std::unique_ptr<Kernel> KernelFactory::create(const Call& call, Stream& stream) 
   return kernel;
 }
 
-void* Context::allocate(int64_t bytes) { return operator new(bytes, std::align_val_t{bufferAlignment}, std::nothrow); }
+void* Context::allocate(int64_t bytes) {
+  return operator new(bytes, std::align_val_t{bufferAlignment}, std::nothrow);
+}
 void Context::release(void* memory) noexcept { operator delete(memory, std::align_val_t{bufferAlignment}); }
-std::unique_ptr<Stream> Context::createStream(const RunOptions& options) { return std::make_unique<Stream>(options); }
+std::unique_ptr<Stream> Context::createStream(const RunOptions& options) {
+  return std::make_unique<Stream>(options);
+}
 
 Memory::Memory(Context& context, int64_t bytes, std::string_view purpose)
-    : data_(static_cast<std::byte*>(context.allocate(std::max<int64_t>(bytes, 1))), Release{&context}), bytes_(bytes) {
+    : data_(static_cast<std::byte*>(context.allocate(std::max<int64_t>(bytes, 1))), Release{&context}),
+      bytes_(bytes) {
   if (!data_) {
-    throw Error("out of memory on the engine '{}': {} needs {:.1f} MiB; try a smaller batch_size or model", context.name, purpose, static_cast<double>(bytes) / 0x1p20);
+    throw Error("out of memory on the engine '{}': {} needs {:.1f} MiB; try a smaller batch_size or model",
+                context.name, purpose, static_cast<double>(bytes) / 0x1p20);
   }
 }
 

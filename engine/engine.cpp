@@ -8,7 +8,8 @@
 namespace trestle {
 
 Engine& Engine::Global() {
-  // Never destroyed: a model in a static variable may outlive it, and device libraries shut down on their own.
+  // Never destroyed: a model in a static variable may outlive it, and device libraries shut down on their
+  // own.
   static auto* const engine = new Engine;
   return *engine;
 }
@@ -38,7 +39,8 @@ std::vector<std::string> Engine::namesByRank() const {
   std::vector<std::string> names;
   names.reserve(entries_.size());
   for (const auto& entry : entries_) names.push_back(entry.first);
-  std::ranges::stable_sort(names, std::greater(), [&](const std::string& name) { return entries_.at(name).provider.rank; });
+  std::ranges::stable_sort(names, std::greater(),
+                           [&](const std::string& name) { return entries_.at(name).provider.rank; });
   return names;
 }
 
@@ -67,7 +69,8 @@ std::vector<Engine::Status> Engine::list() {
   std::vector<Status> statuses;
   for (const std::string& name : namesByRank()) {
     const Context* context = open(name);
-    statuses.push_back({name, context != nullptr, context != nullptr ? context->detail() : entries_.at(name).failure});
+    statuses.push_back(
+        {name, context != nullptr, context != nullptr ? context->detail() : entries_.at(name).failure});
   }
   return statuses;
 }

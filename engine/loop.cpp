@@ -32,13 +32,15 @@ Dims majorityOrder(const Call& call, const Dims& domain) {
 }
 
 /// Puts the axes in `order` and merges neighbours, rewriting every set of strides to match.
-void simplifyAxes(Loop& loop, const Dims& domain, const Dims& axes, const Dims& order, const std::vector<Dims*>& strides) {
+void simplifyAxes(Loop& loop, const Dims& domain, const Dims& axes, const Dims& order,
+                  const std::vector<Dims*>& strides) {
   std::vector<Dims> merged(strides.size());
   for (const int64_t axis : order) {
     if (domain[axis] == 1) continue;
     const int64_t isReduced = axes.contains(axis) ? 1 : 0;
     bool joins = !loop.shape.empty() && loop.reduced[-1] == isReduced;
-    for (size_t i = 0; joins && i < strides.size(); ++i) joins = merged[i][-1] == (*strides[i])[axis] * domain[axis];
+    for (size_t i = 0; joins && i < strides.size(); ++i)
+      joins = merged[i][-1] == (*strides[i])[axis] * domain[axis];
     if (!joins) {
       loop.shape.push_back(1);
       loop.reduced.push_back(isReduced);
@@ -57,7 +59,8 @@ void simplifyAxes(Loop& loop, const Dims& domain, const Dims& axes, const Dims& 
 }  // namespace
 
 Loop::Loop(const Call& call) : body(call.op == &reduceOp ? reductionBody(call) : call.attrs.expr("body")) {
-  const Dims& domain = call.op == &loopOp ? call.attrs.dims("domain") : (call.op == &reduceOp ? call.inputs : call.outputs)[0].shape;
+  const Dims& domain = call.op == &loopOp ? call.attrs.dims("domain")
+                                          : (call.op == &reduceOp ? call.inputs : call.outputs)[0].shape;
   const auto access = [&](const Operand& operand) {
     return Access{operand.dtype, broadcastStrides(operand.shape, operand.strides, domain), operand.alignment};
   };
@@ -71,7 +74,8 @@ Loop::Loop(const Call& call) : body(call.op == &reduceOp ? reductionBody(call) :
     weights = broadcastStrides(Dims::filled(weights.size(), 0), weights, domain);
     strides.push_back(&weights);
   }
-  simplifyAxes(*this, domain, call.attrs.has("axes") ? call.attrs.dims("axes") : Dims{}, majorityOrder(call, domain), strides);
+  simplifyAxes(*this, domain, call.attrs.has("axes") ? call.attrs.dims("axes") : Dims{},
+               majorityOrder(call, domain), strides);
 
   for (const Instr& instr : body.code) {
     Level level = Level::uniform;
@@ -90,7 +94,8 @@ Loop::Loop(const Call& call) : body(call.op == &reduceOp ? reductionBody(call) :
 Loop::Level Loop::levelOf(const Dims& strides) const {
   Level level = Level::uniform;
   for (int axis = 0; axis < shape.size(); ++axis) {
-    if (strides[axis] != 0) level = std::max(level, reduced[axis] == 1 || !reduces() ? Level::element : Level::row);
+    if (strides[axis] != 0)
+      level = std::max(level, reduced[axis] == 1 || !reduces() ? Level::element : Level::row);
   }
   return level;
 }

@@ -20,7 +20,8 @@ struct Endpoint {
 
 class Transfer final : public Replay {
  public:
-  Transfer(Endpoint from, Endpoint to, int64_t bytes) : from_(from), to_(to), bytes_(bytes), staging_(from.isHost || to.isHost ? 0 : bytes) {}
+  Transfer(Endpoint from, Endpoint to, int64_t bytes)
+      : from_(from), to_(to), bytes_(bytes), staging_(from.isHost || to.isHost ? 0 : bytes) {}
 
   void run() override {
     std::byte* const device = to_.isHost ? to_.address : staging_.data();
@@ -44,7 +45,8 @@ class Transfer final : public Replay {
 };
 
 void checkSize(std::string_view what, size_t number, size_t given, int64_t expected) {
-  if (std::cmp_not_equal(given, expected)) throw InputError("{} {} has {} bytes, not {}", what, number, expected, given);
+  if (std::cmp_not_equal(given, expected))
+    throw InputError("{} {} has {} bytes, not {}", what, number, expected, given);
 }
 
 }  // namespace
@@ -71,7 +73,8 @@ Plan::Plan(Runtime& runtime, Schedule schedule) : runtime_(runtime), schedule_(s
     try {
       kernel = task.context->factory.create(task.call, runtime.stream(*task.context));
     } catch (const std::exception& error) {
-      throw Error("[{}] the engine '{}' could not make a kernel for {}: {}", join(task.layers), task.context->name, task.call.op->name, error.what());
+      throw Error("[{}] the engine '{}' could not make a kernel for {}: {}", join(task.layers),
+                  task.context->name, task.call.op->name, error.what());
     }
     if (kernel->workspaceBytes == 0) continue;
     task.outputs.push_back({static_cast<int>(schedule_.buffers.size())});
@@ -82,7 +85,7 @@ Plan::Plan(Runtime& runtime, Schedule schedule) : runtime_(runtime), schedule_(s
 
 Plan::~Plan() {
   try {
-    runtime_.synchronize();  // Queued runs still use the kernels and inputs.
+    runtime_.synchronize();          // Queued runs still use the kernels and inputs.
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call on that stream reports it.
   }
 }
@@ -91,7 +94,9 @@ std::byte* Plan::address(Place place) {
   const Buffer& buffer = schedule_.buffers[place.buffer];
   Context& context = *buffer.context;
   if (buffer.variable) return buffer.variable->address(runtime_.stream(context)) + place.offset;
-  if (buffer.isInput) return inputs_.try_emplace(place.buffer, context, buffer.bytes, "a batch").first->second.data() + place.offset;
+  if (buffer.isInput)
+    return inputs_.try_emplace(place.buffer, context, buffer.bytes, "a batch").first->second.data() +
+           place.offset;
   return runtime_.arena(context, layout_.sizes.at(&context)) + layout_.offsets[place.buffer] + place.offset;
 }
 
@@ -106,14 +111,16 @@ Launch Plan::launchOf(int task) {
   return launch;
 }
 
-std::unique_ptr<Replay> Plan::record(int first, int count, const std::vector<std::vector<int>>& dependencies) {
+std::unique_ptr<Replay> Plan::record(int first, int count,
+                                     const std::vector<std::vector<int>>& dependencies) {
   const Task& task = schedule_.tasks[first];
   if (task.call.op == &transferOp) {
     const auto endpoint = [&](Place place) {
       Context& context = *schedule_.buffers[place.buffer].context;
       return Endpoint{runtime_.stream(context), context.isHost(), address(place)};
     };
-    return std::make_unique<Transfer>(endpoint(task.inputs[0]), endpoint(task.outputs[0]), task.call.outputs[0].bytes());
+    return std::make_unique<Transfer>(endpoint(task.inputs[0]), endpoint(task.outputs[0]),
+                                      task.call.outputs[0].bytes());
   }
   std::vector<Launch> launches;
   for (int number = first; number < first + count; ++number) {
@@ -132,7 +139,8 @@ void Plan::bind() {
   bool concurrent = false;
   for (const auto& [context, bytes] : layout_.sizes) runtime_.arena(*context, bytes);
   for (const Task& task : schedule_.tasks) concurrent = concurrent || task.context->isConcurrent();
-  const auto dependencies = concurrent ? findDependencies(schedule_, layout_) : std::vector<std::vector<int>>{};
+  const auto dependencies =
+      concurrent ? findDependencies(schedule_, layout_) : std::vector<std::vector<int>>{};
   const auto continues = [&](int task) {
     return task < std::ssize(kernels_) && kernels_[task - 1] && kernels_[task] &&
            schedule_.tasks[task - 1].context == schedule_.tasks[task].context;
@@ -153,7 +161,8 @@ uint64_t Plan::variablesStamp() const {
 
 template <class Action>
 void Plan::execute(const Action& action) {
-  if (inputs_.size() != schedule_.inputs.size()) throw InputError("a plan needs all its inputs before it runs");
+  if (inputs_.size() != schedule_.inputs.size())
+    throw InputError("a plan needs all its inputs before it runs");
   if (preparedStamp_ != variablesStamp()) {
     if (prologue_) prologue_->run();
     for (int task = 0; task < std::ssize(kernels_); ++task) {
@@ -179,7 +188,8 @@ std::vector<Plan::Timing> Plan::profile() {
     for (const double seconds : segment.replay->profile()) {
       const Task& task = schedule_.tasks[timings.size()];
       const Kernel* kernel = kernels_[timings.size()].get();
-      timings.push_back({kernel != nullptr ? kernel->name : "transfer", task.context->name, join(task.layers), seconds});
+      timings.push_back(
+          {kernel != nullptr ? kernel->name : "transfer", task.context->name, join(task.layers), seconds});
     }
   });
   return timings;
@@ -205,7 +215,8 @@ int64_t Plan::memoryBytes() const {
   int64_t total = 0;
   for (const Plan* plan = this; plan != nullptr; plan = plan->prologue_.get()) {
     for (const Buffer& buffer : plan->schedule_.buffers) {
-      if (buffer.isInput || (buffer.variable && variables.emplace(buffer.variable.get(), 0).second)) total += buffer.bytes;
+      if (buffer.isInput || (buffer.variable && variables.emplace(buffer.variable.get(), 0).second))
+        total += buffer.bytes;
     }
   }
   for (const auto& entry : layout_.sizes) total += entry.second;
@@ -214,7 +225,8 @@ int64_t Plan::memoryBytes() const {
 
 void Plan::poison() {
   for (const auto& [context, bytes] : layout_.sizes) {
-    runtime_.stream(*context).upload(runtime_.arena(*context, bytes), std::vector(bytes, poisonByte).data(), bytes);
+    runtime_.stream(*context).upload(runtime_.arena(*context, bytes), std::vector(bytes, poisonByte).data(),
+                                     bytes);
   }
 }
 
@@ -228,10 +240,13 @@ void Plan::checkGuards() {
     for (const Place& place : task.outputs) {
       if (layout_.offsets[place.buffer] < 0) continue;
       const std::byte* start = arenas[task.context].data() + layout_.offsets[place.buffer];
-      const auto intact = [](const std::byte* guard) { return std::count(guard, guard + guardBytes, poisonByte) == guardBytes; };
+      const auto intact = [](const std::byte* guard) {
+        return std::count(guard, guard + guardBytes, poisonByte) == guardBytes;
+      };
       const bool before = intact(start - guardBytes);
       if (!before || !intact(start + schedule_.buffers[place.buffer].bytes)) {
-        throw Error("[{}] bytes {} an output or the workspace were overwritten in {}", join(task.layers), before ? "after" : "before", toString(task.call));
+        throw Error("[{}] bytes {} an output or the workspace were overwritten in {}", join(task.layers),
+                    before ? "after" : "before", toString(task.call));
       }
     }
   }

@@ -7,7 +7,11 @@
 namespace trestle {
 
 Variable::Variable(std::string name, const TensorType& type, Initializer initializer)
-    : name(std::move(name)), type(type), site(SiteScope::current()), context(Engine::Global().getRegisteredContext(site->engine)), initializer_(std::move(initializer)) {
+    : name(std::move(name)),
+      type(type),
+      site(SiteScope::current()),
+      context(Engine::Global().getRegisteredContext(site->engine)),
+      initializer_(std::move(initializer)) {
   type.bytes();  // Throws if the size would overflow.
 }
 
@@ -49,7 +53,9 @@ void Variable::write(Stream& stream, const std::byte* values) {
   if (type.bytes() == 0) return;
   ++version;
   if (memory_.data() == nullptr) {
-    initializer_ = [held = std::vector(values, values + type.bytes())](std::byte* to) { std::ranges::copy(held, to); };
+    initializer_ = [held = std::vector(values, values + type.bytes())](std::byte* to) {
+      std::ranges::copy(held, to);
+    };
     return;
   }
   const Dims dense = denseStrides(type.shape);

@@ -6,11 +6,13 @@
 
 namespace trestle {
 
-std::vector<Array> evaluate(const Tensors& outputs, const std::vector<Feed>& feeds, const RunOptions& options) {
+std::vector<Array> evaluate(const Tensors& outputs, const std::vector<Feed>& feeds,
+                            const RunOptions& options) {
   Program program{.outputs = outputs};
   for (const auto& [placeholder, values] : feeds) {
     if (values.type() != placeholder.type()) {
-      throw InputError("a placeholder of {} was given {}", toString(placeholder.type()), toString(values.type()));
+      throw InputError("a placeholder of {} was given {}", toString(placeholder.type()),
+                       toString(values.type()));
     }
     program.inputs.push_back(placeholder);
   }
@@ -37,7 +39,8 @@ Array read(Runtime& runtime, Variable& variable) {
 
 void write(Runtime& runtime, Variable& variable, const Array& values) {
   if (values.count() != variable.type.shape.count()) {
-    throw InputError("{} is {} and cannot be set to {}", variable.name, toString(variable.type), toString(values.type()));
+    throw InputError("{} is {} and cannot be set to {}", variable.name, toString(variable.type),
+                     toString(values.type()));
   }
   variable.write(runtime.stream(variable.context), values.to(variable.type.dtype).bytes().data());
 }

@@ -16,7 +16,8 @@ struct Feed {
 };
 
 /// Plans the outputs and runs them once, each op on the engine of its site.
-std::vector<Array> evaluate(const Tensors& outputs, const std::vector<Feed>& feeds = {}, const RunOptions& options = {});
+std::vector<Array> evaluate(const Tensors& outputs, const std::vector<Feed>& feeds = {},
+                            const RunOptions& options = {});
 
 /// An output of the plan's last run.
 Array fetch(Plan& plan, size_t output, const TensorType& type);

@@ -1,1 +1,1 @@
-sources += files('array.cpp')
+sources += files('array.cpp', 'evaluate.cpp')

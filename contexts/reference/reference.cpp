@@ -11,18 +11,23 @@ namespace {
 
 struct View {
   View(const Operand& operand, void* data)
-      : dtype(operand.dtype), shape(operand.shape), strides(broadcastStrides(shape, operand.strides, shape)), data(data) {}
+      : dtype(operand.dtype),
+        shape(operand.shape),
+        strides(broadcastStrides(shape, operand.strides, shape)),
+        data(data) {}
 
   Number load(int64_t offset) const {
     return visit(dtype, [&]<class T>(T) {
       const T value = static_cast<const T*>(data)[offset];
-      return std::is_integral_v<T> ? Number{.integer = convert<int64_t>(value)} : Number{.real = convert<double>(value)};
+      return std::is_integral_v<T> ? Number{.integer = convert<int64_t>(value)}
+                                   : Number{.real = convert<double>(value)};
     });
   }
   Number at(const Dims& index) const { return load(dot(index, strides)); }
   void store(const Dims& index, Number value, DType type) const {
     visit(dtype, [&]<class T>(T) {
-      static_cast<T*>(data)[dot(index, strides)] = isFloat(type) ? convert<T>(value.real) : convert<T>(value.integer);
+      static_cast<T*>(data)[dot(index, strides)] =
+          isFloat(type) ? convert<T>(value.real) : convert<T>(value.integer);
     });
   }
 
@@ -42,7 +47,8 @@ void forEach(const Dims& shape, const F& action) {
 void runMap(const Attrs& attrs, Views& in, const View& out) {
   Expr body = attrs.expr("body");
   for (View& input : in) input.strides = broadcastStrides(input.shape, input.strides, out.shape);
-  for (Dims& weights : body.positions) weights = broadcastStrides(Dims::filled(weights.size(), 0), weights, out.shape);
+  for (Dims& weights : body.positions)
+    weights = broadcastStrides(Dims::filled(weights.size(), 0), weights, out.shape);
   std::vector<Number> values(body.code.size());
   forEach(out.shape, [&](const Dims& index) {
     for (size_t i = 0; i < values.size(); ++i) {
@@ -51,7 +57,9 @@ void runMap(const Attrs& attrs, Views& in, const View& out) {
       switch (instr.prim) {
         case Prim::input: values[i] = in[instr.immediate.integer].at(index); break;
         case Prim::constant: values[i] = instr.immediate; break;
-        case Prim::position: values[i] = {.integer = dot(index, body.positions[instr.immediate.integer])}; break;
+        case Prim::position:
+          values[i] = {.integer = dot(index, body.positions[instr.immediate.integer])};
+          break;
         default: values[i] = evaluate(instr, body.code[a].type, values[a], values[b], values[c]);
       }
     }
@@ -75,7 +83,8 @@ void accumulate(Prim combine, const View& x, const View& out, const F& target) {
 }
 
 void runReduce(const Attrs& attrs, Views& in, const View& out) {
-  accumulate(static_cast<Prim>(attrs.integer("combine")), in[0], out, [](const Dims& index) { return index; });
+  accumulate(static_cast<Prim>(attrs.integer("combine")), in[0], out,
+             [](const Dims& index) { return index; });
 }
 
 /// `index` with its place along the axis looked up in `positions`, unless that lies outside `indexed`.
@@ -137,15 +146,20 @@ class ReferenceContext final : public Context {
     add(scatterAddOp, runScatterAdd);
   }
 
-  std::string detail() const override { return "plain loops in double precision, for checking other engines"; }
+  std::string detail() const override {
+    return "plain loops in double precision, for checking other engines";
+  }
 
  private:
   void add(const Op& op, PlainKernel::Function function) {
-    factory.add(op, {.create = [=](const Call& call, Stream&) { return std::make_unique<PlainKernel>(call, function); }});
+    factory.add(op, {.create = [=](const Call& call, Stream&) {
+                  return std::make_unique<PlainKernel>(call, function);
+                }});
   }
 };
 
-const bool registered = Engine::Global().registerContext("reference", {[] { return std::make_unique<ReferenceContext>(); }});
+const bool registered =
+    Engine::Global().registerContext("reference", {[] { return std::make_unique<ReferenceContext>(); }});
 
 }  // namespace
 }  // namespace trestle

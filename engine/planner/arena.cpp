@@ -8,7 +8,8 @@ namespace trestle {
 namespace {
 
 /// Reusing a buffer makes its next writer wait for its last reader. A context that overlaps launches keeps
-/// buffers this many tasks longer, so that a weight's gradient does not hold up the rest of the backward pass.
+/// buffers this many tasks longer, so that a weight's gradient does not hold up the rest of the backward
+/// pass.
 constexpr int overlapSlack = 8;
 
 struct Block {
@@ -29,7 +30,8 @@ int64_t pack(std::vector<Block>& blocks) {
   for (Block& block : blocks) {
     for (const Block& other : placed) {
       if (other.offset >= block.offset + block.bytes) break;
-      if (other.first <= block.last && block.first <= other.last) block.offset = std::max(block.offset, other.offset + other.bytes);
+      if (other.first <= block.last && block.first <= other.last)
+        block.offset = std::max(block.offset, other.offset + other.bytes);
     }
     placed.insert(std::ranges::upper_bound(placed, block.offset, {}, &Block::offset), block);
     size = std::max(size, block.offset + block.bytes);

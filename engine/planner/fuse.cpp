@@ -43,13 +43,16 @@ class Fusion {
 
  private:
   Group& groupOf(int task) { return groups_[owner_[task]]; }
-  bool writesVariable(const Task& task) const { return schedule_.buffers[task.outputs[0].buffer].variable != nullptr; }
+  bool writesVariable(const Task& task) const {
+    return schedule_.buffers[task.outputs[0].buffer].variable != nullptr;
+  }
 
   std::vector<int> producersOf(const Task& task) const {
     std::vector<int> producers;
     for (const Place& place : task.inputs) {
       if (!schedule_.buffers[place.buffer].isTemporary()) continue;
-      producers.insert(producers.end(), uses_.writers[place.buffer].begin(), uses_.writers[place.buffer].end());
+      producers.insert(producers.end(), uses_.writers[place.buffer].begin(),
+                       uses_.writers[place.buffer].end());
     }
     return producers;
   }
@@ -66,7 +69,8 @@ class Fusion {
       merged.followers.insert(group.followers.begin(), group.followers.end());
       merged.isUpdate = merged.isUpdate || group.isUpdate;
     }
-    if (!merged.domain || merged.members.size() > largestGroup || hasDetour(ids, merged.followers)) return false;
+    if (!merged.domain || merged.members.size() > largestGroup || hasDetour(ids, merged.followers))
+      return false;
     std::ranges::sort(merged.members);
     std::optional<Task> task = joinTasks(schedule_, uses_, merged.members, *merged.domain);
     if (!task) return false;
@@ -124,10 +128,12 @@ class Fusion {
     for (size_t i = 0; i < own.inputs.size(); ++i) {
       const std::vector<int>& readers = uses_.readers[own.inputs[i].buffer];
       const auto self = std::ranges::lower_bound(readers, task);
-      if (self != readers.begin() && own.call.inputs[i].shape == domain->shape) candidates.push_back(*(self - 1));
+      if (self != readers.begin() && own.call.inputs[i].shape == domain->shape)
+        candidates.push_back(*(self - 1));
     }
     for (const int candidate : candidates) {
-      if (owner_[candidate] != owner_[task] && !groupOf(candidate).isUpdate) merge({owner_[candidate], owner_[task]});
+      if (owner_[candidate] != owner_[task] && !groupOf(candidate).isUpdate)
+        merge({owner_[candidate], owner_[task]});
     }
   }
 
@@ -139,7 +145,8 @@ class Fusion {
     }
     std::priority_queue<int, std::vector<int>, std::greater<>> ready;  // Each group's last member.
     for (size_t id = 0; id < groups_.size(); ++id) {
-      if (!groups_[id].members.empty() && !groups_[id].isUpdate && waiting[id] == 0) ready.push(groups_[id].members.back());
+      if (!groups_[id].members.empty() && !groups_[id].isUpdate && waiting[id] == 0)
+        ready.push(groups_[id].members.back());
     }
     std::vector<Task> tasks;
     while (!ready.empty()) {
@@ -171,7 +178,8 @@ class Fusion {
         const Operand& whole = schedule_.tasks[uses_.writers[buffer][0]].call.outputs[0];
         task.inputs[i].buffer = static_cast<int>(schedule_.buffers.size());
         schedule_.buffers.push_back({task.context, whole.bytes()});
-        tasks.push_back({copyCall(whole, whole), task.context, {{buffer}}, {{task.inputs[i].buffer}}, task.layers});
+        tasks.push_back(
+            {copyCall(whole, whole), task.context, {{buffer}}, {{task.inputs[i].buffer}}, task.layers});
       }
       byContext[task.context->name].push_back(std::move(task));
     }

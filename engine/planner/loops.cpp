@@ -17,7 +17,8 @@ Uses::Uses(const Schedule& schedule) : writers(schedule.buffers.size()), readers
 std::optional<Domain> Domain::of(const Schedule& schedule, const Task& task) {
   const Call& call = task.call;
   if (call.op == &reduceOp) return Domain{call.inputs[0].shape, call.attrs.dims("axes")};
-  if (call.op != &mapOp || call.outputs[0].bytes() != schedule.buffers[task.outputs[0].buffer].bytes) return std::nullopt;
+  if (call.op != &mapOp || call.outputs[0].bytes() != schedule.buffers[task.outputs[0].buffer].bytes)
+    return std::nullopt;
   return Domain{call.outputs[0].shape, {}};
 }
 
@@ -25,7 +26,8 @@ std::optional<Domain> Domain::joinedWith(const Domain& other) const {
   if (axes.empty() && !other.axes.empty()) return other.joinedWith(*this);
   Dims kept = shape;
   for (const int64_t axis : axes) kept[axis] = 1;
-  const bool fits = other.axes.empty() ? other.shape == shape || other.shape == kept : other.shape == shape && other.axes == axes;
+  const bool fits = other.axes.empty() ? other.shape == shape || other.shape == kept
+                                       : other.shape == shape && other.axes == axes;
   return fits ? std::optional(*this) : std::nullopt;
 }
 
@@ -33,7 +35,8 @@ bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB) {
   return atA == atB && a.shape == b.shape && sameLayout(a.shape, a.strides, b.strides);
 }
 
-std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const std::vector<int>& members, const Domain& domain) {
+std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const std::vector<int>& members,
+                              const Domain& domain) {
   if (members.size() == 1) return schedule.tasks[members[0]];
   ExprBuilder builder;
   std::vector<std::pair<Operand, Place>> loaded;
@@ -44,7 +47,9 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
       if (!sameElements(operand, place, writer->call.outputs[0], writer->outputs[0])) return std::nullopt;
       return value.to(operand.dtype);  // Rounded as if it had been stored: fusing never changes a value.
     }
-    const auto isSame = [&](const auto& entry) { return sameElements(operand, place, entry.first, entry.second); };
+    const auto isSame = [&](const auto& entry) {
+      return sameElements(operand, place, entry.first, entry.second);
+    };
     const auto number = std::ranges::find_if(loaded, isSame) - loaded.begin();
     if (number == std::ssize(loaded)) loaded.emplace_back(operand, place);
     return builder.input(static_cast<int>(number), operand.dtype);
@@ -61,9 +66,10 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
       if (!argument) return std::nullopt;
       arguments.push_back(*argument);
     }
-    const Scalar value = call.op == &reduceOp
-                             ? builder.reduce(static_cast<Prim>(call.attrs.integer("combine")), arguments[0])
-                             : builder.splice(call.attrs.expr("body"), arguments)[call.attrs.expr("body").results[0]];
+    const Scalar value =
+        call.op == &reduceOp
+            ? builder.reduce(static_cast<Prim>(call.attrs.integer("combine")), arguments[0])
+            : builder.splice(call.attrs.expr("body"), arguments)[call.attrs.expr("body").results[0]];
     const int buffer = task.outputs[0].buffer;
     const bool temporary = schedule.buffers[buffer].isTemporary();
     if (temporary) computed.emplace(buffer, std::pair(&task, value));
@@ -81,7 +87,9 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
     joined.call.inputs.push_back(loaded[number].first);
     joined.inputs.push_back(loaded[number].second);
   }
-  joined.call.attrs = {{"body", std::make_shared<const Expr>(std::move(body))}, {"domain", domain.shape}, {"axes", domain.axes}};
+  joined.call.attrs = {{"body", std::make_shared<const Expr>(std::move(body))},
+                       {"domain", domain.shape},
+                       {"axes", domain.axes}};
   if (!joined.context->factory.claim(joined.call)) return std::nullopt;
   return joined;
 }

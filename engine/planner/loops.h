@@ -32,6 +32,7 @@ bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB);
 
 /// One task that does the work of `members`, which are in ascending order, and stores only what others read.
 /// Nothing if a member reads another's result through a view, or if the context declines the loop.
-std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const std::vector<int>& members, const Domain& domain);
+std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const std::vector<int>& members,
+                              const Domain& domain);
 
 }  // namespace trestle

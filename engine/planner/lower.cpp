@@ -38,7 +38,8 @@ class Lowering {
       roots.push_back(value);
     }
     for (const Tensor& input : program.inputs) {
-      if (input.node().op != nullptr || input.node().variable) throw InputError("a program's inputs must be placeholders");
+      if (input.node().op != nullptr || input.node().variable)
+        throw InputError("a program's inputs must be placeholders");
       const Value value = allocate(contextOf(input.node()), Operand::dense(input.type()));
       schedule.buffers.back().isInput = true;
       schedule.inputs.push_back(value.place.buffer);
@@ -80,8 +81,10 @@ class Lowering {
   Value valueOf(Variable& variable) {
     settle(variable, allAxes(variable.type.shape.size()));
     const auto [entry, isNew] = variables_.try_emplace(&variable, static_cast<int>(schedule.buffers.size()));
-    if (isNew) schedule.buffers.push_back({&variable.context, variable.type.bytes(), variable.shared_from_this()});
-    return {{variable.type.dtype, variable.type.shape, variable.strides.value_or(Dims{}), bufferAlignment, !updated_.contains(&variable)},
+    if (isNew)
+      schedule.buffers.push_back({&variable.context, variable.type.bytes(), variable.shared_from_this()});
+    return {{variable.type.dtype, variable.type.shape, variable.strides.value_or(Dims{}), bufferAlignment,
+             !updated_.contains(&variable)},
             {entry->second}};
   }
 
@@ -100,12 +103,14 @@ class Lowering {
     return {copyCall(from.operand, to.operand), &contextAt(to), {from.place}, {to.place}, {layer_}};
   }
 
-  /// A copy on `context` with these strides, made once however many ask. Between contexts the strides must match.
+  /// A copy on `context` with these strides, made once however many ask. Between contexts the strides must
+  /// match.
   Value copyOf(const Value& value, Context& context, const Dims& strides) {
     Operand operand = value.operand;
     operand.strides = strides;
-    const std::string key = fmt::format("{} {} {} {} {} {}", value.place.buffer, value.place.offset, toString(operand.shape),
-                                        toString(value.operand.strides), toString(strides), context.name);
+    const std::string key =
+        fmt::format("{} {} {} {} {} {}", value.place.buffer, value.place.offset, toString(operand.shape),
+                    toString(value.operand.strides), toString(strides), context.name);
     const auto [entry, isNew] = copies_.try_emplace(key);
     if (!isNew) return entry->second;
     entry->second = allocate(context, operand);
@@ -115,7 +120,9 @@ class Lowering {
     return entry->second;
   }
 
-  Value rowMajorCopyOf(const Value& value) { return copyOf(value, contextAt(value), denseStrides(value.operand.shape)); }
+  Value rowMajorCopyOf(const Value& value) {
+    return copyOf(value, contextAt(value), denseStrides(value.operand.shape));
+  }
 
   Value moveTo(Context& context, Value value) {
     if (&contextAt(value) == &context) return value;
@@ -127,7 +134,8 @@ class Lowering {
     layer_ = tensor.node().site->layer;
     Value value = valueOf(tensor);
     const Buffer& buffer = schedule.buffers[value.place.buffer];
-    if (buffer.variable || buffer.bytes != value.operand.bytes() || !satisfies(value.operand, Operand::dense(tensor.type()))) {
+    if (buffer.variable || buffer.bytes != value.operand.bytes() ||
+        !satisfies(value.operand, Operand::dense(tensor.type()))) {
       value = rowMajorCopyOf(value);
     }
     schedule.outputs.push_back(value.place.buffer);
@@ -136,7 +144,8 @@ class Lowering {
   void lowerNode(const Node& node) {
     layer_ = node.site->layer;
     if (node.op == nullptr) {
-      if (!node.variable && !values_.contains(&node)) throw InputError("a placeholder is not among the program's inputs");
+      if (!node.variable && !values_.contains(&node))
+        throw InputError("a placeholder is not among the program's inputs");
     } else if (node.op->view != nullptr) {
       values_[&node] = {lowerView(node)};
     } else if (node.op == &concatOp) {
@@ -203,7 +212,8 @@ class Lowering {
         continue;
       }
       Operand& operand = call.inputs.emplace_back(Operand::dense(input.type()));
-      if (node.op == &mapOp && operand.shape == call.outputs[0].shape) operand.strides = call.outputs[0].strides;
+      if (node.op == &mapOp && operand.shape == call.outputs[0].shape)
+        operand.strides = call.outputs[0].strides;
     }
     return call;
   }
@@ -212,20 +222,23 @@ class Lowering {
     Context& context = contextOf(node);
     Task task{proposeCall(node, context), &context, {}, {}, {layer_}};
     Call& call = task.call;
-    const bool empty = std::ranges::all_of(call.outputs, [](const Operand& output) { return output.bytes() == 0; });
+    const bool empty =
+        std::ranges::all_of(call.outputs, [](const Operand& output) { return output.bytes() == 0; });
     if (!empty && !context.factory.claim(call)) {
       throw InputError("[{}] the engine '{}' has no kernel for {}", layer_, context.name, toString(call));
     }
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       Operand& operand = call.inputs[i];
-      if (Variable* variable = unsettled(node.inputs[i])) settle(*variable, axisOrder(operand.shape, operand.strides));
+      if (Variable* variable = unsettled(node.inputs[i]))
+        settle(*variable, axisOrder(operand.shape, operand.strides));
       Value value = moveTo(context, valueOf(node.inputs[i]));
       if (!satisfies(value.operand, operand)) value = copyOf(value, context, operand.strides);
       operand.steady = value.operand.steady;
       task.inputs.push_back(value.place);
     }
     std::vector<Value> outputs;
-    for (const Operand& operand : call.outputs) task.outputs.push_back(outputs.emplace_back(allocate(context, operand)).place);
+    for (const Operand& operand : call.outputs)
+      task.outputs.push_back(outputs.emplace_back(allocate(context, operand)).place);
     if (!empty) schedule.tasks.push_back(std::move(task));
     return outputs;
   }

@@ -56,7 +56,8 @@ Scalar spliceMap(const Expr& body, const Scalars& inputs, DType dtype) {
 
 Tensor absorbCheapInputs(const Node& node, const Tensors& inputs) {
   const auto absorbs = [&](const Tensor& input) {
-    return isCheap(input.node()) && (input.node().inputs.empty() || &contextOf(input.node()) == &contextOf(node));
+    return isCheap(input.node()) &&
+           (input.node().inputs.empty() || &contextOf(input.node()) == &contextOf(node));
   };
   Tensors operands;
   for (const Tensor& input : inputs) {
@@ -68,7 +69,8 @@ Tensor absorbCheapInputs(const Node& node, const Tensors& inputs) {
     auto next = values.begin();
     for (const Tensor& input : inputs) {
       const auto last = next + (absorbs(input) ? std::ssize(input.node().inputs) : 1);
-      arguments.push_back(absorbs(input) ? spliceMap(input.node().attrs.expr("body"), {next, last}, input.dtype()) : *next);
+      arguments.push_back(
+          absorbs(input) ? spliceMap(input.node().attrs.expr("body"), {next, last}, input.dtype()) : *next);
       next = last;
     }
     const Expr& body = node.attrs.expr("body");
@@ -81,7 +83,8 @@ bool isConstant(const Node& node) {
 }
 
 std::string keyOf(const Node& node) {
-  std::string key = fmt::format("{} {} {}", fmt::ptr(node.op), contextOf(node).name, toString(node.attrs));
+  std::string key =
+      fmt::format("{} {} {}", static_cast<const void*>(node.op), contextOf(node).name, toString(node.attrs));
   for (const Tensor& input : node.inputs) key += fmt::format(" {}.{}", input.id().first, input.index());
   for (const TensorType& type : node.types) key += toString(type);
   return key;
@@ -96,12 +99,15 @@ Tensor withEpilogue(const Tensor& head, const Node& follower, const Tensors& fol
 
   ExprBuilder builder;
   Scalars values{builder.input(0, head.dtype())};
-  for (const Tensor& extra : extras) values.push_back(builder.input(static_cast<int>(values.size()), extra.dtype()));
-  const Scalar result = earlier != nullptr ? builder.splice(*earlier, values)[earlier->results[0]] : values[0];
+  for (const Tensor& extra : extras)
+    values.push_back(builder.input(static_cast<int>(values.size()), extra.dtype()));
+  const Scalar result =
+      earlier != nullptr ? builder.splice(*earlier, values)[earlier->results[0]] : values[0];
   Scalars arguments;
   for (const Tensor& input : followerInputs) {
     if (input.id() != head.id()) extras.push_back(input);
-    arguments.push_back(input.id() == head.id() ? result : builder.input(static_cast<int>(extras.size()), input.dtype()));
+    arguments.push_back(
+        input.id() == head.id() ? result : builder.input(static_cast<int>(extras.size()), input.dtype()));
   }
   const Expr& body = follower.attrs.expr("body");
   auto [epilogue, used] = builder.finish({builder.splice(body, arguments)[body.results[0]]});
@@ -110,7 +116,9 @@ Tensor withEpilogue(const Tensor& head, const Node& follower, const Tensors& fol
   Tensors inputs(node.inputs.begin(), firstExtra);
   inputs.insert(inputs.end(), extras.begin(), extras.end());
   const SiteScope scope(node.site);
-  return makeNode(*node.op, inputs, node.attrs.with("epilogue", std::make_shared<const Expr>(std::move(epilogue))), node.types)[0];
+  return makeNode(*node.op, inputs,
+                  node.attrs.with("epilogue", std::make_shared<const Expr>(std::move(epilogue))),
+                  node.types)[0];
 }
 
 }  // namespace
@@ -180,7 +188,8 @@ Hoisted hoistVariableWork(const Program& program) {
                          first.type().bytes() < inputs[0].type().bytes();
     if (!fullSized || (changes && !narrows)) return {};
 
-    const auto kept = std::make_shared<Variable>("a value derived from " + inputs[0].node().variable->name, first.type());
+    const auto kept =
+        std::make_shared<Variable>("a value derived from " + inputs[0].node().variable->name, first.type());
     const Tensor value = makeNode(mapOp, operands, node.attrs, node.types)[0];
     hoisted.prologue.updates.push_back({kept, value});
     sources.emplace(kept.get(), value);
@@ -201,7 +210,8 @@ Hoisted hoistVariableWork(const Program& program) {
   // Links in the middle of a hoisted chain need no variable.
   std::set<const Variable*> read;
   for (const Tensor& first : sortedNodes(rootsOf(hoisted.step))) read.insert(first.node().variable.get());
-  std::erase_if(hoisted.prologue.updates, [&](const Update& update) { return !read.contains(update.variable.get()); });
+  std::erase_if(hoisted.prologue.updates,
+                [&](const Update& update) { return !read.contains(update.variable.get()); });
   return hoisted;
 }
 
@@ -216,8 +226,8 @@ Program attachEpilogues(const Program& program) {
     const Node& node = first.node();
     for (size_t i = 0; node.op == &mapOp && i < inputs.size(); ++i) {
       const Node& head = inputs[i].node();
-      if (head.op == nullptr || head.op == &mapOp || head.types != node.types || uses[&node.inputs[i].node()] != 1 ||
-          &contextOf(head) != &contextOf(node)) {
+      if (head.op == nullptr || head.op == &mapOp || head.types != node.types ||
+          uses[&node.inputs[i].node()] != 1 || &contextOf(head) != &contextOf(node)) {
         continue;
       }
       const Tensor fused = withEpilogue(inputs[i], node, inputs);

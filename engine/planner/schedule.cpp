@@ -14,9 +14,11 @@ void checkUpdates(const Program& program) {
   std::set<const Variable*> seen;
   for (const auto& [variable, value] : program.updates) {
     if (value.type() != variable->type) {
-      throw InputError("{} is {} and cannot be set to {}", variable->name, toString(variable->type), toString(value.type()));
+      throw InputError("{} is {} and cannot be set to {}", variable->name, toString(variable->type),
+                       toString(value.type()));
     }
-    if (!seen.insert(variable.get()).second) throw InputError("{} is updated twice in one step", variable->name);
+    if (!seen.insert(variable.get()).second)
+      throw InputError("{} is updated twice in one step", variable->name);
   }
 }
 
@@ -61,6 +63,8 @@ void addLayers(std::vector<std::string>& layers, const std::vector<std::string>&
   }
 }
 
-Call copyCall(const Operand& from, const Operand& to) { return {&mapOp, copyAttrs(from.dtype), {from}, {to}}; }
+Call copyCall(const Operand& from, const Operand& to) {
+  return {&mapOp, copyAttrs(from.dtype), {from}, {to}};
+}
 
 }  // namespace trestle
