@@ -1,7 +1,7 @@
 project('trestle', 'cpp',
   version: '0.1.0',
   meson_version: '>=1.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'optimization=2'],
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'optimization=2', 'b_ndebug=if-release'],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -20,7 +20,10 @@ threads = dependency('threads')
 sources = []
 private_dependencies = []
 subdir('graph')
+subdir('engine')
+subdir('contexts')
 subdir('tensor')
+subdir('conformance')
 subdir('formats')
 subdir('layers')
 subdir('data')

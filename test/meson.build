@@ -4,6 +4,7 @@ test_arguments = ['-DTRESTLE_SOURCE_DIR="@0@"'.format(meson.project_source_root(
 # One program per folder. Each folder's meson.build adds its name and sources here.
 suites = {}
 subdir('graph')
+subdir('conformance')
 subdir('formats')
 subdir('data')
 

@@ -1,0 +1,99 @@
+// Matrix products and convolutions, alone and with the maps that become their epilogues.
+#include "conformance/case.h"
+#include "graph/error.h"
+#include "graph/ops/conv.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/shape.h"
+
+namespace trestle::conformance {
+namespace {
+
+Input coarse(const Dims& shape) { return {shape, -1, 1, 0.25}; }
+/// Off the grid that products of coarse values lie on, so a ReLU never sees exactly 0.
+Input bias(const Dims& shape) { return {shape, -31.0 / 32, 31.0 / 32, 1.0 / 16}; }
+
+Tensor rectified(const Tensor& x) { return map(relu, x); }
+
+Case product(const Dims& a, const Dims& b) {
+  return {"matmul_" + toColonString(a) + "_by_" + toColonString(b),
+          {{a}, {b}},
+          [](const Tensors& x) -> Tensors { return {matmul(x[0], x[1])}; }};
+}
+
+/// Three layers as a model has them: the ReLU's gradient follows a product too.
+Case perceptron(int64_t batch, const Dims& widths) {
+  std::vector<Input> inputs{coarse({batch, 1, 1, widths[0]})};
+  for (int i = 1; i < 4; ++i)
+    inputs.insert(inputs.end(), {coarse({1, 1, widths[i - 1], widths[i]}), bias({1, 1, 1, widths[i]})});
+  return {fmt::format("perceptron_{}_batch_{}", toColonString(widths), batch), inputs,
+          [](const Tensors& x) -> Tensors {
+            const Tensor hidden = rectified(matmul(x[0], x[1]) + x[2]);
+            return {matmul(map(sigmoid, (matmul(hidden, x[3]) + x[4]) * 0.125), x[5]) + x[6]};
+          }};
+}
+
+Case convolution(const std::string& name, const Dims& image, int64_t filters, const Window& window) {
+  return {"conv_" + name,
+          {{image}, {{filters, image[1], window.size[0], window.size[1]}}},
+          [=](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], window)}; }};
+}
+
+Case convolutionLayer(const std::string& name, const Dims& image, int64_t filters, const Window& window,
+                      Scalar (*activation)(Scalar)) {
+  return {
+      "conv_layer_" + name,
+      {coarse(image), coarse({filters, image[1], window.size[0], window.size[1]}), bias({1, filters, 1, 1})},
+      [=](const Tensors& x) -> Tensors { return {map(activation, conv2d(x[0], x[1], window) + x[2])}; }};
+}
+
+const Window same3x3{.size = {3, 3}, .padBefore = {1, 1}, .padAfter = {1, 1}};
+
+const bool added = addCases({
+    product({1, 1}, {1, 1}),
+    product({7, 13}, {13, 5}),
+    product({1, 300}, {300, 17}),
+    product({130, 3}, {3, 1}),
+    product({9, 1}, {1, 70}),
+    product({64, 96}, {96, 128}),
+    product({3, 2, 5, 7}, {3, 2, 7, 9}),
+    product({3, 2, 5, 7}, {7, 9}),
+    product({5, 7}, {4, 7, 9}),
+    product({3, 1, 5, 7}, {1, 2, 7, 9}),
+    product({4, 0}, {0, 3}),
+    {"matmul_transposed",
+     {{{13, 24}}, {{16, 13}}},
+     [](const Tensors& x) -> Tensors { return {matmul(transpose(x[0]), transpose(x[1]))}; }},
+    {"matmul_residual",
+     {{{24, 16}}, {{16, 16}}},
+     [](const Tensors& x) -> Tensors { return {matmul(x[0], x[1]) + x[0]}; }},
+    perceptron(1, {27, 64, 64, 3}),
+    perceptron(127, {27, 64, 64, 3}),
+    perceptron(129, {27, 64, 64, 3}),
+    perceptron(32, {32, 64, 48, 16}),
+
+    convolution("valid", {2, 3, 7, 9}, 5, {.size = {3, 2}}),
+    convolution("one_channel", {3, 1, 12, 12}, 6, {.size = {5, 5}}),
+    convolution("one_filter", {2, 5, 6, 6}, 1, same3x3),
+    convolution("pointwise", {2, 24, 5, 5}, 40, {.size = {1, 1}}),
+    convolution("pointwise_strided", {2, 16, 8, 8}, 32, {.size = {1, 1}, .stride = {2, 2}}),
+    convolution("wide", {2, 32, 8, 8}, 48, same3x3),
+    convolution("strided", {2, 16, 8, 8}, 16,
+                {.size = {3, 3}, .stride = {2, 2}, .padBefore = {1, 1}, .padAfter = {1, 1}}),
+    convolution("uneven_padding", {2, 3, 6, 7}, 4,
+                {.size = {3, 3}, .stride = {2, 2}, .padBefore = {0, 2}, .padAfter = {1, 0}}),
+    convolution("large_padding", {1, 2, 3, 3}, 3, {.size = {2, 2}, .padBefore = {3, 3}, .padAfter = {3, 3}}),
+    convolution("dilated", {2, 4, 11, 9}, 3, {.size = {3, 2}, .stride = {1, 2}, .dilation = {2, 3}}),
+    convolution("skipping", {2, 3, 9, 9}, 3, {.size = {2, 2}, .stride = {3, 3}}),
+    convolution("whole_image", {3, 8, 4, 4}, 8, {.size = {4, 4}}),
+    convolution("one_pixel", {3, 16, 1, 1}, 16, same3x3),
+    convolutionLayer("relu", {3, 16, 7, 7}, 24, same3x3, relu),
+    convolutionLayer("first", {4, 1, 10, 10}, 32, same3x3, relu),
+    convolutionLayer("sigmoid", {2, 6, 8, 8}, 12, {.size = {5, 5}}, sigmoid),
+    {"conv_residual",
+     {{{2, 16, 6, 6}}, {{16, 16, 3, 3}}},
+     [](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], same3x3) + x[0]}; }},
+});
+
+}  // namespace
+}  // namespace trestle::conformance

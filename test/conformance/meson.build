@@ -1,0 +1,1 @@
+suites += {'conformance': files('conformance_test.cpp')}
