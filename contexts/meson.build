@@ -1,1 +1,1 @@
-sources += files('reference/reference.cpp')
+sources += files('common/epilogue.cpp', 'common/gemm.cpp', 'reference/reference.cpp')
