@@ -38,10 +38,13 @@ bool isComment(std::string_view text) {
   return text.empty() || text[0] == '#' || text[0] == ';';
 }
 
-std::string_view takeLine(std::string_view& text) {
-  const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
+/// Text pasted from a web page has no-break spaces. Before any quote, they become plain ones.
+std::string takeLine(std::string_view& text) {
+  std::string line(text.substr(0, text.find_first_of("\r\n")));
   text.remove_prefix(line.size());
   text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<size_t>(text.size(), 1));
+  const size_t quote = line.find_first_of("\"'");
+  for (size_t at = 0; (at = line.find("\xc2\xa0", at)) < quote;) line.replace(at, 2, "  ");
   return line;
 }
 
@@ -60,7 +63,7 @@ std::vector<Line> splitLines(std::string_view text, const std::string& file) {
     while (line.text.ends_with('\\')) {
       line.text.pop_back();
       if (text.empty()) continue;
-      const std::string_view next = takeLine(text);
+      const std::string next = takeLine(text);
       ++number;
       if (inComment && !isComment(next)) {
         warn(fmt::format("{}:{}: this line is part of the comment above, which ends in a backslash", file,

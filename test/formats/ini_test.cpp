@@ -47,6 +47,7 @@ TEST_F(Ini, FollowsTheLexicalRules) {
   EXPECT_EQ(flat("[a]\nlist = x, \\\n y,\\  \nz\nlast = 1\\"), "[a] list=x,  y,z last=1");
   EXPECT_EQ(flat("[]\ntype=x\n[]\ntype=y\n[a:b]\nk:l=1\n"), "[] type=x [] type=y [a:b] k:l=1");
   EXPECT_EQ(flat("#" + std::string(5000, 'c') + "\n[a]\n"), "[a]");
+  EXPECT_EQ(flat("[a]\nx\u00a0=\u00a0y\u00a0\nz='\u00a0'"), "[a] x=y z=\u00a0");
   EXPECT_EQ(flat(""), "");
 }
 
