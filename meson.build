@@ -27,6 +27,7 @@ subdir('conformance')
 subdir('formats')
 subdir('layers')
 subdir('data')
+subdir('model')
 
 libtrestle = shared_library('trestle', sources,
   include_directories: root,
@@ -34,6 +35,15 @@ libtrestle = shared_library('trestle', sources,
   cpp_args: cpp.get_supported_arguments('-fno-semantic-interposition'),
 )
 trestle = declare_dependency(link_with: libtrestle, include_directories: root, dependencies: [fmt, threads])
+
+# Defined here and not in cli/, so that the program is build/trestle.
+subdir('cli')
+command = executable('trestle', command_sources,
+  dependencies: [trestle, dependency('CLI11', include_type: 'system'), dependency('nlohmann_json', include_type: 'system')],
+  cpp_args: '-DTRESTLE_VERSION="@0@"'.format(meson.project_version()),
+  override_options: ['optimization=1'],
+)
+alias_target('command', command)
 
 if get_option('enable-tests')
   subdir('test')

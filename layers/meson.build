@@ -1,1 +1,22 @@
-sources += files('kinds.cpp', 'property.cpp')
+sources += files(
+  'activation.cpp',
+  'addition.cpp',
+  'batch_normalization.cpp',
+  'concat.cpp',
+  'conv2d.cpp',
+  'dropout.cpp',
+  'flatten.cpp',
+  'fully_connected.cpp',
+  'initializer.cpp',
+  'input.cpp',
+  'kinds.cpp',
+  'layer.cpp',
+  'layer_normalization.cpp',
+  'losses.cpp',
+  'multiout.cpp',
+  'padding.cpp',
+  'pooling2d.cpp',
+  'property.cpp',
+  'reshape.cpp',
+  'rmsnorm.cpp',
+)

@@ -15,6 +15,7 @@ PropertyBase::PropertyBase(Configurable* owner, std::string key, Default fallbac
 }
 
 void PropertyBase::set(const Setting& setting) {
+  if (locked_) throw error(setting, "this cannot change once the model is compiled");
   bool valid = false;
   try {
     valid = !setting.value.empty() && parse(setting);

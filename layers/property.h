@@ -93,6 +93,8 @@ class PropertyBase {
   /// The setting that gave the value; null while it has its default.
   const Setting* given() const { return given_ ? &*given_ : nullptr; }
   void set(const Setting& setting);
+  /// From now on `set` throws: the value has been built into a model, and a change would be ignored.
+  void lock() { locked_ = true; }
   /// An error about the value, with its place: "m.ini:4: [fc] unit = 3: <problem>".
   InputError error(const std::string& problem) const;
   [[noreturn]] void throwMissing() const;
@@ -105,6 +107,7 @@ class PropertyBase {
 
   Configurable* owner_;
   std::optional<Setting> given_;
+  bool locked_ = false;
 };
 
 template <class T>

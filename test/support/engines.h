@@ -32,9 +32,12 @@ class OnEveryEngine : public ::testing::TestWithParam<std::string> {
   static const std::string& engine() { return GetParam(); }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): Suite names a class.
 #define TRESTLE_ON_EVERY_ENGINE(Suite)                                    \
   class Suite : public OnEveryEngine {};                                  \
   INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::ValuesIn(engineNames()), \
                            [](const auto& info) { return info.param; })
+
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace trestle::test

@@ -1,0 +1,260 @@
+// The commands that work on a model.
+#include <sys/resource.h>
+
+#include <nlohmann/json.hpp>
+
+#include "cli/options.h"
+#include "cli/output.h"
+#include "engine/engine.h"
+#include "formats/file.h"
+#include "formats/npy.h"
+#include "model/inspect.h"
+#include "model/runner.h"
+
+namespace trestle::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool isCheckpoint(const Options& options) { return toLower(options.model).ends_with(".safetensors"); }
+
+std::unique_ptr<Model> openModel(const Options& options) {
+  std::vector<std::string> overrides = options.overrides;
+  for (const auto& [key, value] : {std::pair("engine", options.engine),
+                                   {"precision", options.precision},
+                                   {"threads", options.threads},
+                                   {"seed", options.seed},
+                                   {"save_path", options.save}}) {
+    if (!value.empty()) overrides.push_back(fmt::format("model.{}={}", key, value));
+  }
+  std::unique_ptr<Model> model = createModel();
+  model->loadFromConfig(options.model, overrides);
+  model->compile();
+  if (*model->engine == "auto" || *model->engine == "gpu") {
+    const Context& context = Engine::Global().getRegisteredContext(*model->engine);
+    note(fmt::format("engine: {} ({})", context.name, context.detail()));
+  }
+  return model;
+}
+
+/// With the weights given, else the checkpoint's own, else those at save_path.
+std::unique_ptr<Model> openTrainedModel(const Options& options) {
+  std::unique_ptr<Model> model = openModel(options);
+  if (!options.weights.empty()) {
+    model->load(options.weights);
+  } else if (model->savePath.has() && fs::exists(*model->savePath)) {
+    note("weights: " + model->savePath->string());
+    model->load(*model->savePath);
+  } else if (!isCheckpoint(options) && !model->weightNames().empty()) {
+    warn("the weights are untrained; give --weights FILE");
+  }
+  return model;
+}
+
+Json accuracyOf(const RunStats& stats) { return stats.accuracy ? Json(*stats.accuracy) : Json(nullptr); }
+
+std::string describe(const std::string& prefix, const RunStats& stats) {
+  const std::string loss = fmt::format("{}loss {:.4g}", prefix, stats.loss);
+  return stats.accuracy ? fmt::format("{}  {}accuracy {:.2f}%", loss, prefix, 100 * *stats.accuracy) : loss;
+}
+
+void printEpoch(const EpochStats& stats, int64_t epochs, bool json) {
+  if (json) {
+    Json line{{"epoch", stats.epoch},
+              {"loss", stats.train.loss},
+              {"samples", stats.train.samples},
+              {"seconds", stats.train.seconds}};
+    if (stats.valid)
+      line.update({{"valid_loss", stats.valid->loss}, {"valid_accuracy", accuracyOf(*stats.valid)}});
+    printJson(line);
+  } else {
+    print(fmt::format("epoch {}/{}  {}{}  {:.2f} s", stats.epoch, epochs, describe("", stats.train),
+                      stats.valid ? "  " + describe("valid ", *stats.valid) : "", stats.train.seconds));
+  }
+}
+
+/// Loads what the run starts from.
+void prepareRun(Model& model, const Options& options) {
+  const bool resume = options.resume || *model.continueTrain;
+  if (resume && isCheckpoint(options) && !model.savePath.has()) model.set({"save_path", options.model});
+  if (options.resume && !model.savePath.has() && options.weights.empty()) {
+    throw InputError("--resume needs the checkpoint to go on from; give it with --save FILE");
+  }
+  if (resume && model.savePath.has() && fs::exists(*model.savePath)) {
+    model.load(*model.savePath);
+    note(fmt::format("resuming {} after epoch {}", model.savePath->string(), model.runner().epoch));
+    model.setProperty({"continue_train=true"});
+    return;
+  }
+  if (!options.weights.empty()) model.load(options.weights);
+  if (resume && !model.savePath.has()) model.setProperty({"continue_train=true"});
+  if (resume && model.savePath.has())
+    note(fmt::format("{} is not there yet, so there is nothing to resume", model.savePath->string()));
+}
+
+int64_t peakResidentBytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss * 1024;
+}
+
+void printProfile(const std::vector<Plan::Timing>& profile) {
+  double total = 0;
+  for (const Plan::Timing& timing : profile) total += timing.seconds;
+  std::vector<std::vector<std::string>> rows{{"us", "share", "engine", "kernel", "layers"}};
+  for (const Plan::Timing& timing : profile) {
+    constexpr size_t widest = 60;
+    const std::string layers = timing.layers.size() > widest
+                                   ? timing.layers.substr(0, timing.layers.rfind(", ", widest)) + ", ..."
+                                   : timing.layers;
+    rows.push_back({fmt::format("{:.1f}", timing.seconds * 1e6),
+                    fmt::format("{:.1f}%", 100 * timing.seconds / total), timing.engine, timing.kernel,
+                    layers});
+  }
+  printTable("rrlll", rows);
+}
+
+}  // namespace
+
+void train(const Options& options) {
+  const std::unique_ptr<Model> model = openModel(options);
+  prepareRun(*model, options);
+  const bool tests = model->dataset(DatasetMode::test) != nullptr;
+  if (tests) model->checkDataset(DatasetMode::test);  // Now, and not after hours of training.
+  if (!model->savePath.has() && !model->saveBestPath.has())
+    note("note: the weights will not be saved; give --save FILE to keep them");
+
+  const auto progress = [&](const EpochStats& soFar, int64_t samples) {
+    const RunStats& run = soFar.train;
+    const double rate = static_cast<double>(run.samples) / run.seconds;
+    showProgress(fmt::format("epoch {}/{}", soFar.epoch, *model->epochs),
+                 static_cast<double>(run.samples) / static_cast<double>(samples),
+                 fmt::format("loss {:.4f}  {} samples/s", run.loss, grouped(std::llround(rate))));
+  };
+  const bool trained =
+      !model
+           ->train({}, {progress,
+                        [&](const EpochStats& stats) { printEpoch(stats, *model->epochs, options.json); }})
+           .empty();
+  if (!trained)
+    note(fmt::format("all {} epochs are done; raise model.epochs to train further", *model->epochs));
+  if (tests) {
+    const RunStats stats = model->evaluate(DatasetMode::test);
+    if (options.json) {
+      printJson(
+          {{"test_loss", stats.loss}, {"test_accuracy", accuracyOf(stats)}, {"test_samples", stats.samples}});
+    } else {
+      print(describe("test ", stats));
+    }
+  }
+  if (trained && model->savePath.has())
+    (options.json ? note : print)("saved to " + model->savePath->string());
+}
+
+void eval(const Options& options) {
+  const std::unique_ptr<Model> model = openTrainedModel(options);
+  const bool validates =
+      model->dataset(DatasetMode::test) == nullptr && model->dataset(DatasetMode::valid) != nullptr;
+  const RunStats stats = model->evaluate(validates ? DatasetMode::valid : DatasetMode::test);
+  if (!std::isfinite(stats.loss))
+    throw Error("the loss is NaN or infinite; look for such values in the data and the weights");
+  if (options.json) {
+    printJson({{"loss", stats.loss}, {"accuracy", accuracyOf(stats)}, {"samples", stats.samples}});
+  } else {
+    print(fmt::format("{}  on {} samples", describe("", stats), grouped(stats.samples)));
+  }
+}
+
+void predict(const Options& options) {
+  const std::unique_ptr<Model> model = openTrainedModel(options);
+  const size_t count = model->runner().network.resultShapes().size();
+  if (options.outputs.size() != count)
+    throw InputError("the model has {} outputs, so give --output that many times, not {}", count,
+                     options.outputs.size());
+  std::vector<std::string> taken = options.inputs;
+  taken.insert(taken.end(), {options.model, options.weights});
+  for (const std::string& path : options.outputs) {
+    checkWritable(path);
+    const auto isSame = [&](const std::string& other) {
+      return !other.empty() &&
+             fs::weakly_canonical(fs::absolute(other)) == fs::weakly_canonical(fs::absolute(path));
+    };
+    if (std::ranges::any_of(taken, isSame))
+      throw InputError("--output {} would replace another file of this command; choose another name", path);
+    taken.push_back(path);
+  }
+  std::vector<NamedArray> inputs;
+  inputs.reserve(options.inputs.size());
+  for (const std::string& path : options.inputs) inputs.push_back({path, readNpy(path)});
+  const std::vector<Array> outputs = model->inferenceNamed(std::move(inputs));
+  for (size_t i = 0; i < count; ++i) {
+    const Dims& shape = outputs[i].shape();
+    writeNpy(options.outputs[i], outputs[i]);
+    if (options.json) {
+      printJson({{"output", options.outputs[i]}, {"shape", std::vector(shape.begin(), shape.end())}});
+    } else {
+      print(fmt::format("wrote {}, {}", options.outputs[i], toColonString(shape)));
+    }
+  }
+}
+
+void summary(const Options& options) {
+  const Summary summary = summarize(*openModel(options));
+  Json layers = Json::array();
+  std::vector<std::vector<std::string>> rows{{"layer", "type", "engine", "output", "parameters"}};
+  for (const Summary::Row& row : summary.layers) {
+    rows.push_back({row.name, row.type, row.engine, toColonString(row.shape), grouped(row.parameters)});
+    layers.push_back({{"name", row.name},
+                      {"type", row.type},
+                      {"engine", row.engine},
+                      {"shape", std::vector(row.shape.begin(), row.shape.end())},
+                      {"parameters", row.parameters}});
+  }
+  if (options.json) {
+    printJson({{"parameters", summary.parameters},
+               {"trainable_parameters", summary.trainable},
+               {"layers", layers},
+               {"memory_bytes", summary.memoryBytes}});
+    return;
+  }
+  printTable("llllr", rows);
+  print(
+      fmt::format("\n{} parameters, {} trainable", grouped(summary.parameters), grouped(summary.trainable)));
+  print(fmt::format("{:.1f} MiB planned for {}", mebibytes(summary.memoryBytes),
+                    summary.training ? "a training step" : "inference"));
+}
+
+void bench(const Options& options) {
+  const Benchmark result = benchmark(*openModel(options), !options.inference, options.profile);
+  // A device's libraries hide what they hold, so there the figure is the plan's own.
+  const double peak = mebibytes(result.onHost ? peakResidentBytes() : result.memoryBytes);
+  if (options.json) {
+    Json line{{"step_ms", result.stepSeconds * 1e3},
+              {"setup_s", result.setupSeconds},
+              {"peak_mib", peak},
+              {"kernels", result.kernels}};
+    for (const Plan::Timing& timing : result.profile) {
+      line["profile"].push_back({{"kernel", timing.kernel},
+                                 {"engine", timing.engine},
+                                 {"layers", split(timing.layers, ',')},
+                                 {"us", timing.seconds * 1e6}});
+    }
+    printJson(line);
+    return;
+  }
+  if (options.profile) printProfile(result.profile);
+  print(fmt::format("{:.4g} ms per step, {} kernels, {:.2f} s to set up, {:.1f} MiB at peak",
+                    result.stepSeconds * 1e3, result.kernels, result.setupSeconds, peak));
+}
+
+void engines(const Options& options) {
+  std::vector<std::vector<std::string>> rows{{"engine", "available", "detail"}};
+  for (const Engine::Status& status : Engine::Global().list()) {
+    rows.push_back({status.name, status.available ? "yes" : "no", status.detail});
+    if (options.json)
+      printJson({{"name", status.name}, {"available", status.available}, {"detail", status.detail}});
+  }
+  if (!options.json) printTable("lll", rows);
+}
+
+}  // namespace trestle::cli

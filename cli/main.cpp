@@ -1,0 +1,131 @@
+// The arguments of the trestle command, and its exit status.
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <iostream>
+
+#include "cli/options.h"
+#include "cli/output.h"
+#include "graph/error.h"
+
+namespace trestle::cli {
+namespace {
+
+using Action = void (*)(const Options&);
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", "trestle " TRESTLE_VERSION);
+    app_.require_subcommand(0, 1);
+    app_.footer(
+        "Start with: trestle train Applications/FashionMNIST/cnn.ini\n"
+        "Exit status: 0, 2 for a bad argument or input file, 1 for any other failure.");
+
+    CLI::App* command =
+        withWeights(withModel("train", train, "Train a model, then test it if it has a test set"));
+    command
+        ->add_option("--save", options_.save,
+                     "Write a checkpoint here after each epoch (.safetensors or .bin)")
+        ->type_name("FILE");
+    command->add_flag("--resume", options_.resume, "Go on from the last saved epoch");
+
+    withWeights(withModel("eval", eval, "Print loss and accuracy on the test set, else the validation set"));
+
+    command = withWeights(withModel("predict", predict, "Run a model on .npy inputs"));
+    command->add_option("--input", options_.inputs, "Samples along the first axis; once for each input")
+        ->type_name("X.npy")
+        ->allow_extra_args(false)
+        ->required();
+    command->add_option("--output", options_.outputs, "Where results go; once for each last layer")
+        ->type_name("Y.npy")
+        ->allow_extra_args(false)
+        ->required();
+
+    withModel("summary", summary, "Show each layer's shape, parameters and engine, and the planned memory");
+
+    command = withModel("bench", bench, "Time a training step on random data");
+    command->add_flag("--inference", options_.inference, "Time inference instead");
+    command->add_flag("--profile", options_.profile, "List each kernel's time and the layers it came from");
+
+    withJson(add("engines", engines, "List the engines, and whether each can be used here"));
+    add("keys", keys, "Print the INI reference, or that of one section or type")
+        ->add_option("NAME", options_.topic, "Such as model, conv2d or adam");
+  }
+
+  int run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& problem) {
+      return app_.exit(problem) == 0 ? 0 : 2;
+    }
+    if (action_ == nullptr) {
+      std::cerr << app_.help();
+      return 2;
+    }
+    action_(options_);
+    return 0;
+  }
+
+ private:
+  CLI::App* add(const std::string& name, Action action, const std::string& help) {
+    return app_.add_subcommand(name, help)->footer("")->callback([this, action] { action_ = action; });
+  }
+
+  void withJson(CLI::App* command) {
+    command->add_flag("--json", options_.json, "Print one JSON object per line");
+  }
+
+  CLI::App* withModel(const std::string& name, Action action, const std::string& help) {
+    CLI::App* command = add(name, action, help);
+    command->add_option("MODEL", options_.model, "An INI file, or a .safetensors checkpoint")
+        ->type_name("")
+        ->required();
+    command->add_option("--engine", options_.engine, "For layers that name none: cpu, cuda, auto, ...")
+        ->type_name("NAME");
+    command->add_option("--precision", options_.precision, "fp32, tf32 or bf16")->type_name("P");
+    command->add_option("--threads", options_.threads, "For the cpu engine; by default all cores")
+        ->type_name("N");
+    command->add_option("--seed", options_.seed, "For first weights, shuffling and dropout")->type_name("N");
+    command->add_option("--set", options_.overrides, "Change or add a setting; repeatable")
+        ->type_name("SECTION.KEY=VALUE")
+        ->allow_extra_args(false);
+    withJson(command);
+    return command;
+  }
+
+  CLI::App* withWeights(CLI::App* command) {
+    command
+        ->add_option("--weights", options_.weights, "Load weights first (.safetensors or nntrainer's .bin)")
+        ->type_name("FILE");
+    return command;
+  }
+
+  CLI::App app_{"Trains and runs neural networks described in an INI file.", "trestle"};
+  Options options_;
+  Action action_ = nullptr;
+};
+
+int fail(const char* message, int status) noexcept {
+  clearProgress();
+  std::fputs("error: ", stderr);
+  std::fputs(message, stderr);
+  std::fputs("\n", stderr);
+  return status;
+}
+
+}  // namespace
+}  // namespace trestle::cli
+
+int main(int argc, char** argv) {
+  using trestle::cli::fail;
+  try {
+    trestle::setWarningHandler([](const std::string& message) { trestle::cli::note("warning: " + message); });
+    return trestle::cli::Parser().run(argc, argv);
+  } catch (const trestle::InputError& problem) {
+    return fail(problem.what(), 2);
+  } catch (const std::bad_alloc&) {
+    return fail("out of memory; try a smaller batch_size or model", 1);
+  } catch (const std::exception& problem) {
+    return fail(problem.what(), 1);
+  }
+}

@@ -1,0 +1,1 @@
+command_sources = files('commands.cpp', 'keys.cpp', 'main.cpp', 'output.cpp')

@@ -1,0 +1,106 @@
+// A layer is typed properties and a `forward` in ops. It has no backward pass, kernel or device.
+#pragma once
+
+#include "graph/scalar.h"
+#include "graph/tensor.h"
+#include "layers/property.h"
+
+namespace trestle {
+
+struct WeightSpec {
+  std::string name;
+  /// B:C:H:W, as in weight files.
+  Dims shape;
+  /// One of initializerKind()'s names.
+  std::string initializer = "zeros";
+  /// False for state that the layer updates itself, such as a moving mean.
+  bool hasGradient = true;
+  /// The gradient gains this times the weight, unless the optimizer has a decay of its own.
+  double decay = 0;
+  /// The gradient gains this times the weight, and the loss half of this times the sum of its squares.
+  double l2 = 0;
+};
+
+/// What a layer may ask of the model while it is being traced. A layer is traced once for each plan.
+class Pass {
+ public:
+  Pass() = default;
+  Pass(const Pass&) = delete;
+  Pass& operator=(const Pass&) = delete;
+  virtual ~Pass() = default;
+
+  virtual bool training() const = 0;
+  /// An f32 weight, created the first time. Weight files follow the order of these calls.
+  virtual Tensor weight(const WeightSpec& spec) = 0;
+  /// Gives a weight that has no gradient its value for the next step.
+  virtual void update(const Tensor& weight, const Tensor& value) = 0;
+  /// Maps over x with a number between 0 and 1 for each element, new at each step.
+  virtual Tensor mapRandom(const std::function<Scalar(Scalar x, Scalar uniform)>& formula,
+                           const Tensor& x) = 0;
+};
+
+/// A reference to a layer's output: `name` or `name(1)`.
+struct Connection {
+  std::string layer;
+  int output = 0;
+};
+
+class Layer : public Configurable {
+ public:
+  struct Arity {
+    size_t least = 1;
+    size_t most = 1;
+  };
+  static constexpr size_t many = SIZE_MAX;
+
+  /// Inputs and outputs are B:C:H:W.
+  virtual Tensors forward(Pass& pass, const Tensors& inputs) const = 0;
+  virtual Arity inputCount() const { return {}; }
+  /// Whether `name(n)` gives its one output for every n.
+  virtual bool repeatsOutput() const { return false; }
+
+  std::string getName() const { return name.valueOr(""); }
+  std::string label() const override { return name.has() ? "[" + *name + "]" : Configurable::label(); }
+
+  Property<std::string> name{this, "name", unset, "What other layers call it. In a file, the section's name.",
+                             nameKind()};
+  Property<std::vector<Connection>> inputLayers{this, "input_layers", unset,
+                                                "Where its inputs come from; by default the layer before it.",
+                                                kinds::listOf(connectionKind())};
+  Property<std::vector<Dims>> inputShape{
+      this, "input_shape", unset, "Makes it an input of the model. With input_layers, it is only checked.",
+      kinds::listOf(kinds::shape())};
+  Property<std::string> activation{this, "activation", unset, "Applied to the output.", activationKind()};
+  Property<bool> flatten{this, "flatten", "false", "Flattens the output to 1:1:W, after the activation.",
+                         kinds::boolean()};
+  Property<bool> distribute{this, "distribute", "false",
+                            "Runs on each row of a 1:H:W input, with the same weights.", kinds::boolean()};
+  Property<bool> trainable{this, "trainable", "true",
+                           "If false its weights stay as they are; gradients still pass through.",
+                           kinds::boolean()};
+  Property<std::string> sharedFrom{this, "shared_from", unset, "Uses that layer's weights.", nameKind()};
+  Property<double> clipGradByNorm{this, "clip_grad_by_norm", "0",
+                                  "Limits the joint norm of all clipped gradients; 0 is off.",
+                                  kinds::number(0)};
+  Property<std::string> engine{this, "engine", unset, "Where it runs; by default the model's engine.",
+                               kinds::name()};
+  Property<std::string> weightDtype{this, "weight_dtype", "fp32",
+                                    "Weights are kept in fp32; see the model's precision.",
+                                    kinds::oneOf({"fp32"})};
+  Property<bool> packed{this, "packed", "true", "Has no effect; accepted for nntrainer's files.",
+                        kinds::boolean()};
+  Property<double> lossScale{this, "loss_scale", "1", "Has no effect: fp32 and bf16 need no scaling.",
+                             kinds::number(0, kinds::unbounded, kinds::Ends::high)};
+
+ private:
+  static Kind<std::string> nameKind();
+  static Kind<Connection> connectionKind();
+  static Kind<std::string> activationKind();
+};
+
+/// A layer type registers itself: `const bool registered = layerTypes().add<MyLayer>("my_layer", "What it
+/// does.");`
+Registry<Layer>& layerTypes();
+std::unique_ptr<Layer> createLayer(const std::string& type, const std::vector<std::string>& properties = {});
+
+}  // namespace trestle

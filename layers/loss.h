@@ -1,0 +1,21 @@
+#pragma once
+
+#include "layers/activation.h"
+#include "layers/layer.h"
+
+namespace trestle {
+
+/// A last layer that takes a label. Its output is the prediction.
+class Loss : public Layer {
+ public:
+  /// The batch's mean loss, with no axes. `x` and `label` are f32 of one shape.
+  virtual Tensor loss(const Tensor& x, const Tensor& label) const = 0;
+  /// The activation that turns `x` into the prediction.
+  virtual std::string link() const { return "none"; }
+
+  Tensors forward(Pass& /*pass*/, const Tensors& inputs) const override {
+    return {activate(link(), inputs[0])};
+  }
+};
+
+}  // namespace trestle

@@ -1,0 +1,76 @@
+#pragma once
+
+#include "graph/ops/elementwise.h"
+#include "layers/initializer.h"
+#include "layers/layer.h"
+
+namespace trestle {
+
+/// A layer with a weight and a bias, each of which can decay.
+class DecayingLayer : public Layer {
+ protected:
+  Property<double> weightDecay{this, "weight_decay", "0",
+                               "Adds this times the weight to its gradient, except under adamw.",
+                               kinds::number(0)};
+  Property<double> biasDecay{this, "bias_decay", "0", "The same for the bias.", kinds::number(0)};
+};
+
+/// A product with a weight, plus a bias.
+class WeightedLayer : public DecayingLayer {
+ protected:
+  Tensor weight(Pass& pass, const std::string& weightName, const Dims& shape) const {
+    const double l2 = *regularizer_ == "l2norm" ? *regularizerConstant_ : 0;
+    return pass.weight({.name = weightName,
+                        .shape = shape,
+                        .initializer = *weightInitializer_,
+                        .decay = *weightDecay,
+                        .l2 = l2});
+  }
+
+  Tensor addBias(Pass& pass, const Tensor& y, const Dims& shape) const {
+    if (*disableBias_) return y;
+    return y +
+           cast(pass.weight(
+                    {.name = "bias", .shape = shape, .initializer = *biasInitializer_, .decay = *biasDecay}),
+                y.dtype());
+  }
+
+ private:
+  Property<std::string> weightInitializer_{this, "weight_initializer", "xavier_uniform",
+                                           "How the weight starts.", initializerKind()};
+  Property<std::string> biasInitializer_{this, "bias_initializer", "zeros", "How the bias starts.",
+                                         initializerKind()};
+  Property<bool> disableBias_{this, "disable_bias", "false", "Leaves the bias out.", kinds::boolean()};
+  Property<std::string> regularizer_{
+      this, "weight_regularizer", "none",
+      "l2norm adds constant / 2 times the weight's sum of squares to the loss.",
+      kinds::oneOf({"none", "l2norm"})};
+  Property<double> regularizerConstant_{this, "weight_regularizer_constant", "1",
+                                        "The regularizer's constant.", kinds::number(0)};
+  Property<bool> print_{this, "print", "false", "Has no effect; accepted for nntrainer's files.",
+                        kinds::boolean()};
+};
+
+/// A normalisation, then a scale gamma and a shift beta.
+class NormLayer : public DecayingLayer {
+ protected:
+  Tensor gamma(Pass& pass, const Dims& shape) const {
+    return pass.weight(
+        {.name = "gamma", .shape = shape, .initializer = *gammaInitializer_, .decay = *weightDecay});
+  }
+  Tensor beta(Pass& pass, const Dims& shape) const {
+    return pass.weight(
+        {.name = "beta", .shape = shape, .initializer = *betaInitializer_, .decay = *biasDecay});
+  }
+
+  Property<double> epsilon{this, "epsilon", "0.001", "Added to the variance.",
+                           kinds::number(0, kinds::unbounded, kinds::Ends::high)};
+
+ private:
+  Property<std::string> gammaInitializer_{this, "gamma_initializer", "ones", "How gamma starts.",
+                                          initializerKind()};
+  Property<std::string> betaInitializer_{this, "beta_initializer", "zeros", "How beta starts.",
+                                         initializerKind()};
+};
+
+}  // namespace trestle

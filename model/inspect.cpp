@@ -1,0 +1,110 @@
+#include "model/inspect.h"
+
+#include <chrono>
+
+#include "engine/variable.h"
+#include "model/runner.h"
+
+namespace trestle {
+namespace {
+
+constexpr int windows = 7;
+constexpr double windowSeconds = 0.2;
+
+template <class Action>
+double timed(const Action& action) {
+  const auto began = std::chrono::steady_clock::now();
+  action();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+bool canTrain(Model& model) {
+  return model.optimizer() != nullptr && !model.runner().network.heads().empty();
+}
+
+std::unique_ptr<Samples> randomSamples(Model& model, bool training) {
+  const Network& network = model.runner().network;
+  std::vector<Field> fields = network.inputFields();
+  for (const Field& label : training ? network.labelFields() : std::vector<Field>{}) fields.push_back(label);
+  return createDataset("random", {fmt::format("samples={}", *model.batchSize)})->open(fields, *model.seed);
+}
+
+Plan& planFor(Model& model, const Samples& samples, bool training) {
+  const BatchType batch{samples.size(), samples.columns()};
+  return training ? model.runner().trainingPlan(batch, *model.optimizer())
+                  : model.runner().inferencePlan(batch);
+}
+
+std::vector<Plan::Timing> medianProfile(Plan& plan) {
+  std::vector<std::vector<Plan::Timing>> runs(windows);
+  for (auto& run : runs) run = plan.profile();
+  std::vector<Plan::Timing> result = runs[0];
+  for (size_t kernel = 0; kernel < result.size(); ++kernel) {
+    std::vector<double> seconds;
+    seconds.reserve(runs.size());
+    for (const auto& run : runs) seconds.push_back(run[kernel].seconds);
+    result[kernel].seconds = median(seconds);
+  }
+  return result;
+}
+
+}  // namespace
+
+Summary summarize(Model& model) {
+  const Network& network = model.runner().network;
+  Summary summary{.training = canTrain(model)};
+  std::map<int, int64_t> parameters;
+  for (const Weight* weight : network.weights()) {
+    const int64_t count = weight->spec.shape.count();
+    parameters[weight->layer] += count;
+    summary.parameters += count;
+    summary.trainable += weight->trained ? count : 0;
+  }
+  for (const int layer : network.graph().order) {
+    const Dims& shape = network.shape(layer);
+    summary.layers.push_back({network.site(layer)->layer,
+                              network.graph().vertices[layer].layer->getType(),
+                              network.site(layer)->engine,
+                              {*model.batchSize, shape[0], shape[1], shape[2]},
+                              parameters[layer]});
+  }
+  summary.memoryBytes =
+      planFor(model, *randomSamples(model, summary.training), summary.training).memoryBytes();
+  return summary;
+}
+
+Benchmark benchmark(Model& model, bool training, bool profile) {
+  Benchmark result;
+  Plan* plan = nullptr;
+  const auto steps = [&](int64_t count) {
+    for (int64_t i = 0; i < count; ++i) plan->run();
+    model.runner().runtime.synchronize();
+  };
+  result.setupSeconds = timed([&] {
+    if (training && !canTrain(model))
+      throw InputError("timing a training step needs a loss and an optimizer; time inference instead");
+    const std::unique_ptr<Samples> samples = randomSamples(model, training);
+    plan = &planFor(model, *samples, training);
+    Loader loader(*samples, {.batchSize = samples->size()});
+    feed(*plan, *loader.next());
+    steps(1);
+  });
+
+  int64_t count = 1;
+  while (timed([&] { steps(count); }) < windowSeconds / 2) count *= 2;
+  std::vector<double> seconds(windows);
+  for (double& window : seconds) window = timed([&] { steps(count); }) / static_cast<double>(count);
+  result.stepSeconds = median(seconds);
+  result.kernels = std::ssize(plan->schedule().tasks);
+  result.memoryBytes = plan->memoryBytes();
+  for (const Task& task : plan->schedule().tasks) result.onHost = result.onHost && task.context->isHost();
+  if (profile) result.profile = medianProfile(*plan);
+  return result;
+}
+
+}  // namespace trestle

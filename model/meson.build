@@ -1,0 +1,15 @@
+sources += files(
+  'adam.cpp',
+  'checkpoint.cpp',
+  'config.cpp',
+  'inspect.cpp',
+  'layer_graph.cpp',
+  'model.cpp',
+  'network.cpp',
+  'optimizer.cpp',
+  'runner.cpp',
+  'schedule.cpp',
+  'sgd.cpp',
+  'step.cpp',
+  'training.cpp',
+)

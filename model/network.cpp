@@ -1,0 +1,278 @@
+#include "model/network.h"
+
+#include "engine/engine.h"
+#include "engine/variable.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/shape.h"
+#include "graph/random.h"
+#include "layers/initializer.h"
+#include "tensor/evaluate.h"
+
+namespace trestle {
+namespace {
+
+std::string engineNamed(const Property<std::string>& key) {
+  try {
+    return Engine::Global().getRegisteredContext(*key).name;
+  } catch (const InputError& problem) {
+    throw key.error(problem.what());
+  }
+}
+
+/// Puts the layer's place and name in front of an error that has neither.
+template <class Action>
+auto inLayer(const Layer& layer, const Action& action) {
+  try {
+    return action();
+  } catch (const InputError& problem) {
+    if (std::string_view(problem.what()).find(layer.label()) != std::string_view::npos) throw;
+    throw layer.error(problem.what());
+  }
+}
+
+Dims sampleShape(const Tensor& x) { return x.shape().slice(1, 4); }
+
+void checkInputShapes(const Layer& layer, const Tensors& inputs) {
+  if (!layer.inputShape.has() || std::ranges::equal(*layer.inputShape, inputs, {}, {}, sampleShape)) return;
+  std::vector<std::string> shapes;
+  for (const Tensor& input : inputs) shapes.push_back(toColonString(sampleShape(input)));
+  throw layer.inputShape.error("its input is " + join(shapes));
+}
+
+/// Runs the layer on the rows of a B:1:H:W input as if they were B * H samples.
+Tensors distributed(const Layer& layer, Pass& pass, const Tensors& inputs) {
+  const Tensor& x = inputs[0];
+  if (inputs.size() != 1 || x.size(1) != 1)
+    throw layer.distribute.error("this needs a single input with C = 1");
+  const Tensor y = layer.forward(pass, {reshape(x, {x.size(0) * x.size(2), 1, 1, x.size(3)})}).at(0);
+  return {reshape(y, {x.size(0), 1, x.size(2), sampleShape(y).count()})};
+}
+
+}  // namespace
+
+class Network::LayerPass final : public Pass {
+ public:
+  LayerPass(Network& network, int layer, bool training, std::vector<Update>& updates)
+      : network_(network), layer_(layer), training_(training), updates_(updates) {}
+
+  bool training() const override { return training_; }
+  Tensor weight(const WeightSpec& spec) override { return network_.declare(layer_, spec).variable->tensor(); }
+
+  void update(const Tensor& weight, const Tensor& value) override {
+    const std::shared_ptr<Variable>& variable = weight.node().variable;
+    if (!variable) throw InputError("only a weight can be updated");
+    // Layers that share statistics update them in turn.
+    const auto earlier = std::ranges::find(updates_, variable, &Update::variable);
+    if (earlier == updates_.end()) {
+      updates_.push_back({variable, value});
+    } else {
+      earlier->value = value;
+    }
+  }
+
+  Tensor mapRandom(const std::function<Scalar(Scalar, Scalar)>& formula, const Tensor& x) override {
+    const std::string stream = fmt::format("{}:{}", network_.site(layer_)->layer, draws_++);
+    const auto withUniform = [&](Scalar value, Scalar step) {
+      const RandomKey key = foldIn(randomKey(*network_.settings_.seed, stream), step);
+      return formula(value, randomUniform(key, position(denseStrides(x.shape()))));
+    };
+    return mapAs(x.type(), withUniform, x, network_.step().tensor());
+  }
+
+ private:
+  Network& network_;
+  int layer_;
+  bool training_;
+  std::vector<Update>& updates_;
+  int draws_ = 0;
+};
+
+Network::Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSettings& settings)
+    : settings_(settings), graph_(layers) {
+  placeLayers();
+  findInputs();
+  const SiteScope scope(home_);
+  step_ = std::make_shared<Variable>("step", TensorType{DType::i64, {}});
+
+  Tensors inputs;
+  for (const Field& field : inputFields_) {
+    inputs.push_back(
+        placeholder({DType::f32, {*settings.batchSize, field.shape[0], field.shape[1], field.shape[2]}}));
+  }
+  const Trace first = trace(inputs, true);
+  declaring_ = false;
+  for (const Tensors& outputs : first.outputs) shapes_.push_back(sampleShape(outputs[0]));
+  for (const Tensor& result : results(first)) resultShapes_.push_back(sampleShape(result));
+  findHeads();
+  for (const Head& head : heads_)
+    loss(first, head, placeholder({DType::f32, first.outputs[head.layer][0].shape()}));
+}
+
+void Network::placeLayers() {
+  const DType productType = *settings_.precision == "bf16" ? DType::bf16 : DType::f32;
+  for (const LayerGraph::Vertex& vertex : graph_.vertices) {
+    const Layer& layer = *vertex.layer;
+    sites_.push_back(std::make_shared<const Site>(
+        Site{*layer.name, engineNamed(layer.engine.has() ? layer.engine : settings_.engine), productType}));
+  }
+  home_ = std::make_shared<const Site>(Site{"", sites_[graph_.order.back()]->engine});
+}
+
+void Network::findInputs() {
+  std::vector<int> layers = graph_.order;
+  std::erase_if(layers, [&](int layer) { return !graph_.vertices[layer].inputs.empty(); });
+  for (const int number : graph_.reorder(layers, settings_.inputLayers)) {
+    const Layer& layer = *graph_.vertices[number].layer;
+    for (const Dims& shape : *layer.inputShape) {
+      inputLayers_.push_back(number);
+      inputFields_.push_back({*layer.name, shape});
+    }
+  }
+}
+
+void Network::findHeads() {
+  std::map<int, Head> heads;
+  std::vector<int> layers;
+  for (const int number : graph_.order) {
+    const LayerGraph::Vertex& vertex = graph_.vertices[number];
+    const Layer& layer = *vertex.layer;
+    Head head{number, std::dynamic_pointer_cast<const Loss>(vertex.layer), layer.activation.valueOr("none")};
+    if (head.loss) {
+      if (!vertex.consumers.empty() || head.link != "none" || *layer.flatten || *layer.distribute) {
+        throw layer.error("is a loss, so nothing can follow it: no layer, activation, flatten or distribute");
+      }
+      head.link = head.loss->link();
+      if (head.link == "none" && !vertex.inputs.empty())
+        head.link = graph_.vertices[vertex.inputs[0].layer].layer->activation.valueOr("none");
+    } else if (!vertex.consumers.empty() || *settings_.loss == "none") {
+      continue;
+    } else if (*settings_.loss == "mse" ||
+               ((head.link == "softmax" || head.link == "sigmoid") && !*layer.flatten)) {
+      head.loss = std::dynamic_pointer_cast<const Loss>(
+          std::shared_ptr(createLayer(*settings_.loss == "mse" ? "mse" : "cross_" + head.link)));
+    } else {
+      throw layer.error(
+          "is a last layer, so with loss = cross it must end in activation = softmax or sigmoid");
+    }
+    layers.push_back(number);
+    heads.emplace(number, head);
+  }
+  for (const int number : graph_.reorder(layers, settings_.labelLayers)) heads_.push_back(heads.at(number));
+}
+
+std::vector<Field> Network::labelFields() const {
+  std::vector<Field> fields;
+  for (const Head& head : heads_) {
+    Field& field =
+        fields.emplace_back(Field{sites_[head.layer]->layer, shapes_[head.layer], Field::Role::values});
+    if (head.link == "softmax") field.role = Field::Role::classes;
+    if (head.link == "sigmoid") field.role = Field::Role::binary;
+  }
+  return fields;
+}
+
+int Network::ownerOfWeights(int layer) const {
+  for (size_t hops = 0; graph_.vertices[layer].layer->sharedFrom.has(); ++hops) {
+    const Layer& user = *graph_.vertices[layer].layer;
+    layer = graph_.find(*user.sharedFrom, user.sharedFrom);
+    if (hops > graph_.vertices.size())
+      throw user.sharedFrom.error("the layers share from each other in a circle");
+    if (graph_.vertices[layer].layer->getType() != user.getType())
+      throw user.sharedFrom.error("that layer is of another type");
+  }
+  return layer;
+}
+
+const Weight& Network::declare(int layer, const WeightSpec& spec) {
+  const int ownerNumber = ownerOfWeights(layer);
+  const Layer& owner = *graph_.vertices[ownerNumber].layer;
+  const std::string name = *owner.name + ":" + spec.name;
+  if (spec.shape.size() != 4)
+    throw InputError("the weight {} must be B:C:H:W, not {}", name, toString(spec.shape));
+  if (!declaring_ && !weights_.contains(name))
+    throw InputError("must ask for the weight {} in training too", name);
+  const auto [entry, isNew] = weights_.try_emplace(name);
+  Weight& weight = entry->second;
+  if (isNew) {
+    // Always drawn on the CPU, so that every engine starts from the same bits.
+    const auto initialize = [this, &weight](std::byte* values) {
+      const SiteScope scope(Site{});
+      const Tensor first =
+          initialValues(weight.spec.initializer, weight.spec.shape, *settings_.seed, weight.variable->name);
+      std::ranges::copy(
+          evaluate({first}, {}, {.threads = static_cast<int>(settings_.threads.valueOr(0))})[0].bytes(),
+          values);
+    };
+    const SiteScope scope(sites_[ownerNumber]);
+    weight = {spec, std::make_shared<Variable>(name, TensorType{DType::f32, spec.shape}, initialize),
+              ownerNumber, spec.hasGradient && *owner.trainable,
+              settings_.clipGradByNorm.valueOr(*owner.clipGradByNorm)};
+  }
+  if (weight.spec.shape != spec.shape) {
+    throw InputError("needs {} to be {}, but another layer has it as {}", name, toColonString(spec.shape),
+                     toColonString(weight.spec.shape));
+  }
+  if (!declaring_) return weight;
+  if (layer == ownerNumber) weight.spec = spec;
+  // A .bin file has a shared weight at its last user if it has a gradient, and otherwise at its first.
+  if (!isNew && spec.hasGradient) std::erase(fileOrder_, &weight);
+  if (isNew || spec.hasGradient) fileOrder_.push_back(&weight);
+  return weight;
+}
+
+void Network::traceLayer(int layer, Tensors inputs, bool training, Trace& trace) {
+  const Layer& own = *graph_.vertices[layer].layer;
+  for (const LayerGraph::Edge& edge : graph_.vertices[layer].inputs) {
+    const Layer& source = *graph_.vertices[edge.layer].layer;
+    const Tensors& outputs = trace.outputs[edge.layer];
+    if (!source.repeatsOutput() && edge.output >= std::ssize(outputs)) {
+      throw own.inputLayers.error(
+          fmt::format("{} has no output {}; they count from 0", source.label(), edge.output));
+    }
+    inputs.push_back(outputs[source.repeatsOutput() ? 0 : edge.output]);
+  }
+  checkInputShapes(own, inputs);
+
+  LayerPass pass(*this, layer, training, trace.updates);
+  Tensors outputs = *own.distribute ? distributed(own, pass, inputs) : own.forward(pass, inputs);
+  const auto isBatch = [&](const Tensor& y) { return y.rank() == 4 && y.size(0) == inputs.at(0).size(0); };
+  if (outputs.empty() || !std::ranges::all_of(outputs, isBatch))
+    throw InputError("must give B:C:H:W outputs");
+  trace.raw[layer] = dynamic_cast<const Loss*>(&own) != nullptr ? inputs[0] : outputs[0];
+  for (Tensor& y : outputs) {
+    y = activate(own.activation.valueOr("none"), y);
+    if (*own.flatten && !*own.distribute) y = reshape(y, {y.size(0), 1, 1, sampleShape(y).count()});
+  }
+  trace.outputs[layer] = std::move(outputs);
+}
+
+Trace Network::trace(const Tensors& inputs, bool training) {
+  const size_t count = graph_.vertices.size();
+  Trace trace{std::vector<Tensors>(count), Tensors(count)};
+  std::vector<Tensors> fed(count);
+  for (size_t i = 0; i < inputs.size(); ++i) fed[inputLayers_[i]].push_back(inputs[i]);
+  for (const int layer : graph_.order) {
+    const SiteScope scope(sites_[layer]);
+    inLayer(*graph_.vertices[layer].layer, [&] { traceLayer(layer, fed[layer], training, trace); });
+  }
+  return trace;
+}
+
+Tensor Network::loss(const Trace& trace, const Head& head, const Tensor& label) const {
+  const SiteScope scope(sites_[head.layer]);
+  const Tensor& x = head.loss->link() == "none" ? trace.outputs[head.layer][0] : trace.raw[head.layer];
+  return inLayer(*graph_.vertices[head.layer].layer,
+                 [&] { return head.loss->loss(cast(x, DType::f32), label); });
+}
+
+Tensors Network::results(const Trace& trace) const {
+  Tensors results;
+  for (size_t layer = 0; layer < graph_.vertices.size(); ++layer) {
+    if (!graph_.vertices[layer].consumers.empty()) continue;
+    const SiteScope scope(sites_[layer]);
+    for (const Tensor& output : trace.outputs[layer]) results.push_back(cast(output, DType::f32));
+  }
+  return results;
+}
+
+}  // namespace trestle

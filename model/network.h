@@ -1,0 +1,97 @@
+// A model's layers and weights, traced into ops on demand.
+#pragma once
+
+#include "data/samples.h"
+#include "engine/program.h"
+#include "layers/loss.h"
+#include "model/layer_graph.h"
+#include "model/settings.h"
+
+namespace trestle {
+
+struct Weight {
+  WeightSpec spec;
+  /// Named "layer:weight".
+  std::shared_ptr<Variable> variable;
+  /// The layer that it belongs to, and not one that shares it.
+  int layer = 0;
+  bool trained = false;
+  double clipNorm = 0;
+};
+
+/// A last layer that takes a label.
+struct Head {
+  int layer = 0;
+  std::shared_ptr<const Loss> loss;
+  /// The activation that made the prediction, for scoring it.
+  std::string link;
+};
+
+/// One forward pass.
+struct Trace {
+  /// Each layer's, after its activation.
+  std::vector<Tensors> outputs;
+  /// Each layer's first, before its activation.
+  Tensors raw;
+  std::vector<Update> updates;
+};
+
+class Network {
+ public:
+  /// Checks every layer's shapes and declares the weights. Nothing is allocated yet.
+  Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSettings& settings);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+  ~Network() = default;
+
+  /// `inputs` are f32, as inputFields() lists them.
+  Trace trace(const Tensors& inputs, bool training);
+  /// The mean loss at a head.
+  Tensor loss(const Trace& trace, const Head& head, const Tensor& label) const;
+  /// The outputs of the layers that nothing reads, in declaration order.
+  Tensors results(const Trace& trace) const;
+
+  const LayerGraph& graph() const { return graph_; }
+  const std::shared_ptr<const Site>& site(int layer) const { return sites_[layer]; }
+  /// Where the model's own counters live: with the last layer.
+  const std::shared_ptr<const Site>& home() const { return home_; }
+  /// The layer that each input feeds, and what it needs.
+  const std::vector<int>& inputLayers() const { return inputLayers_; }
+  const std::vector<Field>& inputFields() const { return inputFields_; }
+  /// In the order of the labels.
+  const std::vector<Head>& heads() const { return heads_; }
+  std::vector<Field> labelFields() const;
+  /// C:H:W of each layer's first output.
+  const Dims& shape(int layer) const { return shapes_[layer]; }
+  const std::vector<Dims>& resultShapes() const { return resultShapes_; }
+  /// In the order of a .bin file.
+  const std::vector<const Weight*>& weights() const { return fileOrder_; }
+  /// i64: the number of batches trained on.
+  Variable& step() const { return *step_; }
+
+ private:
+  class LayerPass;
+
+  void placeLayers();
+  void findInputs();
+  void findHeads();
+  int ownerOfWeights(int layer) const;
+  const Weight& declare(int layer, const WeightSpec& spec);
+  void traceLayer(int layer, Tensors inputs, bool training, Trace& trace);
+
+  const ModelSettings& settings_;
+  LayerGraph graph_;
+  std::vector<std::shared_ptr<const Site>> sites_;
+  std::shared_ptr<const Site> home_;
+  std::vector<int> inputLayers_;
+  std::vector<Field> inputFields_;
+  std::vector<Head> heads_;
+  std::vector<Dims> shapes_;
+  std::vector<Dims> resultShapes_;
+  std::map<std::string, Weight> weights_;
+  std::vector<const Weight*> fileOrder_;
+  std::shared_ptr<Variable> step_;
+  bool declaring_ = true;
+};
+
+}  // namespace trestle

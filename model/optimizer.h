@@ -1,0 +1,52 @@
+#pragma once
+
+#include "graph/tensor.h"
+#include "model/schedule.h"
+
+namespace trestle {
+
+/// An update rule in ops. The planner fuses the updates of all weights into one pass.
+class Optimizer : public Configurable {
+ public:
+  struct Step {
+    Tensor weight;
+    Tensor gradient;
+    /// As slots() names them.
+    Tensors slots;
+    /// f32 and i64, with no axes. The count starts from 0.
+    Tensor rate;
+    Tensor count;
+  };
+
+  explicit Optimizer(const char* defaultRate)
+      : learningRate{this, "learning_rate", defaultRate, "The rate, unless there is a scheduler.",
+                     kinds::number(0)} {}
+
+  /// The state that it keeps for each weight, shaped like the weight and starting at 0.
+  virtual std::vector<std::string> slots() const { return {}; }
+  /// The new weight, then the new value of each slot.
+  virtual Tensors update(const Step& step) const = 0;
+  /// Whether it decays weights itself, in place of the layers' weight_decay and bias_decay.
+  virtual bool decays() const { return false; }
+
+  void setLearningRateScheduler(std::shared_ptr<LearningRateScheduler> scheduler) {
+    scheduler_ = std::move(scheduler);
+  }
+  const LearningRateScheduler* scheduler() const { return scheduler_.get(); }
+  Tensor rate(const Tensor& count) const;
+
+  Property<double> learningRate;
+  Property<double> decayRate{this, "decay_rate", unset, "With decay_steps, selects the exponential schedule.",
+                             kinds::number(0, kinds::unbounded, kinds::Ends::high)};
+  Property<int64_t> decaySteps{this, "decay_steps", unset, "Steps per factor of decay_rate.",
+                               kinds::integer(1)};
+
+ private:
+  std::shared_ptr<LearningRateScheduler> scheduler_;
+};
+
+Registry<Optimizer>& optimizerTypes();
+std::unique_ptr<Optimizer> createOptimizer(const std::string& type,
+                                           const std::vector<std::string>& properties = {});
+
+}  // namespace trestle

@@ -1,0 +1,73 @@
+#include "model/runner.h"
+
+#include "engine/variable.h"
+#include "formats/description_json.h"
+#include "tensor/evaluate.h"
+
+namespace trestle {
+namespace {
+
+/// Enough for full and short batches of training, validation, testing and inference.
+constexpr size_t mostPlans = 12;
+
+}  // namespace
+
+Runner::Runner(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSettings& settings)
+    : network(layers, settings),
+      state(network),
+      runtime({.threads = static_cast<int>(settings.threads.valueOr(0)),
+               .tf32 = *settings.precision == "tf32",
+               .deterministic = *settings.deterministic}) {}
+
+Plan& Runner::plan(std::string key, const BatchType& batch, const std::function<Program()>& build) {
+  key += std::to_string(batch.size);
+  for (const Column& column : batch.columns)
+    key += static_cast<char>('a' + static_cast<int>(column.encoding));
+  const auto found = std::ranges::find_if(plans_, [&](const auto& entry) { return entry.first == key; });
+  if (found != plans_.end()) {
+    plans_.splice(plans_.begin(), plans_, found);
+  } else {
+    if (plans_.size() == mostPlans) plans_.pop_back();
+    plans_.emplace_front(key, std::make_unique<Plan>(runtime, build()));
+  }
+  return *plans_.front().second;
+}
+
+Plan& Runner::inferencePlan(const BatchType& batch) {
+  return plan("infer", batch, [&] { return inferenceStep(network, batch); });
+}
+
+Plan& Runner::evaluationPlan(const BatchType& batch) {
+  return plan("evaluate", batch, [&] { return evaluationStep(network, state, batch); });
+}
+
+Plan& Runner::trainingPlan(const BatchType& batch, const Optimizer& optimizer) {
+  // The optimizer's settings are constants in the plan, and may change between two calls of train().
+  Description settings{optimizer.describe()};
+  if (optimizer.scheduler() != nullptr) settings.push_back(optimizer.scheduler()->describe());
+  return plan("train" + toJson(settings), batch,
+              [&] { return trainingStep(network, state, optimizer, batch); });
+}
+
+bool Runner::weightsAreFinite() {
+  Plan& check = plan("check", {}, [&] { return weightCheck(network); });
+  check.run();
+  return fetch(check, 0, {DType::f32, {}}).values<float>()[0] == 0;
+}
+
+Array Runner::read(Variable& variable) { return trestle::read(runtime, variable); }
+void Runner::write(Variable& variable, const Array& values) { trestle::write(runtime, variable, values); }
+void Runner::clear(Variable& variable) { write(variable, Array(variable.type.dtype, variable.type.shape)); }
+
+void Runner::restart() {
+  epoch = 0;
+  best = {};
+  clear(network.step());
+  for (const auto& entry : state.slots()) clear(*entry.second);
+}
+
+void feed(Plan& plan, const Batch& batch) {
+  for (size_t i = 0; i < batch.columns.size(); ++i) plan.feed(i, batch.columns[i]);
+}
+
+}  // namespace trestle

@@ -1,0 +1,56 @@
+// A compiled model: its network, its state on the devices, and a cache of plans.
+#pragma once
+
+#include <list>
+
+#include "data/loader.h"
+#include "engine/plan.h"
+#include "model/step.h"
+#include "tensor/array.h"
+
+namespace trestle {
+
+/// The best validation result so far.
+struct Best {
+  double accuracy = -1;
+  double loss = HUGE_VAL;
+};
+
+class Runner {
+ public:
+  Runner(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSettings& settings);
+
+  /// Each is valid until the next is asked for.
+  Plan& inferencePlan(const BatchType& batch);
+  Plan& evaluationPlan(const BatchType& batch);
+  Plan& trainingPlan(const BatchType& batch, const Optimizer& optimizer);
+
+  bool weightsAreFinite();
+  /// These wait for the device.
+  Array read(Variable& variable);
+  void write(Variable& variable, const Array& values);
+  void clear(Variable& variable);
+  /// Back to epoch 0, step 0 and no optimizer state. The weights stay.
+  void restart();
+
+  Network network;
+  TrainingState state;
+  /// Declared after the variables' owners and before the plans, which wait for it as they are destroyed.
+  Runtime runtime;
+  /// Epochs finished.
+  int64_t epoch = 0;
+  Best best;
+  /// Whether the loaded file had trained, but with no state for the model's optimizer.
+  bool lacksOptimizerState = false;
+
+ private:
+  Plan& plan(std::string key, const BatchType& batch, const std::function<Program()>& build);
+
+  /// The most recently used comes first.
+  std::list<std::pair<std::string, std::unique_ptr<Plan>>> plans_;
+};
+
+/// Sets the plan's inputs to the batch's columns.
+void feed(Plan& plan, const Batch& batch);
+
+}  // namespace trestle

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "layers/property.h"
+
+namespace trestle {
+
+/// The keys of [Model].
+class ModelSettings : public Configurable {
+  using Names = std::vector<std::string>;
+  using Path = std::filesystem::path;
+
+ public:
+  std::string label() const override { return "[model]"; }
+
+  Property<int64_t> epochs{this, "epochs", "1", "Passes over the training set.",
+                           kinds::integer(1, INT32_MAX)};
+  Property<int64_t> batchSize{this, "batch_size", "1", "Samples per step. The last batch may be shorter.",
+                              kinds::integer(1, INT32_MAX)};
+  Property<std::string> loss{
+      this, "loss", "none",
+      "For each last layer that is not a loss itself. cross needs it to end in softmax or sigmoid.",
+      kinds::oneOf({"none", "mse", "cross"})};
+  Property<std::string> engine{this, "engine", "cpu",
+                               "For layers that name none: a registered name, auto or gpu.", kinds::name()};
+  Property<std::string> precision{this, "precision", "fp32",
+                                  "Of matrix products and convolutions. Weights and sums stay fp32.",
+                                  kinds::oneOf({"fp32", "tf32", "bf16"})};
+  Property<int64_t> seed{this, "seed", "0", "Fixes the first weights, the shuffling and the dropout masks.",
+                         kinds::integer(0)};
+  Property<bool> deterministic{this, "deterministic", "false",
+                               "Makes a GPU run repeat bit for bit, as a CPU run always does.",
+                               kinds::boolean()};
+  Property<int64_t> threads{this, "threads", unset,
+                            "For the cpu engine; by default the cores this process may use.",
+                            kinds::integer(1, 1024)};
+  Property<double> clipGradByNorm{this, "clip_grad_by_norm", unset, "Overrides that key on every layer.",
+                                  kinds::number(0)};
+  Property<Path> savePath{this, "save_path", unset,
+                          "Written after each epoch: .safetensors, or .bin for nntrainer's format.",
+                          kinds::outputPath()};
+  Property<Path> saveBestPath{this, "save_best_path", unset,
+                              "Written when the validation accuracy improves, ties going to the lower loss.",
+                              kinds::outputPath()};
+  Property<bool> continueTrain{this, "continue_train", "false",
+                               "Goes on from the loaded epoch, step and optimizer state.", kinds::boolean()};
+  Property<Names> inputLayers{this, "input_layers", unset,
+                              "The order of the model's inputs; by default the last declared comes first.",
+                              kinds::listOf(kinds::name())};
+  Property<Names> labelLayers{this, "label_layers", unset,
+                              "The order of the labels, by the last layers that they belong to.",
+                              kinds::listOf(kinds::name())};
+  Property<std::string> tensorType{this, "model_tensor_type", "fp32-fp32",
+                                   "For reduced precision, set precision instead.",
+                                   kinds::oneOf({"fp32-fp32"})};
+  Property<double> lossScale{this, "loss_scale", "1", "Has no effect: fp32 and bf16 need no scaling.",
+                             kinds::number(0, kinds::unbounded, kinds::Ends::high)};
+};
+
+}  // namespace trestle
