@@ -1,0 +1,63 @@
+// The tuned engine for the host's processor.
+#include <hwy/targets.h>
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+
+#include "contexts/cpu/rules.h"
+#include "contexts/cpu/team.h"
+#include "engine/engine.h"
+#include "graph/error.h"
+#include "graph/ops/conv.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/index.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/pool.h"
+#include "graph/ops/reduce.h"
+
+namespace trestle::cpu {
+namespace {
+
+std::string_view instructionSet() {
+  const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
+  const int64_t best = targets & -targets;
+  return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
+}
+
+class CpuContext final : public Context {
+ public:
+  CpuContext() {
+    for (const Op* op : {&mapOp, &reduceOp, &loopOp, &togetherOp}) factory.add(*op, loopRule());
+    for (const Op* op : {&maxPoolOp, &maxPoolGradOp, &averagePoolOp, &averagePoolGradOp})
+      factory.add(*op, poolingRule());
+    for (const Op* op : {&conv2dOp, &conv2dGradInputOp, &conv2dGradFilterOp})
+      factory.add(*op, convolutionRule());
+    factory.add(matmulOp, matmulRule());
+    factory.add(gatherOp, gatherRule());
+    factory.add(scatterAddOp, scatterAddRule());
+  }
+
+  std::string detail() const override {
+    return fmt::format("{} cores, {}", omp_get_num_procs(), instructionSet());
+  }
+
+  /// Large buffers ask for huge pages: fewer faults at the start, and fewer misses in address translation.
+  void* allocate(int64_t bytes) override {
+    constexpr int64_t hugePage = 2 << 20;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, bytes >= hugePage ? hugePage : bufferAlignment, bytes) != 0) return nullptr;
+#ifdef MADV_HUGEPAGE
+    if (bytes >= hugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+    return memory;
+  }
+
+  void release(void* memory) noexcept override { std::free(memory); }
+};
+
+const bool registered = Engine::Global().registerContext(
+    "cpu", {.create = [] { return std::make_unique<CpuContext>(); }, .rank = 10});
+
+}  // namespace
+}  // namespace trestle::cpu

@@ -1,0 +1,123 @@
+// Gather and scatter-add, on gapless tensors seen as [outer, axis, inner].
+#include <cstring>
+
+#include "contexts/cpu/rules.h"
+#include "contexts/cpu/team.h"
+
+namespace trestle::cpu {
+namespace {
+
+/// The values keep the order of their axes, and the result follows them.
+bool claim(Call& call) {
+  const Dims order = axisOrder(call.inputs[0].shape, call.inputs[0].strides);
+  if (!call.inputs[0].isDense(order)) call.inputs[0].require(order);
+  call.outputs[0].require(order);
+  return true;
+}
+
+class IndexKernel : public Kernel {
+ protected:
+  /// `indexed` is the tensor that the positions point into, and `listed` the other.
+  IndexKernel(const Call& call, const Operand& indexed, const Operand& listed, int threads)
+      : dtype(listed.dtype), indexStride_(call.inputs[1].strides[0]) {
+    const int64_t axis = call.attrs.integer("axis");
+    size = indexed.shape[axis];
+    count = listed.shape[axis];
+    inner = (size > count ? indexed : listed).strides[axis];
+    if (size == 1 && count == 1) inner = 1;
+    outer = listed.shape.count() / (count * inner);
+    workers = workersFor(
+        threads, static_cast<double>(outer * count * 4) + static_cast<double>(call.outputs[0].bytes()) / 8);
+  }
+
+  /// Nothing if it is out of range.
+  std::optional<int64_t> position(const Launch& launch, int64_t number) const {
+    const int64_t place = static_cast<const int64_t*>(launch.inputs[1])[number * indexStride_];
+    return place >= 0 && place < size ? std::optional(place) : std::nullopt;
+  }
+
+  DType dtype;
+  int64_t outer = 1;
+  int64_t size = 1;
+  int64_t count = 1;
+  int64_t inner = 1;
+  int workers = 1;
+
+ private:
+  int64_t indexStride_;
+};
+
+class GatherKernel final : public IndexKernel {
+ public:
+  GatherKernel(const Call& call, int threads) : IndexKernel(call, call.inputs[0], call.outputs[0], threads) {}
+
+  void run(const Launch& launch) override {
+    parallel(workers, [&](int worker) {
+      visit(dtype, [&]<class T>(T) { copyRows<T>(launch, Range{0, outer * count}.share(worker, workers)); });
+    });
+  }
+
+ private:
+  template <class T>
+  void copyRows(const Launch& launch, Range rows) const {
+    const T* slab = static_cast<const T*>(launch.inputs[0]) + (rows.first / count * size * inner);
+    T* to = static_cast<T*>(launch.outputs[0]) + (rows.first * inner);
+    for (int64_t row = rows.first, number = row % count; row < rows.last; ++row, to += inner) {
+      const std::optional<int64_t> place = position(launch, number);
+      if (!place) {
+        std::fill_n(to, inner, T{});
+      } else if (inner == 1) {
+        *to = slab[*place];
+      } else {
+        std::copy_n(slab + (*place * inner), inner, to);
+      }
+      if (++number < count) continue;
+      number = 0;
+      slab += size * inner;
+    }
+  }
+};
+
+class ScatterAddKernel final : public IndexKernel {
+ public:
+  ScatterAddKernel(const Call& call, int threads)
+      : IndexKernel(call, call.outputs[0], call.inputs[0], threads) {}
+
+  void run(const Launch& launch) override {
+    parallel(workers, [&](int worker) {
+      visit(dtype, [&]<class T>(T) {
+        if constexpr (std::is_arithmetic_v<T>)
+          addRows<T>(launch, Range{0, outer * size}.share(worker, workers));
+      });
+    });
+  }
+
+ private:
+  /// A worker owns rows of the result and picks out their terms, so the order of each sum is fixed.
+  template <class T>
+  void addRows(const Launch& launch, Range rows) const {
+    T* const result = static_cast<T*>(launch.outputs[0]);
+    std::fill(result + (rows.first * inner), result + (rows.last * inner), T{});
+    for (int64_t slab = rows.first / size; slab * size < rows.last; ++slab) {
+      const T* from = static_cast<const T*>(launch.inputs[0]) + (slab * count * inner);
+      for (int64_t number = 0; number < count; ++number, from += inner) {
+        const std::optional<int64_t> place = position(launch, number);
+        const int64_t row = place ? (slab * size) + *place : -1;
+        if (row < rows.first || row >= rows.last) continue;
+        std::transform(from, from + inner, result + (row * inner), result + (row * inner), std::plus<T>());
+      }
+    }
+  }
+};
+
+template <class K>
+std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
+  return std::make_unique<K>(call, threadsOf(stream));
+}
+
+}  // namespace
+
+KernelRule gatherRule() { return {claim, create<GatherKernel>}; }
+KernelRule scatterAddRule() { return widening({claim, create<ScatterAddKernel>}); }
+
+}  // namespace trestle::cpu

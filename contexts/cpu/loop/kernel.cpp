@@ -1,0 +1,313 @@
+// Runs tile programs: every map, reduction and fused group on the cpu engine.
+#include <cstring>
+
+#include "contexts/cpu/loop/program.h"
+#include "contexts/cpu/rules.h"
+#include "contexts/cpu/team.h"
+
+namespace trestle::cpu {
+namespace {
+
+using Kind = Step::Kind;
+
+/// An accumulator adds at most this many terms in a row, which keeps long sums accurate.
+constexpr int64_t longestChunk = 256;
+
+/// One worker's state while it runs a program.
+class Interpreter {
+ public:
+  static int64_t bytesFor(const TileProgram& program) {
+    return program.registerBytes + (program.values * static_cast<int64_t>(sizeof(std::byte*)));
+  }
+
+  Interpreter(const TileProgram& program, void* const* inputs, void* const* outputs, std::byte* memory)
+      : program_(program),
+        tiling_(program.tiling),
+        inputs_(inputs),
+        outputs_(outputs),
+        registers_(memory),
+        values_(reinterpret_cast<std::byte**>(memory + program.registerBytes)),
+        origin_(Dims::filled(tiling_.shape.size(), 0)) {
+    run(program.once);
+  }
+
+  void begin(int64_t sweep, const TileProgram::Phase& phase) {
+    tiling_.seek(origin_, tiling_.outerAxes, sweep);
+    for (const int64_t axis : tiling_.sweptAxes) origin_[axis] = 0;
+    run(phase.before);
+  }
+
+  void sweep(const TileProgram::Phase& phase, Range tiles) {
+    if (phase.eachTile.empty()) return;
+    tiling_.seek(origin_, tiling_.sweptAxes, tiles.first);
+    for (int64_t tile = tiles.first; tile < tiles.last; ++tile) {
+      run(phase.eachTile);
+      tiling_.advance(origin_, tiling_.sweptAxes);
+    }
+  }
+
+  std::byte* registerOf(const Step& step) const { return registers_ + step.home; }
+
+ private:
+  void run(const std::vector<Step>& steps) {
+    const int64_t length = tiling_.lengthAt(origin_);
+    for (const Step& step : steps) {
+      switch (step.kind) {
+        case Kind::constant: fill(step, step.bits); break;
+        case Kind::position: enumerate(step); break;
+        case Kind::load: load(step, length); break;
+        case Kind::compute: compute(step, length); break;
+        case Kind::accumulate:
+          step.reducer.accumulate(registerOf(step), values_[step.arguments[0]], length);
+          break;
+        case Kind::collapse: collapse(step, length); break;
+        case Kind::store: store(step, length); break;
+      }
+    }
+  }
+
+  int64_t offsetOf(const TileProgram::Access& access) const {
+    int64_t offset = 0;
+    for (int axis = 0; axis < origin_.size(); ++axis)
+      offset += origin_.begin()[axis] * access.strides.begin()[axis];
+    return offset;
+  }
+
+  std::byte* addressOf(const TileProgram::Access& access, void* const* tensors) const {
+    return static_cast<std::byte*>(tensors[access.number]) + (offsetOf(access) * access.elementBytes);
+  }
+
+  /// `bits` holds one element, at its lowest address.
+  void fill(const Step& step, uint64_t bits) {
+    values_[step.value] = registerOf(step);
+    visit(step.dtype, [&]<class T>(T element) {
+      std::memcpy(static_cast<void*>(&element), &bits, sizeof(T));
+      std::fill_n(reinterpret_cast<T*>(registerOf(step)), step.isFlat ? blockLength : tiling_.length,
+                  element);
+    });
+  }
+
+  void spread(const Step& step, const std::byte* element) {
+    uint64_t bits = 0;
+    visit(step.dtype, [&]<class T>(T) { std::memcpy(&bits, element, sizeof(T)); });
+    fill(step, bits);
+  }
+
+  void enumerate(const Step& step) {
+    const TileProgram::Access& access = program_.accesses[step.access];
+    const int64_t first = offsetOf(access);
+    if (step.isFlat) {
+      fill(step, first);
+      return;
+    }
+    auto* position = reinterpret_cast<int64_t*>(values_[step.value] = registerOf(step));
+    const int64_t length = access.runs.length;
+    const int64_t stride = access.runs.stride;
+    for (const int64_t start : access.runs.starts) {
+      for (int64_t i = 0; i < length; ++i) *position++ = first + start + (i * stride);
+    }
+  }
+
+  void load(const Step& step, int64_t length) {
+    const TileProgram::Access& access = program_.accesses[step.access];
+    std::byte* const address = addressOf(access, inputs_);
+    if (step.isFlat) {
+      spread(step, address);
+    } else if (access.runs.isContiguous() && length % blockLength == 0) {
+      values_[step.value] = address;
+    } else {
+      access.move(values_[step.value] = registerOf(step), address, access.runs, length);
+    }
+  }
+
+  void compute(const Step& step, int64_t length) {
+    std::byte* out = registerOf(step);
+    if (step.access >= 0 && length % blockLength == 0) {
+      const TileProgram::Access& access = program_.accesses[step.access];
+      const auto isOutput = [&](int input) { return inputs_[input] == outputs_[access.number]; };
+      if (std::ranges::none_of(access.hazards, isOutput)) out = addressOf(access, outputs_);
+    }
+    Argument arguments[mostArguments];
+    for (int a = 0; a < step.arity; ++a) arguments[a] = {values_[step.arguments[a]], step.steps[a]};
+    step.compute(values_[step.value] = out, arguments, step.isFlat ? blockLength : length);
+  }
+
+  void collapse(const Step& step, int64_t length) {
+    const int64_t width = std::min(tiling_.width, length);
+    const auto reduce = tiling_.reducesAlongWidth ? step.reducer.acrossRows : step.reducer.acrossColumns;
+    reduce(values_[step.value] = registerOf(step), values_[step.arguments[0]], length / width, width);
+    if (step.isFlat) spread(step, registerOf(step));
+  }
+
+  void store(const Step& step, int64_t length) {
+    const TileProgram::Access& access = program_.accesses[step.access];
+    std::byte* const address = addressOf(access, outputs_);
+    const std::byte* value = values_[step.arguments[0]];
+    if (value != address) access.move(address, value, access.runs, length);
+  }
+
+  const TileProgram& program_;
+  const Tiling& tiling_;
+  void* const* inputs_;
+  void* const* outputs_;
+  std::byte* registers_;
+  /// Where each value is at present.
+  std::byte** values_;
+  Dims origin_;
+};
+
+double cyclesOf(const Loop& loop) {
+  constexpr double perInstruction = 0.12;
+  return static_cast<double>(loop.shape.count()) * static_cast<double>(loop.body.code.size() + 2) *
+         perInstruction;
+}
+
+/// One loop of a call. Its work comes in units: a unit is a chunk of a sweep.
+struct Part {
+  Part(const Loop& loop, size_t firstInput, size_t firstOutput)
+      : program(loop), firstInput(firstInput), firstOutput(firstOutput) {
+    const Tiling& tiling = program.tiling;
+    chunks = tiling.sweepLength;
+    if (!tiling.accumulates) return;
+    // The cut depends on the shape alone, so the sums are the same with any number of threads.
+    constexpr int64_t enoughUnits = 64;
+    constexpr int64_t shortestChunk = 16;
+    const int64_t wanted = std::min(enoughUnits / tiling.sweeps, tiling.sweepLength / shortestChunk);
+    chunks = loop.passes() > 1 ? 1 : std::max(wanted, divideUp(tiling.sweepLength, longestChunk));
+    for (const Step& step : program.phases[0].eachTile) {
+      if (chunks > 1 && step.kind == Kind::accumulate) totals.push_back(step);
+    }
+  }
+
+  int64_t units() const { return program.tiling.sweeps * chunks; }
+
+  TileProgram program;
+  size_t firstInput;
+  size_t firstOutput;
+  int64_t chunks = 1;
+  /// If the chunks of a sweep accumulate apart: the steps that do, and for each what the units leave.
+  std::vector<Step> totals;
+  std::vector<Scratch<std::byte>> partials;
+};
+
+class LoopKernel final : public Kernel {
+ public:
+  LoopKernel(const Call& call, int threads) {
+    double cycles = 0;
+    int64_t bytes = 0;
+    size_t inputs = 0;
+    size_t outputs = 0;
+    for (const Call& piece : call.op == &togetherOp ? call.parts : std::vector{call}) {
+      const Loop loop(piece);
+      Part& part = parts_.emplace_back(loop, inputs, outputs);
+      for (const Step& total : part.totals)
+        part.partials.emplace_back(workspaceBytes, byteSize(total.dtype, part.program.tiling.length),
+                                   part.units());
+      inputs += piece.inputs.size();
+      outputs += piece.outputs.size();
+      cycles += cyclesOf(loop);
+      bytes = std::max(bytes, Interpreter::bytesFor(part.program));
+    }
+    workers_ = workersFor(threads, cycles);
+    memory_ = {workspaceBytes, bytes, workers_};
+  }
+
+  void run(const Launch& launch) override {
+    parallel(workers_, [&](int worker) {
+      // Shares rotate, so that parts too small to divide do not all fall to one worker.
+      int64_t turn = worker;
+      for (const Part& part : parts_) {
+        runUnits(part, launch, worker, Range{0, part.units()}.share(turn % workers_, workers_));
+        turn += part.units() < workers_ ? 1 : 0;
+      }
+    });
+    for (const Part& part : parts_) {
+      if (part.totals.empty()) continue;
+      const Range sweeps{0, part.program.tiling.sweeps};
+      const int workers = sweeps.size() > 1 ? workers_ : 1;
+      parallel(workers,
+               [&](int worker) { finishSweeps(part, launch, worker, sweeps.share(worker, workers)); });
+    }
+  }
+
+ private:
+  Interpreter interpreterOf(const Part& part, const Launch& launch, int worker) const {
+    return {part.program, launch.inputs.data() + part.firstInput, launch.outputs.data() + part.firstOutput,
+            memory_.in(launch.workspace, worker)};
+  }
+
+  void runUnits(const Part& part, const Launch& launch, int worker, Range units) const {
+    if (units.size() == 0) return;
+    Interpreter interpreter = interpreterOf(part, launch, worker);
+    const Tiling& tiling = part.program.tiling;
+    const Range tiles{0, tiling.sweepLength};
+    for (int64_t unit = units.first; unit < units.last;) {
+      const int64_t sweep = unit / part.chunks;
+      const int64_t chunk = unit % part.chunks;
+      if (!tiling.accumulates) {
+        const Range run = tiles.piece(chunk, units.last - unit);
+        interpreter.begin(sweep, part.program.phases[0]);
+        interpreter.sweep(part.program.phases[0], run);
+        unit += run.size();
+        continue;
+      }
+      for (const TileProgram::Phase& phase : part.program.phases) {
+        interpreter.begin(sweep, phase);
+        interpreter.sweep(phase, tiles.share(chunk, part.chunks));
+        if (!part.totals.empty()) break;
+      }
+      for (size_t i = 0; i < part.totals.size(); ++i) {
+        std::memcpy(part.partials[i].in(launch.workspace, unit), interpreter.registerOf(part.totals[i]),
+                    byteSize(part.totals[i].dtype, tiling.length));
+      }
+      ++unit;
+    }
+  }
+
+  /// Combines the chunks' totals in pairs, and computes what follows from them.
+  void finishSweeps(const Part& part, const Launch& launch, int worker, Range sweeps) const {
+    Interpreter interpreter = interpreterOf(part, launch, worker);
+    const int64_t length = part.program.tiling.length;
+    for (int64_t sweep = sweeps.first; sweep < sweeps.last; ++sweep) {
+      interpreter.begin(sweep, part.program.phases[0]);
+      for (size_t i = 0; i < part.totals.size(); ++i) {
+        const auto partial = [&](int64_t chunk) {
+          return part.partials[i].in(launch.workspace, (sweep * part.chunks) + chunk);
+        };
+        const auto accumulate = part.totals[i].reducer.accumulate;
+        for (int64_t gap = 1; gap < part.chunks; gap *= 2) {
+          for (int64_t chunk = 0; chunk + gap < part.chunks; chunk += 2 * gap)
+            accumulate(partial(chunk), partial(chunk + gap), length);
+        }
+        accumulate(interpreter.registerOf(part.totals[i]), partial(0), length);
+      }
+      interpreter.begin(sweep, part.program.phases[1]);
+    }
+  }
+
+  std::vector<Part> parts_;
+  int workers_ = 1;
+  Scratch<std::byte> memory_;
+};
+
+/// Several passes keep each row on one worker, so the rows must be short, and many unless the job is small.
+bool claim(Call& call) {
+  if (call.op != &loopOp) return true;
+  const Loop loop(call);
+  if (loop.passes() == 1) return true;
+  const Tiling tiling(loop);
+  constexpr int64_t enoughSweeps = 8;
+  constexpr int64_t smallJob = 1 << 15;
+  return !tiling.accumulates || (tiling.sweepLength <= longestChunk &&
+                                 (tiling.sweeps >= enoughSweeps || loop.shape.count() <= smallJob));
+}
+
+}  // namespace
+
+KernelRule loopRule() {
+  return {claim, [](const Call& call, Stream& stream) {
+            return std::make_unique<LoopKernel>(call, threadsOf(stream));
+          }};
+}
+
+}  // namespace trestle::cpu

@@ -1,0 +1,65 @@
+// The operations that a loop's program is made of. Each works on a tile: a short flat array.
+#pragma once
+
+#include "graph/expr.h"
+
+namespace trestle::cpu {
+
+/// Arithmetic runs over whole blocks of this many elements. Lanes past a tile's end hold garbage.
+constexpr int64_t blockLength = 32;
+
+struct Argument {
+  const void* data;
+  /// Elements from one block to the next: 0 for a value that is the same all over the tile.
+  int64_t step;
+};
+
+/// Where a tile's elements lie in a tensor: in runs of one length and stride.
+struct Runs {
+  /// In elements, from the tile's first.
+  std::vector<int64_t> starts;
+  int64_t length = 1;
+  int64_t stride = 0;
+
+  bool isContiguous() const { return starts.size() == 1 && (stride == 1 || length == 1); }
+};
+
+/// `out` may be an argument's own memory.
+using Compute = void (*)(void* out, const Argument* arguments, int64_t count);
+using Move = void (*)(void* to, const void* from, const Runs& runs, int64_t count);
+
+struct Reducer {
+  /// totals[i] = combine(totals[i], values[i]), for exactly `count` elements.
+  void (*accumulate)(void* totals, const void* values, int64_t count);
+  /// Each element of out[rows, width] becomes the combination of its row, or column, of `values`.
+  void (*acrossRows)(void* out, const void* values, int64_t rows, int64_t width);
+  void (*acrossColumns)(void* out, const void* values, int64_t rows, int64_t width);
+};
+
+/// Two primitives in one sweep.
+enum class Pair : uint8_t {
+  multiplyAdd,       ///< a * b + c
+  multiplySubtract,  ///< a * b - c
+  subtractProduct,   ///< c - a * b
+  selectLess,        ///< a < b ? c : d
+  selectLessEqual,   ///< a <= b ? c : d
+};
+constexpr int mostArguments = 4;
+
+/// Look-ups for one instruction set.
+struct Primitives {
+  Compute (*formula)(Prim prim, DType type);
+  /// For f32.
+  Compute (*pair)(Pair pair);
+  /// One of the two is a compute type, unless they are equal.
+  Compute (*conversion)(DType from, DType to);
+  Reducer (*reducer)(Prim combine, DType type);
+  /// From a tensor to a tile, and back. A run with a stride of 0 is stored once.
+  Move (*gather)(DType dtype);
+  Move (*scatter)(DType dtype);
+};
+
+/// The best that this processor runs.
+const Primitives& tilePrimitives();
+
+}  // namespace trestle::cpu

@@ -1,0 +1,254 @@
+#include "contexts/cpu/loop/program.h"
+
+#include <cstring>
+
+#include "contexts/cpu/team.h"
+
+namespace trestle::cpu {
+namespace {
+
+using Kind = Step::Kind;
+
+uint64_t bitsOf(Number number, DType type) {
+  return visit(type, [&]<class T>(T) {
+    const T value = isFloat(type) ? convert<T>(number.real) : convert<T>(number.integer);
+    uint64_t bits = 0;
+    std::memcpy(&bits, &value, sizeof(value));
+    return bits;
+  });
+}
+
+class Compiler {
+ public:
+  Compiler(const Loop& loop, TileProgram& program)
+      : loop_(loop), program_(program), tiling_(program.tiling), uses_(loop.body.code.size()) {
+    for (int axis = 0; axis < loop.shape.size(); ++axis) {
+      if (tiling_.extents[axis] > 1) tileAxes_ |= 1U << axis;
+      if (tiling_.sweptAxes.contains(axis)) sweptAxes_ |= 1U << axis;
+    }
+    for (const Instr& instr : loop.body.code) {
+      for (int a = 0; a < instr.arity(); ++a) ++uses_[instr.args[a]];
+    }
+    for (const int result : loop.body.results) ++uses_[result];
+  }
+
+  void compile() {
+    program_.phases.resize(tiling_.accumulates ? loop_.passes() + 1 : 1);
+    roots_.resize(program_.phases.size());
+    for (const Instr& instr : loop_.body.code) lowered_.push_back(lower(instr));
+    for (int output = 0; output < std::ssize(loop_.outputs); ++output) addStore(output);
+    for (size_t phase = 0; phase < roots_.size(); ++phase) schedule(phase);
+    for (TileProgram::Phase& phase : program_.phases) {
+      storeDirectly(phase.eachTile);
+      shareRegisters(phase.eachTile);
+    }
+    program_.values = static_cast<int>(nodes_.size());
+  }
+
+ private:
+  /// A step with no place yet. Nodes are numbered like their values.
+  struct Node {
+    Step step;
+    AxisSet axes = 0;
+    /// The first phase in which it can run.
+    size_t phase = 0;
+    bool isPlaced = false;
+  };
+
+  int add(Step step, const std::vector<int>& arguments, AxisSet axes = 0) {
+    Node node{step, axes};
+    for (const int argument : arguments) {
+      node.step.steps[node.step.arity] = nodes_[argument].step.isFlat ? 0 : blockLength;
+      node.step.arguments[node.step.arity++] = argument;
+      node.phase = std::max(node.phase, nodes_[argument].phase);
+      if (step.kind != Kind::collapse) node.axes |= nodes_[argument].axes;
+    }
+    node.step.value = static_cast<int>(nodes_.size());
+    node.step.isFlat = (node.axes & tileAxes_) == 0;
+    nodes_.push_back(node);
+    return node.step.value;
+  }
+
+  int addAccess(int64_t number, const Dims& strides, DType dtype, Move move) {
+    program_.accesses.push_back(
+        {static_cast<int>(number), strides, byteSize(dtype, 1), tiling_.runsOf(strides), move});
+    return static_cast<int>(program_.accesses.size()) - 1;
+  }
+
+  DType typeOf(int node) const { return nodes_[node].step.dtype; }
+
+  /// A copy as `dtype` that varies along `axes` too.
+  int copied(int node, DType dtype, AxisSet axes = 0) {
+    return add({.dtype = dtype, .compute = primitives_.conversion(typeOf(node), dtype)}, {node}, axes);
+  }
+  int converted(int node, DType dtype) { return typeOf(node) == dtype ? node : copied(node, dtype); }
+
+  int lower(const Instr& instr) {
+    const int64_t integer = instr.immediate.integer;
+    switch (instr.prim) {
+      case Prim::constant:
+        return add({.kind = Kind::constant, .dtype = instr.type, .bits = bitsOf(instr.immediate, instr.type)},
+                   {});
+      case Prim::position: {
+        const Dims& weights = loop_.body.positions[integer];
+        const int access = addAccess(integer, weights, instr.type, nullptr);
+        return add({.kind = Kind::position, .dtype = instr.type, .access = access}, {}, axesOf(weights));
+      }
+      case Prim::input: {
+        const auto& [dtype, strides, alignment] = loop_.inputs[integer];
+        const int access = addAccess(integer, strides, dtype, primitives_.gather(dtype));
+        return converted(add({.kind = Kind::load, .dtype = dtype, .access = access}, {}, axesOf(strides)),
+                         instr.type);
+      }
+      case Prim::cast:
+        return converted(converted(lowered_[instr.args[0]], static_cast<DType>(integer)), instr.type);
+      case Prim::reduce: return lowerReduction(static_cast<Prim>(integer), lowered_[instr.args[0]]);
+      default: return lowerFormula(instr);
+    }
+  }
+
+  int lowerFormula(const Instr& instr) {
+    std::vector<int> arguments(instr.arity());
+    AxisSet axes = 0;
+    for (size_t a = 0; a < arguments.size(); ++a) {
+      arguments[a] = lowered_[instr.args[a]];
+      axes |= nodes_[arguments[a]].axes;
+    }
+    // An argument is absorbed only if that neither repeats its work nor brings it into the sweep.
+    const auto absorbs = [&](int a, Prim prim) {
+      return instr.type == DType::f32 && loop_.body.code[instr.args[a]].prim == prim &&
+             uses_[instr.args[a]] == 1 && nodes_[arguments[a]].axes == axes;
+    };
+    const auto paired = [&](Pair pair, int a) {
+      const std::array<int, mostArguments> inner = nodes_[arguments[a]].step.arguments;
+      arguments.erase(arguments.begin() + a);
+      arguments.insert(arguments.begin(), {inner[0], inner[1]});
+      return add({.compute = primitives_.pair(pair)}, arguments);
+    };
+    if (instr.prim == Prim::add || instr.prim == Prim::subtract) {
+      const bool adds = instr.prim == Prim::add;
+      if (absorbs(0, Prim::multiply)) return paired(adds ? Pair::multiplyAdd : Pair::multiplySubtract, 0);
+      if (absorbs(1, Prim::multiply)) return paired(adds ? Pair::multiplyAdd : Pair::subtractProduct, 1);
+    } else if (instr.prim == Prim::select) {
+      if (absorbs(0, Prim::less)) return paired(Pair::selectLess, 0);
+      if (absorbs(0, Prim::lessEqual)) return paired(Pair::selectLessEqual, 0);
+    }
+    return add({.dtype = instr.type, .compute = primitives_.formula(instr.prim, instr.type)}, arguments);
+  }
+
+  int lowerReduction(Prim combine, int terms) {
+    const DType dtype = typeOf(terms);
+    const AxisSet all = axesOf(loop_.shape);
+    Step step{.dtype = dtype,
+              .bits = bitsOf(identity(combine, dtype), dtype),
+              .reducer = primitives_.reducer(combine, dtype)};
+    if (nodes_[terms].step.isFlat) terms = copied(terms, dtype, tileAxes_);
+    if (tiling_.accumulates) {
+      step.kind = Kind::accumulate;
+      terms = add(step, {terms}, all);
+      roots_[nodes_[terms].phase].push_back(terms);
+    }
+    step.kind = Kind::collapse;
+    const int total = add(step, {terms}, all & ~axesOf(loop_.reduced));
+    if (tiling_.accumulates) ++nodes_[total].phase;
+    return total;
+  }
+
+  void addStore(int output) {
+    const auto& [dtype, strides, alignment] = loop_.outputs[output];
+    const AxisSet axes = axesOf(strides);
+    int value = converted(lowered_[loop_.body.results[output]], dtype);
+    // A loaded value may be the input's own memory, which an earlier store could overwrite.
+    if (nodes_[value].step.kind == Kind::load || nodes_[value].axes != axes)
+      value = copied(value, dtype, axes);
+    const int access = addAccess(output, strides, dtype, primitives_.scatter(dtype));
+    const int store = add({.kind = Kind::store, .dtype = dtype, .access = access}, {value});
+    roots_[(axes & sweptAxes_) != 0 ? nodes_[store].phase : roots_.size() - 1].push_back(store);
+  }
+
+  int64_t newRegister(DType dtype) {
+    const int64_t bytes = roundUp(byteSize(dtype, roundUp(tiling_.length, blockLength)), cacheLine);
+    return std::exchange(program_.registerBytes, program_.registerBytes + bytes);
+  }
+
+  /// Values that change within a sweep are computed again in each phase that needs them; the rest are kept.
+  void schedule(size_t number) {
+    TileProgram::Phase& phase = program_.phases[number];
+    std::vector<bool> needed(nodes_.size());
+    for (const int root : roots_[number]) needed[root] = true;
+    for (size_t i = nodes_.size(); i-- > 0;) {
+      const Step& step = nodes_[i].step;
+      needed[i] = needed[i] && !nodes_[i].isPlaced;
+      for (int a = 0; needed[i] && a < step.arity; ++a) needed[step.arguments[a]] = true;
+    }
+    for (Node& node : nodes_) {
+      Step& step = node.step;
+      if (!needed[step.value]) continue;
+      const bool swept = (node.axes & sweptAxes_) != 0;
+      node.isPlaced = !swept || step.kind == Kind::accumulate;
+      if (node.isPlaced && step.kind != Kind::store) step.home = newRegister(step.dtype);
+      if (step.kind == Kind::accumulate) {
+        phase.before.push_back({Kind::constant, step.dtype, step.value, step.home});
+        phase.before.back().bits = step.bits;
+      }
+      const bool uniform = node.axes == 0 && !loop_.reduces() && step.kind != Kind::store;
+      (swept ? phase.eachTile : unswept(phase, uniform || step.kind == Kind::constant)).push_back(step);
+    }
+  }
+
+  std::vector<Step>& unswept(TileProgram::Phase& phase, bool uniform) {
+    return uniform ? program_.once : phase.before;
+  }
+
+  void storeDirectly(std::vector<Step>& steps) {
+    for (const Step& store : steps) {
+      if (store.kind != Kind::store || !program_.accesses[store.access].runs.isContiguous()) continue;
+      const auto maker = std::ranges::find(steps, store.arguments[0], &Step::value);
+      if (maker->kind != Kind::compute || maker->isFlat || maker->access >= 0) continue;
+      maker->access = store.access;
+      for (auto later = maker + 1; later != steps.end(); ++later) {
+        for (int a = 0; a < later->arity; ++a) {
+          const Step& source = nodes_[later->arguments[a]].step;
+          if (source.kind == Kind::load)
+            program_.accesses[store.access].hazards.push_back(program_.accesses[source.access].number);
+        }
+      }
+    }
+  }
+
+  /// A register is used again once its value has been read for the last time.
+  void shareRegisters(std::vector<Step>& steps) {
+    std::vector<const Step*> lastReader(nodes_.size());
+    for (const Step& step : steps) {
+      for (int a = 0; a < step.arity; ++a) lastReader[step.arguments[a]] = &step;
+    }
+    std::vector<const Step*> holders;
+    for (Step& step : steps) {
+      if (step.kind == Kind::store || step.kind == Kind::accumulate) continue;
+      const auto free = std::ranges::find_if(holders, [&](const Step* holder) {
+        return lastReader[holder->value] < &step && byteSize(holder->dtype, 1) == byteSize(step.dtype, 1);
+      });
+      step.home = free == holders.end() ? newRegister(step.dtype) : (*free)->home;
+      (free == holders.end() ? holders.emplace_back() : *free) = &step;
+    }
+  }
+
+  const Primitives& primitives_ = tilePrimitives();
+  const Loop& loop_;
+  TileProgram& program_;
+  const Tiling& tiling_;
+  AxisSet tileAxes_ = 0;
+  AxisSet sweptAxes_ = 0;
+  /// For each instruction of the body: how often it is read, and its node.
+  std::vector<int> uses_;
+  std::vector<int> lowered_;
+  std::vector<Node> nodes_;
+  /// For each phase: its accumulations and stores.
+  std::vector<std::vector<int>> roots_;
+};
+
+}  // namespace
+
+TileProgram::TileProgram(const Loop& loop) : tiling(loop) { Compiler(loop, *this).compile(); }
+
+}  // namespace trestle::cpu

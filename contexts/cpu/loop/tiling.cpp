@@ -1,0 +1,98 @@
+#include "contexts/cpu/loop/tiling.h"
+
+#include <numeric>
+
+#include "contexts/cpu/team.h"
+
+namespace trestle::cpu {
+namespace {
+
+/// A dozen such tiles fit in the first-level cache.
+constexpr int64_t usualLength = 512;
+/// A row is kept whole up to here, so that its passes share their work.
+constexpr int64_t longestRow = 2048;
+/// A transposed operand touches a cache line for each element, and the next tiles need the same lines.
+constexpr int64_t transposedLength = 128;
+
+/// The axis that an operand is contiguous along while it leaps along the innermost one, or -1.
+int64_t transposedAxis(const Loop& loop) {
+  for (const auto* accesses : {&loop.outputs, &loop.inputs}) {
+    for (const Loop::Access& access : *accesses) {
+      if (access.strides[-1] > 1 && access.strides.contains(1))
+        return std::ranges::find(access.strides, 1) - access.strides.begin();
+    }
+  }
+  return -1;
+}
+
+/// How much of an axis to take when each step along it brings `pitch` elements: whole blocks, if possible.
+int64_t extentOf(int64_t size, int64_t pitch, int64_t wanted) {
+  if (size * pitch <= wanted) return size;
+  const int64_t grain = blockLength / std::gcd(pitch, blockLength);
+  if (grain * pitch > 2 * wanted) return std::max<int64_t>(wanted / pitch, 1);
+  return std::min(size, std::max(grain, wanted / pitch / grain * grain));
+}
+
+}  // namespace
+
+AxisSet axesOf(const Dims& strides) {
+  AxisSet axes = 0;
+  for (int axis = 0; axis < strides.size(); ++axis) axes |= strides[axis] != 0 ? 1U << axis : 0;
+  return axes;
+}
+
+Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape.size(), 1)) {
+  const int64_t transposed = loop.reduces() ? -1 : transposedAxis(loop);
+  reducesAlongWidth = loop.reduced[-1] == 1;
+  bool pastWidth = false;
+  for (int axis = shape.size() - 1; axis >= 0; --axis) {
+    const bool inWidth = loop.reduced[axis] == loop.reduced[-1];
+    if (inWidth && pastWidth) break;
+    pastWidth = !inWidth;
+    int64_t wanted = usualLength;
+    if (length == 1 && shape[axis] <= (reducesAlongWidth ? longestRow : 2 * usualLength))
+      wanted = shape[axis];
+    if (length == 1 && transposed >= 0) wanted = transposedLength;
+    extents[axis] = extentOf(shape[axis], length, wanted);
+    cutAxis = axis;
+    cutPitch = length;
+    length *= extents[axis];
+    if (inWidth) width = length;
+    if (extents[axis] < shape[axis] || 2 * length > usualLength) break;
+  }
+
+  Dims tiled;
+  for (int axis = 0; axis < shape.size(); ++axis) {
+    if (extents[axis] == shape[axis]) continue;
+    tiled.push_back(axis);
+    accumulates = accumulates || loop.reduced[axis] == 1;
+  }
+  for (const int64_t axis : tiled) {
+    const int64_t fastest = tiled.contains(transposed) ? transposed : tiled[-1];
+    const bool swept = accumulates ? loop.reduced[axis] == 1 : axis == fastest;
+    (swept ? sweptAxes : outerAxes).push_back(axis);
+    (swept ? sweepLength : sweeps) *= divideUp(shape[axis], extents[axis]);
+  }
+}
+
+Runs Tiling::runsOf(const Dims& strides) const {
+  Runs runs{{}, extents[-1], strides[-1]};
+  int outer = shape.size() - 1;
+  for (; outer > cutAxis && strides[outer - 1] == runs.length * runs.stride; --outer)
+    runs.length *= extents[outer - 1];
+  Dims index = Dims::filled(outer, 0);
+  for (bool more = true; more; more = trestle::advance(index, extents.slice(0, outer)))
+    runs.starts.push_back(dot(index, strides));
+  return runs;
+}
+
+void Tiling::seek(Dims& origin, const Dims& axes, int64_t number) const {
+  for (int i = axes.size() - 1; i >= 0; --i) {
+    const int64_t axis = axes[i];
+    const int64_t tiles = divideUp(shape[axis], extents[axis]);
+    origin[axis] = number % tiles * extents[axis];
+    number /= tiles;
+  }
+}
+
+}  // namespace trestle::cpu

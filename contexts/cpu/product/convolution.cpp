@@ -1,0 +1,228 @@
+// Direct convolution: matrix products that read the image's windows in place.
+#include "contexts/cpu/product/convolution.h"
+
+#include "contexts/cpu/rules.h"
+#include "graph/ops/conv.h"
+
+namespace trestle::cpu {
+namespace {
+
+/// The image with its padding written out, so that no window needs a test.
+struct Frame {
+  explicit Frame(const Convolution& conv)
+      : conv(conv),
+        height(conv.image[2] + conv.window.padBefore[0] + conv.window.padAfter[0]),
+        pitch((conv.image[3] + conv.window.padBefore[1] + conv.window.padAfter[1]) * conv.channels),
+        line(conv.image[3] * conv.channels),
+        size(height * pitch),
+        corner((conv.window.padBefore[0] * pitch) + (conv.window.padBefore[1] * conv.channels)) {}
+
+  bool isPadded() const { return size != conv.image[2] * line; }
+  /// Each window's first element, and each element of a window from there.
+  Walk windows() const {
+    return {{conv.batch, conv.result[2], conv.result[3]},
+            {size, conv.window.stride[0] * pitch, conv.window.stride[1] * conv.channels}};
+  }
+  Walk taps() const {
+    const Window& window = conv.window;
+    if (window.dilation[1] == 1)
+      return {{window.size[0], window.size[1] * conv.channels}, {window.dilation[0] * pitch, 1}};
+    return {{window.size[0], window.size[1], conv.channels},
+            {window.dilation[0] * pitch, window.dilation[1] * conv.channels, 1}};
+  }
+
+  Convolution conv;
+  int64_t height;
+  /// In elements: a row with and without its padding, a padded image, and where the image starts in it.
+  int64_t pitch;
+  int64_t line;
+  int64_t size;
+  int64_t corner;
+};
+
+/// y = windows x filter, and dfilter = transposed windows x dy: one product with its two walks swapped.
+class WindowProductKernel final : public Kernel {
+ public:
+  WindowProductKernel(const Call& call, int threads)
+      : frame_(Convolution(call)),
+        keepsFilter_(call.op == &conv2dOp && call.inputs[1].steady),
+        workers_(workersFor(threads, static_cast<double>(frame_.conv.batch * frame_.size) / 2)),
+        product_({call.op == &conv2dOp ? frame_.windows() : frame_.taps(),
+                  call.op == &conv2dOp ? frame_.taps() : frame_.windows(), frame_.conv.filters,
+                  frame_.conv.filters, 1},
+                 threads),
+        memory_(workspaceBytes, product_.workspaceBytes),
+        padded_(workspaceBytes, frame_.isPadded() ? frame_.conv.batch * frame_.size : 0) {}
+
+  void prepare(const Launch& launch) override {
+    if (keepsFilter_) product_.keep(static_cast<const float*>(launch.inputs[1]));
+  }
+
+  void run(const Launch& launch) override {
+    const auto* x = static_cast<const float*>(launch.inputs[0]);
+    if (frame_.isPadded()) {
+      parallel(workers_, [&](int worker) { pad(padded_.in(launch.workspace), x, worker); });
+      x = padded_.in(launch.workspace);
+    }
+    product_.run(x, static_cast<const float*>(launch.inputs[1]), static_cast<float*>(launch.outputs[0]),
+                 finishOf(frame_.conv.epilogue, launch), memory_.in(launch.workspace));
+  }
+
+ private:
+  void pad(float* padded, const float* x, int worker) const {
+    const Convolution& conv = frame_.conv;
+    const Range rows = Range{0, conv.batch * frame_.height}.share(worker, workers_);
+    const int64_t left = conv.window.padBefore[1] * conv.channels;
+    for (int64_t row = rows.first; row < rows.last; ++row) {
+      float* const to = padded + (row * frame_.pitch);
+      float* done = to;
+      const int64_t source = (row % frame_.height) - conv.window.padBefore[0];
+      if (source >= 0 && source < conv.image[2]) {
+        const float* from = x + (((row / frame_.height * conv.image[2]) + source) * frame_.line);
+        done = std::copy_n(from, frame_.line, std::fill_n(to, left, 0.0F));
+      }
+      std::fill(done, to + frame_.pitch, 0.0F);
+    }
+  }
+
+  Frame frame_;
+  bool keepsFilter_;
+  int workers_;
+  Product product_;
+  Scratch<std::byte> memory_;
+  Scratch<float> padded_;
+};
+
+/// Each pixel of dy times the transposed filter is added onto its window in a padded dx, a row of taps at a
+/// time. Unlike a convolution of dy, this multiplies no zeros, whatever the stride and padding.
+class GradInputKernel final : public Kernel {
+ public:
+  GradInputKernel(const Call& call, int threads) : frame_(Convolution(call)) {
+    const Convolution& conv = frame_.conv;
+    const Walk taps = frame_.taps();
+    span_ = taps.shape[-1];
+    spanStarts_.resize(taps.shape.count() / span_);
+    Walk{taps.shape.with(-1, 1), taps.strides}.list({0, std::ssize(spanStarts_)}, spanStarts_.data());
+    spanFloats_ = roundUp(span_, kernel_.lanes) * conv.filters;
+
+    const int64_t pixels = conv.result[2] * conv.result[3];
+    workers_ = workersFor(threads, static_cast<double>(conv.batch * pixels) *
+                                       static_cast<double>(spanFloats_ * std::ssize(spanStarts_)) / 16);
+    // Small images go several at a time, so that each panel of the filter meets enough rows.
+    constexpr int64_t enoughPixels = 256;
+    group_ = evenLength(divideUp(conv.batch, workers_), divideUp(enoughPixels, pixels));
+    // Down the columns: an update would have to wait for its neighbour along a row, which it overlaps.
+    const Dims shape{group_, conv.result[3], conv.result[2]};
+    const Dims strides = frame_.windows().strides;
+    dyRows_.resize(shape.count());
+    dxRows_.resize(shape.count());
+    Walk{shape, {pixels * conv.filters, conv.filters, conv.result[3] * conv.filters}}.list({0, shape.count()},
+                                                                                           dyRows_.data());
+    Walk{shape, {strides[0], strides[2], strides[1]}}.list({0, shape.count()}, dxRows_.data());
+    for (int64_t filter = 0; filter < conv.filters; ++filter) dyDepth_.push_back(filter);
+
+    panels_ = {workspaceBytes, spanFloats_, std::ssize(spanStarts_)};
+    padded_ = {workspaceBytes, group_ * frame_.size, workers_};
+  }
+
+  void run(const Launch& launch) override {
+    const int64_t filters = frame_.conv.filters;
+    const Range spans{0, std::ssize(spanStarts_)};
+    const int64_t panels = divideUp(span_, kernel_.panelWidth);
+    const int packers = workersFor(workers_, static_cast<double>(spanFloats_ * spans.size()) / 2);
+    parallel(packers, [&](int worker) {
+      const Range share = Range{0, spans.size() * panels}.share(worker, packers);
+      for (int64_t panel = share.first; panel < share.last; ++panel) {
+        const Range columns = Range{0, span_}.piece(panel % panels * kernel_.panelWidth, kernel_.panelWidth);
+        const float* from = static_cast<const float*>(launch.inputs[1]) + (panel / panels * span_ * filters);
+        kernel_.pack(panels_.in(launch.workspace, panel / panels) + (columns.first * filters),
+                     from + (columns.first * filters), 1, filters, filters, columns.size());
+      }
+    });
+    parallel(workers_, [&](int worker) {
+      const Range samples = Range{0, frame_.conv.batch}.share(worker, workers_);
+      for (int64_t sample = samples.first; sample < samples.last; sample += group_)
+        runGroup(launch, samples.piece(sample, group_), padded_.in(launch.workspace, worker));
+    });
+  }
+
+ private:
+  void runGroup(const Launch& launch, Range samples, float* padded) const {
+    const Convolution& conv = frame_.conv;
+    const int64_t pixels = conv.result[2] * conv.result[3];
+    const float* dy = static_cast<const float*>(launch.inputs[0]) + (samples.first * pixels * conv.filters);
+    std::fill_n(padded, samples.size() * frame_.size, 0.0F);
+    constexpr int64_t rowStep = 12 * rowGrain;
+    const Range rows{0, samples.size() * pixels};
+    for (int64_t row = 0; row < rows.last; row += rowStep) {
+      for (int64_t span = 0; span < std::ssize(spanStarts_); ++span) {
+        for (int64_t j = 0; j < span_; j += kernel_.panelWidth) {
+          kernel_.multiply({dy, &dyRows_[row], dyDepth_.data(),
+                            panels_.in(launch.workspace, span) + (j * conv.filters),
+                            padded + spanStarts_[span] + j, &dxRows_[row], rows.piece(row, rowStep).size(),
+                            conv.filters, std::min(kernel_.panelWidth, span_ - j), true});
+        }
+      }
+    }
+    const Finish finish = finishOf(conv.epilogue, launch);
+    int64_t start = samples.first * conv.image[2] * frame_.line;
+    for (int64_t sample = 0; sample < samples.size(); ++sample) {
+      for (int64_t row = 0; row < conv.image[2]; ++row, start += frame_.line) {
+        kernel_.sum(static_cast<float*>(launch.outputs[0]) + start,
+                    padded + (sample * frame_.size) + frame_.corner + (row * frame_.pitch), 1, 0, frame_.line,
+                    finish.at(0, start));
+      }
+    }
+  }
+
+  const Microkernel& kernel_ = microkernel();
+  Frame frame_;
+  /// A span is a contiguous part of a window: its length, its size once packed, and where each starts.
+  int64_t span_;
+  int64_t spanFloats_;
+  std::vector<int64_t> spanStarts_;
+  int workers_;
+  int64_t group_;
+  std::vector<int64_t> dyRows_;
+  std::vector<int64_t> dyDepth_;
+  std::vector<int64_t> dxRows_;
+  Scratch<float> panels_;
+  Scratch<float> padded_;
+};
+
+bool claim(Call& call) {
+  const std::optional<Epilogue> epilogue = finishingOf(call, 1);
+  const bool makesFilter = call.op == &conv2dGradFilterOp;
+  if (!epilogue || call.outputs[0].dtype == DType::f64 || (makesFilter && call.epilogue() != nullptr) ||
+      (call.op != &conv2dOp && epilogue->bias)) {
+    return false;
+  }
+  const Dims filterOrder{2, 3, 1, 0};
+  call.inputs[0].require(channelsLast);
+  call.inputs[1].require(makesFilter ? channelsLast : filterOrder);
+  call.outputs[0].require(makesFilter ? filterOrder : channelsLast);
+  epilogue->require(call);
+  return true;
+}
+
+std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
+  const int threads = threadsOf(stream);
+  if (call.op == &conv2dGradInputOp) return std::make_unique<GradInputKernel>(call, threads);
+  return std::make_unique<WindowProductKernel>(call, threads);
+}
+
+}  // namespace
+
+Convolution::Convolution(const Call& call)
+    : window(Window::from(call.attrs)),
+      image((call.op == &conv2dGradInputOp ? call.outputs : call.inputs)[0].shape),
+      result(call.op == &conv2dOp ? call.outputs[0].shape
+                                  : call.inputs[call.op == &conv2dGradFilterOp ? 1 : 0].shape),
+      batch(image[0]),
+      channels(image[1]),
+      filters(result[1]),
+      epilogue(finishingOf(call, 1).value()) {}
+
+KernelRule convolutionRule() { return widening({claim, create, true}); }
+
+}  // namespace trestle::cpu

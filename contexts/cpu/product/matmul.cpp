@@ -1,0 +1,108 @@
+#include "contexts/common/gemm.h"
+#include "contexts/cpu/product/product.h"
+#include "contexts/cpu/rules.h"
+
+namespace trestle::cpu {
+namespace {
+
+/// Where product `number` of the batch starts in a matrix, in elements.
+int64_t startOf(const Gemm& gemm, const Gemm::Matrix& matrix, int64_t number) {
+  int64_t start = 0;
+  Walk{gemm.batch, matrix.batchStrides}.list({number, number + 1}, &start);
+  return start;
+}
+
+double termsOf(const Gemm& gemm) {
+  return static_cast<double>(gemm.batch.count() * gemm.m * gemm.n) * static_cast<double>(gemm.k);
+}
+
+class MatmulKernel final : public Kernel {
+ public:
+  MatmulKernel(const Call& call, int threads)
+      : gemm_(call),
+        epilogue_(finishingOf(call, -1).value()),
+        keepsB_(call.inputs[1].steady && call.inputs[1].shape.count() == gemm_.k * gemm_.n),
+        // The threads share the batch if it is large enough, and otherwise each product.
+        workers_(gemm_.batch.count() >= threads ? workersFor(threads, termsOf(gemm_) / 8) : 1),
+        product_({{{gemm_.m}, {gemm_.a.rowStride()}},
+                  {{gemm_.k}, {gemm_.a.columnStride()}},
+                  gemm_.n,
+                  gemm_.b.rowStride(),
+                  gemm_.b.columnStride()},
+                 workers_ > 1 ? 1 : threads),
+        memory_(workspaceBytes, product_.workspaceBytes, workers_) {}
+
+  void prepare(const Launch& launch) override {
+    if (keepsB_) product_.keep(static_cast<const float*>(launch.inputs[1]));
+  }
+
+  void run(const Launch& launch) override {
+    const Finish finish = finishOf(epilogue_, launch);
+    parallel(workers_, [&](int worker) {
+      const Range numbers = Range{0, gemm_.batch.count()}.share(worker, workers_);
+      for (int64_t number = numbers.first; number < numbers.last; ++number) {
+        const int64_t result = startOf(gemm_, gemm_.c, number);
+        product_.run(static_cast<const float*>(launch.inputs[0]) + startOf(gemm_, gemm_.a, number),
+                     static_cast<const float*>(launch.inputs[1]) + startOf(gemm_, gemm_.b, number),
+                     static_cast<float*>(launch.outputs[0]) + result, finish.at(0, result),
+                     memory_.in(launch.workspace, worker));
+      }
+    });
+  }
+
+ private:
+  Gemm gemm_;
+  Epilogue epilogue_;
+  bool keepsB_;
+  int workers_;
+  Product product_;
+  Scratch<std::byte> memory_;
+};
+
+/// f64 is for checking, not for speed.
+class DoubleMatmulKernel final : public Kernel {
+ public:
+  DoubleMatmulKernel(const Call& call, int threads)
+      : gemm_(call), workers_(workersFor(threads, termsOf(gemm_))) {}
+
+  void run(const Launch& launch) override {
+    parallel(workers_, [&](int worker) {
+      const Range rows = Range{0, gemm_.batch.count() * gemm_.m}.share(worker, workers_);
+      for (int64_t row = rows.first; row < rows.last; ++row) {
+        const double* a = static_cast<const double*>(launch.inputs[0]) +
+                          startOf(gemm_, gemm_.a, row / gemm_.m) + (row % gemm_.m * gemm_.a.rowStride());
+        const double* b =
+            static_cast<const double*>(launch.inputs[1]) + startOf(gemm_, gemm_.b, row / gemm_.m);
+        double* c = static_cast<double*>(launch.outputs[0]) + (row * gemm_.n);
+        std::fill_n(c, gemm_.n, 0.0);
+        for (int64_t k = 0; k < gemm_.k; ++k, a += gemm_.a.columnStride(), b += gemm_.b.rowStride()) {
+          for (int64_t j = 0; j < gemm_.n; ++j) c[j] += *a * b[j * gemm_.b.columnStride()];
+        }
+      }
+    });
+  }
+
+ private:
+  Gemm gemm_;
+  int workers_;
+};
+
+bool claim(Call& call) {
+  const std::optional<Epilogue> epilogue = finishingOf(call, -1);
+  if (!epilogue || (call.outputs[0].dtype == DType::f64 && call.epilogue() != nullptr)) return false;
+  Gemm::require(call);
+  epilogue->require(call);
+  return true;
+}
+
+std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
+  if (call.outputs[0].dtype == DType::f64)
+    return std::make_unique<DoubleMatmulKernel>(call, threadsOf(stream));
+  return std::make_unique<MatmulKernel>(call, threadsOf(stream));
+}
+
+}  // namespace
+
+KernelRule matmulRule() { return widening({claim, create, true}); }
+
+}  // namespace trestle::cpu

@@ -1,0 +1,188 @@
+#include "contexts/cpu/product/microkernel.h"
+
+#include "contexts/cpu/team.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "contexts/cpu/product/microkernel.cpp"
+#include <hwy/foreach_target.h>
+
+#include "contexts/cpu/product/finish-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trestle::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Six rows of sums, a row of b and an element of a must fit in the registers: 32 of them, or 16.
+constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr int64_t panelWidth = mostVectors * lanes;
+
+/// Takes `height` rows at a time from `row` on, and returns the first that is left.
+template <int height, int vectors>
+HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
+  for (; row + height <= block.rows; row += height) {
+    Vector sums[height][vectors];
+    const float* a[height];
+    TRESTLE_UNROLL
+    for (int i = 0; i < height; ++i) {
+      a[i] = block.a + block.aRows[row + i];
+      TRESTLE_UNROLL
+      for (int v = 0; v < vectors; ++v) sums[i][v] = hn::Zero(floats);
+    }
+
+    const float* b = block.b;
+    const int64_t* offset = block.aDepth;
+    const int64_t* const end = offset + block.depth;
+    do {
+      Vector right[vectors];
+      TRESTLE_UNROLL
+      for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
+      TRESTLE_UNROLL
+      for (int i = 0; i < height; ++i) {
+        const Vector left = splat(a[i][*offset]);
+        TRESTLE_UNROLL
+        for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(left, right[v], sums[i][v]);
+      }
+      b += vectors * lanes;
+    } while (++offset != end);
+
+    const Finish finish = block.finish;
+    const bool accumulate = block.accumulate;
+    const int64_t last = block.columns - ((vectors - 1) * lanes);
+    float* const c = block.c;
+    const int64_t* const starts = block.cRows + row;
+    const auto storeAll = [&](const Finish& how, bool adds, int64_t tail) __attribute__((always_inline)) {
+      TRESTLE_UNROLL
+      for (int i = 0; i < height; ++i) {
+        const int64_t start = starts[i];
+        TRESTLE_UNROLL
+        for (int v = 0; v < vectors; ++v) {
+          const int64_t count = v + 1 < vectors ? lanes : tail;
+          const int64_t at = start + (v * lanes);
+          const Vector sum = adds ? hn::Add(sums[i][v], load(c + at, count)) : sums[i][v];
+          store(finished(sum, how, v * lanes, at, count), c + at, count);
+        }
+      }
+    };
+    // With a small depth the stores weigh as much as the sums, so the plain cases are free of branches.
+    const bool plain = finish.bias == nullptr && finish.addend == nullptr && !finish.relu && last == lanes;
+    if (!plain) {
+      storeAll(finish, accumulate, last);
+    } else if (accumulate) {
+      storeAll({}, true, lanes);
+    } else {
+      storeAll({}, false, lanes);
+    }
+  }
+  return row;
+}
+
+template <int vectors = mostVectors>
+void multiply(const Block& block) {
+  if constexpr (vectors > 1) {
+    if (block.columns <= (vectors - 1) * lanes) return multiply<vectors - 1>(block);
+  }
+  int64_t row = multiplyRows<vectors == mostVectors ? 6 : 8, vectors>(block, 0);
+  if (row + 4 <= block.rows) row = multiplyRows<4, vectors>(block, row);
+  if (row + 2 <= block.rows) row = multiplyRows<2, vectors>(block, row);
+  if (row < block.rows) multiplyRows<1, vectors>(block, row);
+}
+
+/// Each round sends even lanes to the first half of the vectors and odd lanes to the second.
+HWY_INLINE void transpose([[maybe_unused]] Vector (&rows)[lanes]) {
+#if HWY_TARGET != HWY_SCALAR
+  TRESTLE_UNROLL
+  for (int64_t round = 1; round < lanes; round *= 2) {
+    Vector next[lanes];
+    TRESTLE_UNROLL
+    for (int64_t i = 0; i < lanes / 2; ++i) {
+      next[i] = hn::ConcatEven(floats, rows[(2 * i) + 1], rows[2 * i]);
+      next[i + (lanes / 2)] = hn::ConcatOdd(floats, rows[(2 * i) + 1], rows[2 * i]);
+    }
+    TRESTLE_UNROLL
+    for (int64_t i = 0; i < lanes; ++i) rows[i] = next[i];
+  }
+#endif
+}
+
+/// A square of vectors, of which `columns` by `depth` exist.
+HWY_INLINE void packSquare(float* to, int64_t width, const float* from, int64_t stride, int64_t columns,
+                           int64_t depth) {
+  Vector square[lanes];
+  TRESTLE_UNROLL
+  for (int64_t j = 0; j < lanes; ++j) square[j] = j < columns ? load(from + (j * stride), depth) : splat(0);
+  transpose(square);
+  TRESTLE_UNROLL
+  for (int64_t k = 0; k < lanes; ++k) {
+    if (k < depth) store(square[k], to + (k * width));
+  }
+}
+
+void packTransposed(float* to, const float* from, int64_t stride, int64_t depth, int64_t columns) {
+  for (int64_t j = 0; j < columns; j += lanes) {
+    const int64_t panel = j / panelWidth * panelWidth;
+    const int64_t width = std::min(panelWidth, roundUp(columns - panel, lanes));
+    for (int64_t k = 0; k < depth; k += lanes) {
+      float* const corner = to + (panel * depth) + (k * width) + (j - panel);
+      if (j + lanes <= columns && k + lanes <= depth) {
+        packSquare(corner, width, from + (j * stride) + k, stride, lanes, lanes);
+      } else {
+        packSquare(corner, width, from + (j * stride) + k, stride, columns - j, depth - k);
+      }
+    }
+  }
+}
+
+void pack(float* to, const float* from, int64_t depthStride, int64_t columnStride, int64_t depth,
+          int64_t columns) {
+  if (columnStride != 1) {
+    packTransposed(to, from, columnStride, depth, columns);
+    return;
+  }
+  const int64_t whole = columns / panelWidth * panelWidth;
+  const int64_t width = roundUp(columns - whole, lanes);
+  for (int64_t k = 0; k < depth; ++k, from += depthStride) {
+    for (int64_t panel = 0; panel < whole; panel += panelWidth) {
+      TRESTLE_UNROLL
+      for (int64_t j = 0; j < panelWidth; j += lanes)
+        store(load(from + panel + j), to + (panel * depth) + (k * panelWidth) + j);
+    }
+    for (int64_t j = 0; j < width; j += lanes)
+      store(load(from + whole + j, columns - whole - j), to + (whole * depth) + (k * width) + j);
+  }
+}
+
+void copyRuns(float* to, int64_t pitch, const float* from, const int64_t* starts, int64_t runs,
+              int64_t length) {
+  for (int64_t k = 0; k < runs; ++k, to += pitch) {
+    const float* run = from + starts[k];
+    for (int64_t i = 0; i < length; i += lanes) store(load(run + i, length - i), to + i, length - i);
+  }
+}
+
+void sum(float* to, const float* from, int64_t parts, int64_t pitch, int64_t length, const Finish& finish) {
+  const Finish how = finish;
+  for (int64_t i = 0; i < length; i += lanes) {
+    Vector total = load(from + i, length - i);
+    for (int64_t part = 1; part < parts; ++part)
+      total = hn::Add(total, load(from + (part * pitch) + i, length - i));
+    store(finished(total, how, i, i, length - i), to + i, length - i);
+  }
+}
+
+const Microkernel* table() {
+  static constexpr Microkernel all{lanes, panelWidth, multiply<>, pack, copyRuns, sum};
+  return &all;
+}
+
+}  // namespace
+}  // namespace trestle::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trestle::cpu {
+
+HWY_EXPORT(table);
+const Microkernel& microkernel() { return *HWY_DYNAMIC_DISPATCH(table)(); }
+
+}  // namespace trestle::cpu
+#endif

@@ -1,0 +1,65 @@
+// The innermost loops of every f32 matrix product and convolution.
+#pragma once
+
+#include <cstdint>
+
+namespace trestle::cpu {
+
+/// What happens to a finished sum: relu(sum + bias + addend), each part optional.
+struct Finish {
+  /// One for each column.
+  const float* bias = nullptr;
+  /// Laid out like the result.
+  const float* addend = nullptr;
+  bool relu = false;
+
+  /// For the part of the result that starts at this column and this many elements in.
+  Finish at(int64_t column, int64_t offset) const {
+    return {bias != nullptr ? bias + column : nullptr, addend != nullptr ? addend + offset : nullptr, relu};
+  }
+};
+
+/// c[cRows[i] + j] = sum over k of a[aRows[i] + aDepth[k]] * b[k * panel width + j].
+/// With tables of offsets, a can be a matrix in any layout or the windows of an image, with no copy.
+struct Block {
+  const float* a;
+  const int64_t* aRows;
+  const int64_t* aDepth;
+  /// A packed panel; see Microkernel::pack.
+  const float* b;
+  float* c;
+  const int64_t* cRows;
+  int64_t rows;
+  int64_t depth;
+  /// At most Microkernel::panelWidth.
+  int64_t columns;
+  /// Add to c. Rows are updated one after another, so they may overlap.
+  bool accumulate = false;
+  Finish finish;
+};
+
+/// Rows are best given to the microkernel in multiples of this.
+constexpr int64_t rowGrain = 24;
+
+struct Microkernel {
+  /// Floats in a vector, and in the widest panel.
+  int64_t lanes;
+  int64_t panelWidth;
+
+  void (*multiply)(const Block& block);
+  /// Copies from[k * depthStride + j * columnStride], where one stride is 1, into panels. The panel of the
+  /// columns from j on starts at to[j * depth]; its rows are padded with zeros to whole vectors.
+  void (*pack)(float* to, const float* from, int64_t depthStride, int64_t columnStride, int64_t depth,
+               int64_t columns);
+  /// to[k * pitch + i] = from[starts[k] + i], for i below `length`.
+  void (*copyRuns)(float* to, int64_t pitch, const float* from, const int64_t* starts, int64_t runs,
+                   int64_t length);
+  /// to = finish(the sum of `parts` arrays, `pitch` apart), for one row. `to` may be the first of them.
+  void (*sum)(float* to, const float* from, int64_t parts, int64_t pitch, int64_t length,
+              const Finish& finish);
+};
+
+/// The best that this processor runs.
+const Microkernel& microkernel();
+
+}  // namespace trestle::cpu

@@ -1,0 +1,103 @@
+// A whole f32 matrix product, cut up for the caches and the threads.
+#pragma once
+
+#include "contexts/common/epilogue.h"
+#include "contexts/cpu/product/microkernel.h"
+#include "contexts/cpu/team.h"
+
+namespace trestle::cpu {
+
+/// One axis of a matrix that is really several axes of a tensor, such as all the pixels of a batch.
+struct Walk {
+  Dims shape;
+  Dims strides;
+
+  /// Writes the offset in the tensor of each position in `range`.
+  void list(Range range, int64_t* offsets) const;
+};
+
+/// Floats at a whole buffer's alignment that a kernel keeps from run to run: its packed steady weights.
+class Packed {
+ public:
+  explicit operator bool() const { return !storage_.empty(); }
+  void allocate(int64_t count) { storage_.resize(divideUp(count, lineFloats)); }
+  float* data() { return storage_.data()->values; }
+  const float* data() const { return storage_.data()->values; }
+
+ private:
+  static constexpr int64_t lineFloats = cacheLine / sizeof(float);
+  struct alignas(cacheLine) Line {
+    float values[lineFloats];
+  };
+  std::vector<Line> storage_;
+};
+
+/// The call's epilogue, if a Finish can do it.
+std::optional<Epilogue> finishingOf(const Call& call, int channelAxis);
+Finish finishOf(const Epilogue& epilogue, const Launch& launch);
+
+/// c = finish(a x b), where c is row-major without gaps.
+class Product {
+ public:
+  struct Layout {
+    Walk aRows;
+    Walk aDepth;
+    int64_t columns;
+    /// One of the two is 1.
+    int64_t bDepthStride;
+    int64_t bColumnStride;
+  };
+
+  Product(const Layout& layout, int threads);
+
+  /// Packs b for all the runs that follow, which then ignore their own.
+  void keep(const float* b);
+  void run(const float* a, const float* b, float* c, const Finish& finish, void* workspace) const;
+
+  int64_t workspaceBytes = 0;
+
+ private:
+  /// A box of the product's three axes.
+  struct Share {
+    Range rows;
+    Range columns;
+    Range depth;
+  };
+  struct Operands {
+    const float* a;
+    const float* b;
+    float* c;
+    Finish finish;
+    void* workspace;
+    int worker;
+  };
+
+  void divide();
+  void runShare(const Operands& operands, const Share& share) const;
+  void runPanels(const Operands& operands, const Share& box, const float* panels, bool accumulate,
+                 const Finish& finish) const;
+  void packRows(const Operands& operands, int64_t rows, int64_t depth) const;
+
+  const Microkernel& kernel_ = microkernel();
+  Layout layout_;
+  int64_t rows_;
+  int64_t depth_;
+  int64_t depthStep_;
+  int workers_;
+  /// Into how many parts the workers divide each axis.
+  int rowParts_ = 1;
+  int columnParts_ = 1;
+  int depthParts_ = 1;
+  /// Whether a is stored transposed, and read often enough to be worth a compact copy.
+  bool packsA_;
+  Packed kept_;
+  Scratch<float> panels_;
+  Scratch<float> strips_;
+  Scratch<float> partials_;
+  Scratch<int64_t> aRows_;
+  Scratch<int64_t> aDepth_;
+  Scratch<int64_t> cRows_;
+  std::vector<int64_t> stripDepth_;
+};
+
+}  // namespace trestle::cpu

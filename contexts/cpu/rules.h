@@ -1,0 +1,23 @@
+// The cpu context's kernels, a family to a file.
+#pragma once
+
+#include "engine/context.h"
+
+namespace trestle::cpu {
+
+inline const Dims channelsLast{0, 2, 3, 1};
+
+/// For mapOp, reduceOp, loopOp and togetherOp.
+KernelRule loopRule();
+KernelRule matmulRule();
+/// For the convolution and both of its gradients.
+KernelRule convolutionRule();
+/// For both kinds of pooling and their gradients.
+KernelRule poolingRule();
+KernelRule gatherRule();
+KernelRule scatterAddRule();
+
+/// Extends a rule to f16 and bf16 operands, by running its kernel on f32 copies of them.
+KernelRule widening(const KernelRule& rule);
+
+}  // namespace trestle::cpu
