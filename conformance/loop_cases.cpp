@@ -33,7 +33,7 @@ Tensors extremes(const Tensors& in) {
         Scalar value = zero;
         double place = 0;
         for (const double special :
-             {-HUGE_VAL, -1e30, -200.0, -1.0, 1e-30, 100.0, 1e30, HUGE_VAL, std::nan("")}) {
+             {-HUGE_VAL, -1e30, -200.0, -1.0, 1e-30, 80.0, 1e30, HUGE_VAL, std::nan("")}) {
           value = select(equal(indexAlong(-1), ++place), special, value);
         }
         return value;
