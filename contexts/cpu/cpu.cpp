@@ -1,6 +1,5 @@
 // The tuned engine for the host's processor.
 #include <hwy/targets.h>
-#include <omp.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -39,7 +38,7 @@ class CpuContext final : public Context {
   }
 
   std::string detail() const override {
-    return fmt::format("{} cores, {}", omp_get_num_procs(), instructionSet());
+    return fmt::format("{} cores, {}", availableCores(), instructionSet());
   }
 
   /// Large buffers ask for huge pages: fewer faults at the start, and fewer misses in address translation.

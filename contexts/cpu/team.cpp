@@ -1,6 +1,14 @@
+// A step is a string of short jobs, and the data loader or another program may want a core at any time.
+// OpenMP's barriers wait for every thread, so one that is off its core stalls each job for a time slice.
+// Here the caller does any share that its helper has not begun, and whoever waits gives way.
 #include "contexts/cpu/team.h"
 
+#include <hwy/cache_control.h>
 #include <omp.h>
+
+#include <atomic>
+#include <chrono>
+#include <thread>
 
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -9,36 +17,129 @@
 namespace trestle::cpu {
 namespace {
 
-void runFlushing(void (*call)(const void*, int), const void* action, int worker) {
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+struct Job {
+  void (*call)(const void* action, int worker);
+  const void* action;
+
+  void run(int worker) const {
 #ifdef __SSE__
-  const unsigned mode = _mm_getcsr();
-  _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
-  call(action, worker);
-  _mm_setcsr(mode);
+    const unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
+    call(action, worker);
+    _mm_setcsr(mode);
 #else
-  call(action, worker);
+    call(action, worker);
 #endif
-}
+  }
+};
+
+/// What the caller and one helper share. The helper's thread keeps it alive, so nobody has to join that.
+class alignas(2 * cacheLine) Mailbox {
+ public:
+  void post(const Job& job) {
+    job_ = job;
+    announce(State::posted);
+  }
+  void close() { announce(State::closed); }
+
+  /// Does the posted job, unless the other side has begun it.
+  void tryToRun(int worker) {
+    State expected = State::posted;
+    if (state_.load() != expected || !state_.compare_exchange_strong(expected, State::taken)) return;
+    job_.run(worker);
+    state_.store(State::idle, std::memory_order_release);
+  }
+
+  void awaitResult() const { awaitChange(State::taken); }
+
+  void serve(int worker) {
+    for (State state = state_.load(); state != State::closed; state = state_.load()) {
+      if (state == State::posted) {
+        tryToRun(worker);
+      } else {
+        awaitChange(state);
+      }
+    }
+  }
+
+ private:
+  enum class State : int { idle, posted, taken, closed };
+
+  void announce(State state) {
+    state_.store(state);
+    state_.notify_one();
+  }
+
+  /// Spins, then yields, and then sleeps if there is no job: only announcements wake a sleeper.
+  void awaitChange(State from) const {
+    const Clock::time_point began = Clock::now();
+    for (int spins = 1; state_.load(std::memory_order_acquire) == from; ++spins) {
+      hwy::Pause();
+      if (spins % 16 != 0) continue;
+      const Clock::duration waited = Clock::now() - began;
+      if (waited > 2ms && from == State::idle) {
+        state_.wait(from);
+      } else if (waited > 100us) {
+        std::this_thread::yield();
+      }
+    }
+  }
+
+  std::atomic<State> state_{State::idle};
+  Job job_{};
+};
+
+/// The helpers of one calling thread.
+class Team {
+ public:
+  Team() = default;
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  ~Team() {
+    for (const auto& mailbox : mailboxes_) mailbox->close();
+  }
+
+  void run(int workers, const Job& job) {
+    while (std::ssize(mailboxes_) < workers - 1) {
+      const auto mailbox = std::make_shared<Mailbox>();
+      std::thread(&Mailbox::serve, mailbox, static_cast<int>(mailboxes_.size()) + 1).detach();
+      mailboxes_.push_back(mailbox);
+    }
+    for (int worker = 1; worker < workers; ++worker) mailboxes_[worker - 1]->post(job);
+    job.run(0);
+    for (int worker = 1; worker < workers; ++worker) mailboxes_[worker - 1]->tryToRun(worker);
+    for (int worker = 1; worker < workers; ++worker) mailboxes_[worker - 1]->awaitResult();
+  }
+
+ private:
+  std::vector<std::shared_ptr<Mailbox>> mailboxes_;
+};
 
 }  // namespace
 
+int availableCores() { return omp_get_num_procs(); }
+
 int threadsOf(const Stream& stream) {
-  return stream.options.threads > 0 ? stream.options.threads : omp_get_num_procs();
+  return stream.options.threads > 0 ? stream.options.threads : availableCores();
 }
 
 int workersFor(int threads, double cycles) {
-  // Starting and joining the team, and moving the data between caches, take a few microseconds.
-  return cycles >= 12000 + (1000.0 * threads) ? threads : 1;
+  // Handing a share over, and moving its data between caches, take a microsecond or two.
+  constexpr double smallestShare = 6000;
+  return static_cast<int>(std::clamp<double>(cycles / smallestShare, 1, threads));
 }
 
 void runWorkers(int workers, void (*call)(const void*, int), const void* action) {
+  const Job job{call, action};
   if (workers == 1) {
-    runFlushing(call, action, 0);
+    job.run(0);
     return;
   }
-  // A loop, because OpenMP may give fewer threads, as it does inside the host's own parallel region.
-#pragma omp parallel for num_threads(workers) schedule(static)
-  for (int worker = 0; worker < workers; ++worker) runFlushing(call, action, worker);
+  thread_local Team team;
+  team.run(workers, job);
 }
 
 }  // namespace trestle::cpu

@@ -32,9 +32,10 @@ constexpr int64_t evenLength(int64_t count, int64_t most, int64_t grain = 1) {
   return roundUp(divideUp(count, divideUp(count, most)), grain);
 }
 
+/// The cores that this process may use.
+int availableCores();
 int threadsOf(const Stream& stream);
-/// How many workers a job of about this many processor cycles is worth: one or all of them, because OpenMP
-/// ends and restarts threads when the size of its team changes.
+/// How many workers a job of about this many processor cycles is worth.
 int workersFor(int threads, double cycles);
 
 void runWorkers(int workers, void (*call)(const void* action, int worker), const void* action);
