@@ -45,6 +45,9 @@ command = executable('trestle', command_sources,
 )
 alias_target('command', command)
 
+if get_option('enable-applications')
+  subdir('Applications')
+endif
 if get_option('enable-tests')
   subdir('test')
 endif

@@ -1,0 +1,1 @@
+executable('spirals', 'Spirals/main.cpp', dependencies: trestle)
