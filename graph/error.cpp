@@ -35,7 +35,11 @@ std::string join(const std::vector<std::string>& words, std::string_view separat
 std::string suggest(std::string_view unknown, const std::vector<std::string>& valid) {
   if (valid.empty()) return "there are none to choose from";
   const auto distance = [&](const std::string& name) { return editDistance(unknown, name); };
-  const std::string& nearest = *std::ranges::min_element(valid, {}, distance);
+  // Of two equally near, one of the same length is the likelier: swapped letters count as two edits.
+  const auto rank = [&](const std::string& name) {
+    return std::pair(distance(name), name.size() != unknown.size());
+  };
+  const std::string& nearest = *std::ranges::min_element(valid, {}, rank);
   const bool near = distance(nearest) <= std::max<size_t>(2, nearest.size() / 3) ||
                     (unknown.size() >= 4 && nearest.starts_with(unknown));
   return near ? fmt::format("did you mean '{}'?", nearest) : fmt::format("use one of: {}", join(valid));

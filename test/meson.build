@@ -4,9 +4,12 @@ test_arguments = ['-DTRESTLE_SOURCE_DIR="@0@"'.format(meson.project_source_root(
 # One program per folder. Each folder's meson.build adds its name and sources here.
 suites = {}
 subdir('graph')
+subdir('engine')
 subdir('conformance')
 subdir('formats')
+subdir('layers')
 subdir('data')
+subdir('model')
 
 foreach name, suite_sources : suites
   program = executable(name + '_test', suite_sources,

@@ -1,0 +1,64 @@
+"""Fixtures for the tests that drive the built command, which $TRESTLE names."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).resolve().parent.parent
+PROGRAM = Path(os.environ.get("TRESTLE", SOURCE / "build" / "trestle")).resolve()
+
+
+class Command:
+    """Runs the command in one folder."""
+
+    path = PROGRAM
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def run(self, *arguments, status=0):
+        result = subprocess.run(
+            [PROGRAM, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True
+        )
+        assert result.returncode == status, result.stderr
+        return result
+
+    def json(self, *arguments):
+        return [json.loads(line) for line in self.run(*arguments, "--json").stdout.splitlines()]
+
+
+ENGINES = {engine["name"]: engine for engine in Command(SOURCE).json("engines")}
+
+
+@pytest.fixture
+def trestle(tmp_path):
+    return Command(tmp_path)
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    if not ENGINES[request.param]["available"]:
+        pytest.skip(f"{request.param} is not available: {ENGINES[request.param]['detail']}")
+    return request.param
+
+
+@pytest.fixture
+def source():
+    return SOURCE
+
+
+@pytest.fixture
+def shared():
+    folder = Path(os.environ.get("TRESTLE_SHARED", SOURCE.parent / "shared"))
+    if not (folder / "nntrainer").is_dir():
+        pytest.skip("nntrainer's files are not in ../shared")
+    return folder
+
+
+@pytest.fixture
+def slow():
+    if os.environ.get("TRESTLE_FULL") != "1":
+        pytest.skip("slow; runs with scripts/test --full")

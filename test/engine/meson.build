@@ -1,0 +1,1 @@
+suites += {'engine': files('plan_test.cpp', '../support/remote.cpp')}

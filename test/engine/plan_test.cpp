@@ -1,0 +1,219 @@
+#include "engine/plan.h"
+
+#include "engine/variable.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
+#include "graph/ops/softmax.h"
+#include "tensor/evaluate.h"
+#include "test/support/engines.h"
+#include "test/support/expect.h"
+#include "test/support/models.h"
+#include "test/support/remote.h"
+
+namespace trestle::test {
+namespace {
+
+using ::testing::ElementsAre;
+
+std::shared_ptr<Variable> variable(Runtime& runtime, const Array& values) {
+  auto made = std::make_shared<Variable>("v", values.type());
+  write(runtime, *made, values);
+  return made;
+}
+
+TRESTLE_ON_EVERY_ENGINE(Variables);
+
+TEST_P(Variables, UpdatesTakeEffectTogether) {
+  const SiteScope scope(Site{"test", engine()});
+  Runtime runtime;
+  const auto a = variable(runtime, floats({2, 2}, {1, 2, 3, 4}));
+  const auto b = variable(runtime, floats({2, 2}, {10, 20, 30, 40}));
+  const auto c = variable(runtime, floats({2, 2}, {5, 6, 7, 8}));
+  Plan plan(runtime,
+            {.outputs = {a->tensor()},
+             .updates = {{a, b->tensor()}, {b, a->tensor() * 2}, {c, transpose(c->tensor()) + c->tensor()}}});
+  plan.run();
+  EXPECT_THAT(fetch(plan, 0, a->type).toVector(), ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(read(runtime, *a).toVector(), ElementsAre(10, 20, 30, 40));
+  EXPECT_THAT(read(runtime, *b).toVector(), ElementsAre(2, 4, 6, 8));
+  EXPECT_THAT(read(runtime, *c).toVector(), ElementsAre(10, 13, 13, 16));
+}
+
+TEST_P(Variables, DerivedValuesFollowEveryChange) {
+  const SiteScope scope(Site{"test", engine()});
+  Runtime runtime;
+  const auto w = variable(runtime, floats({1, 2}, {1, 2}));
+  const Tensor narrow = cast(w->tensor(), DType::bf16);
+  const Tensor square = cast(matmul(narrow, transpose(narrow)), DType::f32);
+  Plan reading(runtime, {.outputs = {square}});
+  Plan doubling(runtime, {.outputs = {square}, .updates = {{w, w->tensor() * 2}}});
+  const auto result = [&](Plan& plan) {
+    plan.run();
+    return fetch(plan, 0, square.type()).toVector()[0];
+  };
+  EXPECT_EQ(result(reading), 5);
+  EXPECT_EQ(result(doubling), 5);
+  EXPECT_EQ(result(doubling), 20);
+  EXPECT_EQ(result(reading), 80);
+  write(runtime, *w, floats({1, 2}, {3, 0}));
+  EXPECT_EQ(result(doubling), 9);
+  EXPECT_EQ(result(reading), 36);
+}
+
+TEST_P(Variables, APlanSurvivesTheArenaMoving) {
+  const SiteScope scope(Site{"test", engine()});
+  Runtime runtime;
+  const auto counter = variable(runtime, floats({1}, {0}));
+  const Tensor next = counter->tensor() + full(counter->type, 1);
+  Plan small(runtime, {.outputs = {next}, .updates = {{counter, next}}});
+  small.run();
+  Plan(runtime, {.outputs = {full({DType::f32, {1 << 20}}, 7)}}).run();
+  small.run();
+  EXPECT_THAT(fetch(small, 0, next.type()).toVector(), ElementsAre(2));
+}
+
+TEST(Planner, FusesAChainAndItsReductionIntoOneTask) {
+  const Tensor x = placeholder({DType::f32, {64, 100}});
+  const Tensor unused = matmul(x, transpose(x));
+  const Schedule schedule = makeSchedules({{x}, {sum(softmax(x * 2 + x * 2) * x, {1})}}).step;
+  ASSERT_EQ(schedule.tasks.size(), 1);
+  EXPECT_EQ(schedule.tasks[0].call.inputs.size(), 1);
+  EXPECT_EQ(schedule.tasks[0].call.outputs.size(), 1);
+}
+
+TEST(Planner, ReusesMemoryAlongAChain) {
+  const Tensor w = placeholder({DType::f32, {64, 64}});
+  Tensor x = w;
+  for (int i = 0; i < 100; ++i) x = matmul(x, w);
+  const ArenaLayout layout = packArenas(makeSchedules({{w}, {x}}).step);
+  EXPECT_EQ(layout.sizes.begin()->second, 2 * w.type().bytes());
+}
+
+TEST(Planner, ALongChainDoesNotOverflowTheStack) {
+  Tensor x = placeholder({DType::f32, {2, 3}});
+  for (int i = 0; i < 300000; ++i) x = transpose(x);
+  EXPECT_EQ(sortedNodes({x}).size(), 300001);
+}
+
+/// A seeded graph of square matrices, with each op on one of the engines. Returns a sum and its gradients.
+std::vector<Array> runRandomGraph(unsigned seed, const std::vector<std::string>& engines) {
+  std::mt19937 random(seed);
+  const int64_t n = 2 + static_cast<int64_t>(random() % 20);
+  std::vector<Feed> feeds;
+  Tensors values;
+  for (const Dims& shape : {Dims{n, n}, Dims{n, n}, Dims{1, n}, Dims{n, 1}}) {
+    const SiteScope scope(Site{"input", engines[random() % engines.size()]});
+    feeds.push_back({values.emplace_back(placeholder({DType::f32, shape})), randomFloats(shape, random())});
+  }
+  const Tensors inputs = values;
+  Tensor total = full({DType::f32, {}}, 0);
+  for (int i = 0; i < 25; ++i) {
+    const SiteScope scope(Site{"op", engines[random() % engines.size()]});
+    const Tensor a = values[values.size() - 1 - random() % 4];
+    const Tensor b = values[random() % values.size()];
+    const int axis = static_cast<int>(random() % 2);
+    const Tensor square = broadcastTo(a, {n, n});
+    const Tensors choices{a + b,
+                          map([](Scalar a, Scalar b) { return tanh(a * b); }, a, b),
+                          transpose(a),
+                          mean(a, {axis}),
+                          softmax(a),
+                          matmul(square, broadcastTo(b, {n, n})) * (1.0 / static_cast<double>(n)),
+                          reshape(transpose(square), {n, n}) - b,
+                          slice(concat({square, square * 0.5}, axis), axis, 1, 2 * n, 2),
+                          slice(a, axis, 0, 1) * 2};
+    values.push_back(choices[random() % choices.size()]);
+    if (random() % 3 == 0) total = total + sumAll(mean(values.back() * b, {0, 1}));
+  }
+  Tensors outputs = gradients({total}, {full(total.type(), 1)}, inputs);
+  outputs.insert(outputs.end(), {total, values.back()});
+  return evaluate(outputs, feeds);
+}
+
+TRESTLE_ON_EVERY_ENGINE(RandomGraphs);
+
+TEST_P(RandomGraphs, MatchTheReferenceAloneAndMixed) {
+  const unsigned count = engine() == "cpu" ? 150 : 8;
+  for (unsigned seed = 0; seed < count; ++seed) {
+    const std::vector<Array> expected = runRandomGraph(seed, {"reference"});
+    for (const auto& engines : std::vector<std::vector<std::string>>{
+             {engine()}, {remoteEngine()}, {engine(), "cpu", remoteEngine()}}) {
+      const std::vector<Array> got = runRandomGraph(seed, engines);
+      for (size_t i = 0; i < got.size(); ++i) {
+        ASSERT_THAT(got[i].toVector(), isNear(expected[i].toVector(), 1e-4F))
+            << "seed " << seed << " on " << join(engines);
+      }
+    }
+  }
+}
+
+/// Triples its input, or writes `stray` elements past the end as well.
+class TripleKernel final : public Kernel {
+ public:
+  explicit TripleKernel(const Call& call)
+      : count_(call.inputs[0].shape.count()), stray_(call.attrs.integer("stray")) {}
+  void run(const Launch& launch) override {
+    if (stray_ < 0) throw Error("the device is on fire");
+    auto* out = static_cast<float*>(launch.outputs[0]);
+    for (int64_t i = 0; i < count_ + stray_; ++i)
+      out[i] = 3 * static_cast<const float*>(launch.inputs[0])[i % count_];
+  }
+
+ private:
+  int64_t count_;
+  int64_t stray_;
+};
+
+/// Its definition disagrees with its kernel, so the result shows which one ran.
+const Op tripleOp{.name = "triple",
+                  .definition = [](const Tensors& in, const Attrs&) -> Tensors { return {in[0] * 2}; }};
+
+std::vector<float> runTriple(const std::string& engine, int64_t stray) {
+  const auto claim = [](Call& call) {
+    call.inputs[0].require({0, 1});
+    return true;
+  };
+  Engine::Global()
+      .getRegisteredContext("reference")
+      .factory.add(tripleOp,
+                   {claim, [](const Call& call, Stream&) { return std::make_unique<TripleKernel>(call); }});
+  const SiteScope scope(Site{"mine", engine});
+  const Tensor x = placeholder({DType::f32, {2, 2}});
+  return evaluate(apply(tripleOp, {transpose(x)}, {{"stray", stray}}), {{x, floats({2, 2}, {1, 2, 3, 4})}},
+                  {.guarded = true})[0]
+      .toVector();
+}
+
+TEST(CustomOp, RunsItsKernelWhereItHasOneAndItsDefinitionElsewhere) {
+  EXPECT_THAT(runTriple("reference", 0), ElementsAre(3, 9, 6, 12));
+  EXPECT_THAT(runTriple("cpu", 0), ElementsAre(2, 6, 4, 8));
+}
+
+TEST(CustomOp, FaultsAreReportedWithTheLayer) {
+  EXPECT_TRUE(refuses<Error>([] { runTriple("reference", 1); }, {"[mine]", "after an output", "triple"}));
+  EXPECT_TRUE(refuses<Error>([] { runTriple("reference", -1); }, {"[mine]", "on fire"}));
+}
+
+TEST(Registry, AnUnknownOrUnavailableEngineListsThosePresent) {
+  Engine& engine = Engine::Global();
+  engine.registerContext("broken", {[]() -> std::unique_ptr<Context> { throw Error("no power"); }, 1000});
+  EXPECT_TRUE(refuses([&] { engine.getRegisteredContext("tpu"); }, {"'tpu'", "cpu", "reference"}));
+  EXPECT_TRUE(refuses([&] { engine.getRegisteredContext("broken"); }, {"no power", "cpu"}));
+  EXPECT_TRUE(refuses([&] { engine.registerContext("cpu", {}); }, {"taken"}));
+  EXPECT_EQ(engine.getRegisteredContext("auto").name, whyUnavailable("cuda").empty() ? "cuda" : "cpu");
+  EXPECT_EQ(&engine.getRegisteredContext("cpu"), &engine.getRegisteredContext("cpu"));
+}
+
+TEST(Ops, ErrorsNameTheOpAndTheShapes) {
+  const Tensor a = placeholder({DType::f32, {32, 784}});
+  const Tensor b = placeholder({DType::f32, {768, 10}});
+  EXPECT_TRUE(refuses([&] { matmul(a, b); }, {"matmul", "[32, 784] x [768, 10]"}));
+  EXPECT_TRUE(refuses([&] { concat({a, b}, 0); }, {"concat", "[32, 784]", "[768, 10]"}));
+  EXPECT_TRUE(refuses([&] { sum(a, {2}); }, {"no axis 2"}));
+  EXPECT_TRUE(refuses([&] { evaluate({a * 2}); }, {"placeholder"}));
+}
+
+}  // namespace
+}  // namespace trestle::test

@@ -1,0 +1,1 @@
+suites += {'layers': files('golden_test.cpp', 'layer_test.cpp')}

@@ -1,0 +1,186 @@
+#include <thread>
+
+#include "formats/file.h"
+#include "formats/npy.h"
+#include "test/support/engines.h"
+#include "test/support/expect.h"
+#include "test/support/models.h"
+#include "test/support/remote.h"
+
+namespace trestle::test {
+namespace {
+
+/// A residual network with every kind of state: moving statistics, dropout masks, moments and a schedule.
+std::unique_ptr<Model> residualNet(const std::vector<std::string>& engines,
+                                   const std::string& settings = "") {
+  std::vector<std::string> layers{
+      "conv2d|name=stem|input_shape=2:6:6|filters=8|kernel_size=3,3|padding=same|activation=relu",
+      "conv2d|filters=8|kernel_size=3,3|padding=same|disable_bias=true",
+      "batch_normalization|name=bn|activation=tanh",
+      "addition|input_layers=stem,bn",
+      "pooling2d|pooling=max|pool_size=2,2|stride=2,2|flatten=true",
+      "dropout|dropout_rate=0.2",
+      "fully_connected|unit=16|activation=gelu",
+      "rmsnorm",
+      "fully_connected|unit=3|activation=softmax"};
+  for (size_t i = 0; i < layers.size(); ++i) layers[i] += "|engine=" + engines[i % engines.size()];
+  auto model =
+      modelOf({"loss=cross|batch_size=8|epochs=3|clip_grad_by_norm=1|deterministic=true", settings}, layers);
+  model->setOptimizer(
+      createOptimizer("adam", {"learning_rate=0.01|epsilon=0.001|decay_rate=0.5|decay_steps=7"}));
+  model->setDataset(DatasetMode::train, createDataset("random", {"samples=21"}));
+  model->setDataset(DatasetMode::valid, createDataset("random", {"samples=10"}));
+  return model;
+}
+
+std::vector<float> trainedWeights(const std::vector<std::string>& engines, const std::string& settings = "") {
+  const auto model = residualNet(engines, settings);
+  model->train();
+  return allWeights(*model);
+}
+
+TRESTLE_ON_EVERY_ENGINE(Training);
+
+TEST_P(Training, AlternatingEnginesMatchTheCpu) {
+  const std::vector<float> expected = trainedWeights({"cpu"});
+  EXPECT_THAT(expected, ::testing::Not(isNear(allWeights(*residualNet({"cpu"})), 1e-2F)));
+  EXPECT_THAT(trainedWeights({engine()}), isNear(expected));
+  EXPECT_THAT(trainedWeights({"cpu", engine()}), isNear(expected));
+  EXPECT_THAT(trainedWeights({engine(), "cpu"}), isNear(expected));
+  EXPECT_THAT(trainedWeights({engine(), remoteEngine(), remoteEngine()}), isNear(expected));
+}
+
+TEST_P(Training, ReducedPrecisionStaysNearFullPrecision) {
+  const double expected = residualNet({"cpu"})->train().back().train.loss;
+  EXPECT_NEAR(residualNet({engine()}, "precision=tf32")->train().back().train.loss, expected, 0.01);
+  const double narrow = residualNet({engine()}, "precision=bf16")->train().back().train.loss;
+  EXPECT_NEAR(narrow, expected, 0.05);
+  EXPECT_NE(narrow, expected);
+}
+
+TEST_P(Training, AResumedRunGivesTheSameBits) {
+  for (const std::string precision : {"precision=fp32", "precision=bf16"}) {
+    for (const char* name : {"half.safetensors", "half.bin"}) {
+      const TempDir folder;
+      residualNet({engine()}, precision)->train({"save_path=" + (folder.path() / name).string()});
+      const auto resumed = residualNet({engine()}, precision);
+      resumed->load(folder.path() / name);
+      EXPECT_EQ(resumed->train({"epochs=6", "continue_train=true"}).size(), 3);
+      EXPECT_EQ(allWeights(*resumed), trainedWeights({engine()}, precision + "|epochs=6"))
+          << precision << " " << name;
+    }
+  }
+}
+
+TEST_P(Training, TwoModelsTrainInTwoThreads) {
+  std::vector<float> other;
+  std::jthread thread([&] { other = trainedWeights({engine()}, "seed=1"); });
+  const std::vector<float> own = trainedWeights({engine()}, "seed=2");
+  thread.join();
+  EXPECT_EQ(other, trainedWeights({engine()}, "seed=1"));
+  EXPECT_EQ(own, trainedWeights({engine()}, "seed=2"));
+}
+
+TEST_P(Training, TheShortLastBatchCountsForItsSize) {
+  for (const std::string batch : {"1", "2", "8"}) {
+    const auto model =
+        modelOf({"engine=" + engine(), "loss=mse", "batch_size=" + batch}, {"input|input_shape=1"});
+    const std::shared_ptr<Dataset> data =
+        createDataset({floats({5, 1}, {0, 0, 0, 0, 5})}, {Array(DType::f32, {5, 1})});
+    model->setOptimizer(createOptimizer("sgd"));
+    model->setDataset(DatasetMode::train, data);
+    model->setDataset(DatasetMode::valid, data);
+    const EpochStats stats = model->train().at(0);
+    EXPECT_DOUBLE_EQ(stats.train.loss, 5);
+    EXPECT_DOUBLE_EQ(stats.valid->loss, 5);
+    EXPECT_EQ(stats.valid->samples, 5);
+    EXPECT_FALSE(stats.valid->accuracy);
+  }
+}
+
+TEST_P(Training, SumsStayExactOverManySteps) {
+  const auto model = modelOf({"engine=" + engine(), "loss=mse"}, {"input|input_shape=2"});
+  model->setDataset(DatasetMode::test, createDataset({floats({1500, 2}, std::vector<float>(3000, 3))},
+                                                     {Array(DType::f32, {1500, 2})}));
+  const RunStats stats = model->evaluate(DatasetMode::test);
+  EXPECT_EQ(stats.loss, 9);
+  EXPECT_EQ(stats.accuracy, 1);
+}
+
+TEST_P(Training, OneSigmoidOutputIsScoredAtAHalf) {
+  for (const std::string loss : {"cross", "mse"}) {
+    const auto model = modelOf({"engine=" + engine(), "loss=" + loss, "batch_size=3"},
+                               {"input|input_shape=1|activation=sigmoid"});
+    model->setDataset(DatasetMode::test,
+                      createDataset({floats({4, 1}, {-2, -0.1, 0.1, 2})}, {floats({4, 1}, {0, 1, 1, 1})}));
+    EXPECT_EQ(model->evaluate(DatasetMode::test).accuracy, 0.75);
+  }
+}
+
+TEST_P(Training, ANanStopsTheRunAndKeepsTheLastGoodCheckpoint) {
+  const TempDir folder;
+  const std::filesystem::path path = folder.path() / "model.safetensors";
+  const auto model =
+      modelOf({"engine=" + engine(), "loss=mse|batch_size=16|save_path=" + path.string()},
+              {"fully_connected|input_shape=16|unit=16|activation=relu", "fully_connected|unit=1"});
+  model->setOptimizer(createOptimizer("adam"));
+  Array inputs = randomFloats({64, 16}, 1);
+  model->setDataset(DatasetMode::train, createDataset({inputs}, {randomFloats({64, 1}, 2)}));
+  model->train();
+  const std::string good = readFile(path, 1 << 20);
+
+  inputs.values<float>()[100] = NAN;
+  model->setDataset(DatasetMode::train, createDataset({inputs}, {randomFloats({64, 1}, 2)}));
+  EXPECT_TRUE(refuses<Error>([&] { model->train({"epochs=5|continue_train=true"}); }, {"epoch 2", "NaN"}));
+  EXPECT_EQ(readFile(path, 1 << 20), good);
+}
+
+TEST_P(Training, RepeatsWhatNntrainerComputed) {
+  if (!exists(sharedDir() / "nntrainer" / "interop")) GTEST_SKIP() << "nntrainer's runs are not in ../shared";
+  for (const char* name : {"mlp", "conv_bn", "residual"}) {
+    SCOPED_TRACE(name);
+    const std::filesystem::path from = sharedDir() / "nntrainer" / "interop" / name;
+    const auto open = [&](const std::filesystem::path& weights) {
+      auto model = createModel();
+      model->loadFromConfig(from / "model.ini", {"model.engine=" + engine()});
+      model->load(weights);
+      return model;
+    };
+    const auto model = open(from / "start.bin");
+    const Array input = readNpy(from / "input.npy");
+    EXPECT_THAT(model->inference({input})[0].toVector(), isNear(readNpy(from / "output.npy").toVector()));
+
+    const TempDir folder;
+    model->setDataset(DatasetMode::train, createDataset({input}, {readNpy(from / "label.npy")}));
+    model->train({"save_path=" + (folder.path() / "ours.bin").string()});
+    EXPECT_THAT(model->inference({input})[0].toVector(),
+                isNear(readNpy(from / "trained_output.npy").toVector()));
+    EXPECT_THAT(allWeights(*open(folder.path() / "ours.bin")),
+                isNear(allWeights(*open(from / "trained.bin"))));
+    EXPECT_EQ(file_size(folder.path() / "ours.bin"), file_size(from / "checkpoint.bin"));
+  }
+}
+
+TEST(Labels, ThatDoNotFitAreRefusedWithBothShapes) {
+  const auto model =
+      modelOf({"loss=cross"}, {"fully_connected|name=out|input_shape=2|unit=3|activation=softmax"});
+  model->setDataset(DatasetMode::test,
+                    createDataset({Array(DType::f32, {4, 2})}, {Array(DType::f32, {4, 5})}));
+  EXPECT_TRUE(refuses([&] { model->evaluate(DatasetMode::test); }, {"[4, 5]", "[out]", "1:1:3"}));
+}
+
+TEST(Optimizers, TakeANewRateBetweenRuns) {
+  const auto model =
+      modelOf({"loss=mse"},
+              {"fully_connected|name=fc|input_shape=1|unit=1|disable_bias=true|weight_initializer=ones"});
+  const std::shared_ptr<Optimizer> sgd = createOptimizer("sgd", {"learning_rate=0.25"});
+  model->setOptimizer(sgd);
+  model->setDataset(DatasetMode::train, createDataset({floats({1, 1}, {1})}, {floats({1, 1}, {0})}));
+  model->train();
+  sgd->setProperty({"learning_rate=0.125"});
+  model->train();
+  EXPECT_EQ(model->getWeight("fc:weight").toVector()[0], 0.375);
+}
+
+}  // namespace
+}  // namespace trestle::test
