@@ -13,6 +13,13 @@ using Kind = Step::Kind;
 /// An accumulator adds at most this many terms in a row, which keeps long sums accurate.
 constexpr int64_t longestChunk = 256;
 
+/// Steps touch one tensor at a time, in bursts, so the processor does not fetch ahead by itself.
+void prefetchAfter(const std::byte* tile, int64_t bytes) {
+  constexpr int64_t distance = 2048;
+#pragma GCC unroll 4
+  for (int64_t at = 0; at < bytes; at += cacheLine) __builtin_prefetch(tile + distance + at);
+}
+
 /// One worker's state while it runs a program.
 class Interpreter {
  public:
@@ -115,6 +122,7 @@ class Interpreter {
       spread(step, address);
     } else if (access.runs.isContiguous() && length % blockLength == 0) {
       values_[step.value] = address;
+      prefetchAfter(address, length * access.elementBytes);
     } else {
       access.move(values_[step.value] = registerOf(step), address, access.runs, length);
     }
@@ -125,7 +133,10 @@ class Interpreter {
     if (step.access >= 0 && length % blockLength == 0) {
       const TileProgram::Access& access = program_.accesses[step.access];
       const auto isOutput = [&](int input) { return inputs_[input] == outputs_[access.number]; };
-      if (std::ranges::none_of(access.hazards, isOutput)) out = addressOf(access, outputs_);
+      if (std::ranges::none_of(access.hazards, isOutput)) {
+        out = addressOf(access, outputs_);
+        prefetchAfter(out, length * access.elementBytes);
+      }
     }
     Argument arguments[mostArguments];
     for (int a = 0; a < step.arity; ++a) arguments[a] = {values_[step.arguments[a]], step.steps[a]};

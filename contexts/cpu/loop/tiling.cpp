@@ -9,6 +9,8 @@ namespace {
 
 /// A dozen such tiles fit in the first-level cache.
 constexpr int64_t usualLength = 512;
+/// With more operands than this, tiles are half as long.
+constexpr size_t fewOperands = 6;
 /// A row is kept whole up to here, so that its passes share their work.
 constexpr int64_t longestRow = 2048;
 /// A transposed operand touches a cache line for each element, and the next tiles need the same lines.
@@ -44,12 +46,15 @@ AxisSet axesOf(const Dims& strides) {
 Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape.size(), 1)) {
   const int64_t transposed = loop.reduces() ? -1 : transposedAxis(loop);
   reducesAlongWidth = loop.reduced[-1] == 1;
+  const int64_t target = loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces()
+                             ? usualLength / 2
+                             : usualLength;
   bool pastWidth = false;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     const bool inWidth = loop.reduced[axis] == loop.reduced[-1];
     if (inWidth && pastWidth) break;
     pastWidth = !inWidth;
-    int64_t wanted = usualLength;
+    int64_t wanted = target;
     if (length == 1 && shape[axis] <= (reducesAlongWidth ? longestRow : 2 * usualLength))
       wanted = shape[axis];
     if (length == 1 && transposed >= 0) wanted = transposedLength;
@@ -58,7 +63,7 @@ Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape
     cutPitch = length;
     length *= extents[axis];
     if (inWidth) width = length;
-    if (extents[axis] < shape[axis] || 2 * length > usualLength) break;
+    if (extents[axis] < shape[axis] || 2 * length > target) break;
   }
 
   Dims tiled;

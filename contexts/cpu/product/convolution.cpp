@@ -40,19 +40,68 @@ struct Frame {
   int64_t corner;
 };
 
+/// With few filters most lanes of a vector would be idle. Neighbouring results can then be taken as one pixel
+/// with `factor` times the filters, which are shifted copies of the real ones in a wider window.
+struct Bundling {
+  explicit Bundling(const Convolution& conv) : plain(conv), bundled(conv) {
+    const int64_t stride = conv.window.stride[1];
+    const auto cost = [&](int64_t pixels) {
+      const int64_t vectors = divideUp(pixels * conv.filters, microkernel().lanes);
+      return static_cast<double>((conv.window.size[1] + ((pixels - 1) * stride)) * vectors) /
+             static_cast<double>(pixels);
+    };
+    constexpr int64_t mostPixels = 8;
+    constexpr int64_t enoughResults = 1024;
+    if (conv.window.dilation[1] != 1 || conv.result.with(1, 1).count() < enoughResults) return;
+    for (int64_t pixels = 2; pixels <= mostPixels; ++pixels) {
+      if (conv.result[3] % pixels == 0 && cost(pixels) < 0.9 * cost(factor)) factor = pixels;
+    }
+    bundled.window.size[1] += (factor - 1) * stride;
+    bundled.window.stride[1] *= factor;
+    bundled.result[3] /= factor;
+    bundled.result[1] = bundled.filters *= factor;
+  }
+
+  int64_t filterFloats() const { return bundled.window.size.count() * bundled.channels * bundled.filters; }
+
+  /// Calls action(offset in the real filter, offset in the bundled one) for each element of each copy.
+  template <class Action>
+  void forEachCopy(const Action& action) const {
+    const int64_t line = plain.window.size[1] * plain.channels;
+    for (int64_t copy = 0; copy < factor; ++copy) {
+      for (int64_t row = 0; row < plain.window.size[0]; ++row) {
+        const int64_t first =
+            ((row * bundled.window.size[1]) + (copy * plain.window.stride[1])) * plain.channels;
+        for (int64_t i = 0; i < line; ++i) {
+          for (int64_t f = 0; f < plain.filters; ++f)
+            action((((row * line) + i) * plain.filters) + f,
+                   ((first + i) * bundled.filters) + (copy * plain.filters) + f);
+        }
+      }
+    }
+  }
+
+  Convolution plain;
+  Convolution bundled;
+  int64_t factor = 1;
+};
+
 /// y = windows x filter, and dfilter = transposed windows x dy: one product with its two walks swapped.
 class WindowProductKernel final : public Kernel {
  public:
   WindowProductKernel(const Call& call, int threads)
-      : frame_(Convolution(call)),
-        keepsFilter_(call.op == &conv2dOp && call.inputs[1].steady),
+      : bundling_(Convolution(call)),
+        frame_(bundling_.bundled),
+        isForward_(call.op == &conv2dOp),
+        keepsFilter_(isForward_ && call.inputs[1].steady && bundling_.factor == 1),
         workers_(workersFor(threads, static_cast<double>(frame_.conv.batch * frame_.size) / 2)),
-        product_({call.op == &conv2dOp ? frame_.windows() : frame_.taps(),
-                  call.op == &conv2dOp ? frame_.taps() : frame_.windows(), frame_.conv.filters,
-                  frame_.conv.filters, 1},
+        product_({isForward_ ? frame_.windows() : frame_.taps(),
+                  isForward_ ? frame_.taps() : frame_.windows(), frame_.conv.filters, frame_.conv.filters, 1},
                  threads),
         memory_(workspaceBytes, product_.workspaceBytes),
-        padded_(workspaceBytes, frame_.isPadded() ? frame_.conv.batch * frame_.size : 0) {}
+        padded_(workspaceBytes, frame_.isPadded() ? frame_.conv.batch * frame_.size : 0),
+        bundledFilter_(workspaceBytes,
+                       bundling_.factor > 1 ? bundling_.filterFloats() + frame_.conv.filters : 0) {}
 
   void prepare(const Launch& launch) override {
     if (keepsFilter_) product_.keep(static_cast<const float*>(launch.inputs[1]));
@@ -64,8 +113,26 @@ class WindowProductKernel final : public Kernel {
       parallel(workers_, [&](int worker) { pad(padded_.in(launch.workspace), x, worker); });
       x = padded_.in(launch.workspace);
     }
-    product_.run(x, static_cast<const float*>(launch.inputs[1]), static_cast<float*>(launch.outputs[0]),
-                 finishOf(frame_.conv.epilogue, launch), memory_.in(launch.workspace));
+    const auto* right = static_cast<const float*>(launch.inputs[1]);
+    auto* result = static_cast<float*>(launch.outputs[0]);
+    Finish finish = finishOf(frame_.conv.epilogue, launch);
+    float* const bundled = bundledFilter_.in(launch.workspace);
+    if (bundling_.factor == 1) {
+      product_.run(x, right, result, finish, memory_.in(launch.workspace));
+    } else if (isForward_) {
+      float* const bias = std::fill_n(bundled, bundling_.filterFloats(), 0.0F);
+      bundling_.forEachCopy([&](int64_t real, int64_t copy) { bundled[copy] = right[real]; });
+      if (finish.bias != nullptr) {
+        for (int64_t f = 0; f < frame_.conv.filters; ++f) bias[f] = finish.bias[f % bundling_.plain.filters];
+        finish.bias = bias;
+      }
+      product_.run(x, bundled, result, finish, memory_.in(launch.workspace));
+    } else {
+      product_.run(x, right, bundled, finish, memory_.in(launch.workspace));
+      std::fill_n(result,
+                  bundling_.plain.window.size.count() * frame_.conv.channels * bundling_.plain.filters, 0.0F);
+      bundling_.forEachCopy([&](int64_t real, int64_t copy) { result[real] += bundled[copy]; });
+    }
   }
 
  private:
@@ -85,12 +152,16 @@ class WindowProductKernel final : public Kernel {
     }
   }
 
+  Bundling bundling_;
   Frame frame_;
+  bool isForward_;
   bool keepsFilter_;
   int workers_;
   Product product_;
   Scratch<std::byte> memory_;
   Scratch<float> padded_;
+  /// And after it the bias.
+  Scratch<float> bundledFilter_;
 };
 
 /// Each pixel of dy times the transposed filter is added onto its window in a padded dx, a row of taps at a
@@ -207,6 +278,7 @@ bool claim(Call& call) {
 
 std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
   const int threads = threadsOf(stream);
+  if (auto kernel = winogradKernel(call, threads)) return kernel;
   if (call.op == &conv2dGradInputOp) return std::make_unique<GradInputKernel>(call, threads);
   return std::make_unique<WindowProductKernel>(call, threads);
 }

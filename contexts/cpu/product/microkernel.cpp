@@ -14,17 +14,23 @@ namespace {
 
 /// Six rows of sums, a row of b and an element of a must fit in the registers: 32 of them, or 16.
 constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
-constexpr int64_t panelWidth = mostVectors * lanes;
 
-/// Takes `height` rows at a time from `row` on, and returns the first that is left.
+constexpr int64_t panelWidth = mostVectors * lanes;
+/// Memory can deliver a cache line in the time of this many multiply-adds.
+constexpr int64_t stepsPerFetch = 48;
+
+/// Takes `height` rows at a time from `row` on, while too many are left for a lower tile, and returns the
+/// next. Rows past the last repeat it and are not stored: a low tile would only wait for its own sums.
 template <int height, int vectors>
 HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
-  for (; row + height <= block.rows; row += height) {
+  for (; row + (height > 4 ? 4 : height / 2) < block.rows; row += height) {
+    const int64_t left = block.rows - row;
+    if (block.ahead != nullptr) block.ahead->fetch(block.depth * height * vectors / stepsPerFetch);
     Vector sums[height][vectors];
     const float* a[height];
     TRESTLE_UNROLL
     for (int i = 0; i < height; ++i) {
-      a[i] = block.a + block.aRows[row + i];
+      a[i] = block.a + block.aRows[row + std::min<int64_t>(i, left - 1)];
       TRESTLE_UNROLL
       for (int v = 0; v < vectors; ++v) sums[i][v] = hn::Zero(floats);
     }
@@ -38,9 +44,9 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
       for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
       TRESTLE_UNROLL
       for (int i = 0; i < height; ++i) {
-        const Vector left = splat(a[i][*offset]);
+        const Vector factor = splat(a[i][*offset]);
         TRESTLE_UNROLL
-        for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(left, right[v], sums[i][v]);
+        for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(factor, right[v], sums[i][v]);
       }
       b += vectors * lanes;
     } while (++offset != end);
@@ -53,6 +59,7 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
     const auto storeAll = [&](const Finish& how, bool adds, int64_t tail) __attribute__((always_inline)) {
       TRESTLE_UNROLL
       for (int i = 0; i < height; ++i) {
+        if (i >= left) break;
         const int64_t start = starts[i];
         TRESTLE_UNROLL
         for (int v = 0; v < vectors; ++v) {
@@ -82,8 +89,8 @@ void multiply(const Block& block) {
     if (block.columns <= (vectors - 1) * lanes) return multiply<vectors - 1>(block);
   }
   int64_t row = multiplyRows<vectors == mostVectors ? 6 : 8, vectors>(block, 0);
-  if (row + 4 <= block.rows) row = multiplyRows<4, vectors>(block, row);
-  if (row + 2 <= block.rows) row = multiplyRows<2, vectors>(block, row);
+  if (row < block.rows) row = multiplyRows<4, vectors>(block, row);
+  if (row < block.rows) row = multiplyRows<2, vectors>(block, row);
   if (row < block.rows) multiplyRows<1, vectors>(block, row);
 }
 

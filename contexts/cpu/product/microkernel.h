@@ -1,9 +1,13 @@
 // The innermost loops of every f32 matrix product and convolution.
 #pragma once
 
-#include <cstdint>
+#include <array>
+
+#include "contexts/cpu/team.h"
 
 namespace trestle::cpu {
+
+constexpr int64_t lineFloats = cacheLine / sizeof(float);
 
 /// What happens to a finished sum: relu(sum + bias + addend), each part optional.
 struct Finish {
@@ -17,6 +21,47 @@ struct Finish {
   Finish at(int64_t column, int64_t offset) const {
     return {bias != nullptr ? bias + column : nullptr, addend != nullptr ? addend + offset : nullptr, relu};
   }
+};
+
+/// Memory that will be needed next. The microkernel brings it into the cache bit by bit while it multiplies.
+class Lookahead {
+ public:
+  /// `runs` runs of `length` floats, `stride` apart. Regions past the limit are left out.
+  void add(const float* first, int64_t length, int64_t runs = 1, int64_t stride = 0) {
+    if (count_ < regions_.size() && length > 0 && runs > 0)
+      regions_[count_++] = {first, length, runs, stride};
+  }
+  /// The source of a call to Microkernel::pack.
+  void addMatrix(const float* first, int64_t depthStride, int64_t columnStride, int64_t depth,
+                 int64_t columns) {
+    columnStride == 1 ? add(first, columns, depth, depthStride) : add(first, depth, columns, columnStride);
+  }
+
+  void fetch(int64_t lines) {
+    while (lines > 0 && next_ < count_) {
+      Region& region = regions_[next_];
+      int64_t done = done_;
+      for (; done < region.length && lines > 0; done += lineFloats, --lines)
+        __builtin_prefetch(region.first + done, 0, 2);
+      done_ = done < region.length ? done : 0;
+      if (done_ > 0) return;
+      region.first += region.stride;
+      if (--region.runs == 0) ++next_;
+    }
+  }
+
+ private:
+  struct Region {
+    const float* first;
+    int64_t length;
+    int64_t runs;
+    int64_t stride;
+  };
+
+  std::array<Region, 9> regions_;
+  size_t count_ = 0;
+  size_t next_ = 0;
+  int64_t done_ = 0;
 };
 
 /// c[cRows[i] + j] = sum over k of a[aRows[i] + aDepth[k]] * b[k * panel width + j].
@@ -36,6 +81,7 @@ struct Block {
   /// Add to c. Rows are updated one after another, so they may overlap.
   bool accumulate = false;
   Finish finish;
+  Lookahead* ahead = nullptr;
 };
 
 /// Rows are best given to the microkernel in multiples of this.

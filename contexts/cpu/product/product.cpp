@@ -4,7 +4,7 @@ namespace trestle::cpu {
 namespace {
 
 // The second-level cache holds a packed block of b, and the rows of a and c that meet it.
-constexpr int64_t mostDepth = 288;
+constexpr int64_t mostDepth = 160;
 constexpr int64_t columnStep = 256;
 constexpr int64_t rowStep = 4 * rowGrain;
 /// This many rows are finished before the next are begun, so that their sums stay in a cache.
@@ -126,24 +126,34 @@ void Product::run(const float* a, const float* b, float* c, const Finish& finish
 void Product::runShare(const Operands& operands, const Share& share) const {
   float* const panels = panels_.in(operands.workspace, operands.worker);
   const int64_t padded = roundUp(layout_.columns, kernel_.lanes);
+  const auto source = [&](int64_t k, int64_t j) {
+    return operands.b + (k * layout_.bDepthStride) + (j * layout_.bColumnStride);
+  };
   for (int64_t i = share.rows.first; i < share.rows.last; i += bandRows) {
     for (int64_t j = share.columns.first; j < share.columns.last; j += columnStep) {
       for (int64_t k = share.depth.first; k < share.depth.last; k += depthStep_) {
         const Share box{share.rows.piece(i, bandRows), share.columns.piece(j, columnStep),
                         share.depth.piece(k, depthStep_)};
+        Lookahead ahead;
         if (!kept_) {
-          kernel_.pack(panels, operands.b + (k * layout_.bDepthStride) + (j * layout_.bColumnStride),
-                       layout_.bDepthStride, layout_.bColumnStride, box.depth.size(), box.columns.size());
+          kernel_.pack(panels, source(k, j), layout_.bDepthStride, layout_.bColumnStride, box.depth.size(),
+                       box.columns.size());
+          const bool wraps = box.depth.last == share.depth.last;
+          const Range depth = share.depth.piece(wraps ? share.depth.first : box.depth.last, depthStep_);
+          const Range columns = share.columns.piece(wraps ? box.columns.last : j, columnStep);
+          ahead.addMatrix(source(depth.first, columns.first), layout_.bDepthStride, layout_.bColumnStride,
+                          depth.size(), columns.size());
         }
         runPanels(operands, box, kept_ ? kept_.data() + (k * padded) + (j * box.depth.size()) : panels,
-                  k > share.depth.first, box.depth.last == share.depth.last ? operands.finish : Finish{});
+                  k > share.depth.first, box.depth.last == share.depth.last ? operands.finish : Finish{},
+                  ahead);
       }
     }
   }
 }
 
 void Product::runPanels(const Operands& operands, const Share& box, const float* panels, bool accumulate,
-                        const Finish& finish) const {
+                        const Finish& finish, Lookahead& ahead) const {
   int64_t* const aRows = aRows_.in(operands.workspace, operands.worker);
   int64_t* const aDepth = aDepth_.in(operands.workspace, operands.worker);
   int64_t* const cRows = cRows_.in(operands.workspace, operands.worker);
@@ -160,7 +170,7 @@ void Product::runPanels(const Operands& operands, const Share& box, const float*
       kernel_.multiply({a, aRows, packsA_ ? stripDepth_.data() : aDepth,
                         panels + ((j - box.columns.first) * depth), operands.c + corner, cRows, rows.size(),
                         depth, box.columns.piece(j, kernel_.panelWidth).size(), accumulate,
-                        finish.at(j, corner)});
+                        finish.at(j, corner), &ahead});
     }
   }
 }

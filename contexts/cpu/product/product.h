@@ -25,7 +25,6 @@ class Packed {
   const float* data() const { return storage_.data()->values; }
 
  private:
-  static constexpr int64_t lineFloats = cacheLine / sizeof(float);
   struct alignas(cacheLine) Line {
     float values[lineFloats];
   };
@@ -75,7 +74,7 @@ class Product {
   void divide();
   void runShare(const Operands& operands, const Share& share) const;
   void runPanels(const Operands& operands, const Share& box, const float* panels, bool accumulate,
-                 const Finish& finish) const;
+                 const Finish& finish, Lookahead& ahead) const;
   void packRows(const Operands& operands, int64_t rows, int64_t depth) const;
 
   const Microkernel& kernel_ = microkernel();
