@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "contexts/cpu/onednn.h"
 #include "contexts/cpu/rules.h"
 #include "contexts/cpu/team.h"
 #include "engine/engine.h"
@@ -31,14 +32,14 @@ class CpuContext final : public Context {
     for (const Op* op : {&maxPoolOp, &maxPoolGradOp, &averagePoolOp, &averagePoolGradOp})
       factory.add(*op, poolingRule());
     for (const Op* op : {&conv2dOp, &conv2dGradInputOp, &conv2dGradFilterOp})
-      factory.add(*op, convolutionRule());
-    factory.add(matmulOp, matmulRule());
+      factory.add(*op, withOneDnn(convolutionRule()));
+    factory.add(matmulOp, withOneDnn(matmulRule()));
     factory.add(gatherOp, gatherRule());
     factory.add(scatterAddOp, scatterAddRule());
   }
 
   std::string detail() const override {
-    return fmt::format("{} cores, {}", availableCores(), instructionSet());
+    return fmt::format("{} cores, {}, oneDNN {}", availableCores(), instructionSet(), oneDnnVersion());
   }
 
   /// Large buffers ask for huge pages: fewer faults at the start, and fewer misses in address translation.

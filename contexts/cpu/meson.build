@@ -1,17 +1,31 @@
 highway = dependency('libhwy', version: '>=1.0.3', include_type: 'system')
 openmp = dependency('openmp')
 
+# The system's oneDNN if it is recent enough, else the wheel's.
+if cpp.has_header('oneapi/dnnl/dnnl_version.h') and cpp.get_define(
+    'DNNL_VERSION_MAJOR', prefix: '#include <oneapi/dnnl/dnnl_version.h>').to_int() >= 3
+  onednn = cpp.find_library('dnnl')
+elif fs.exists(private_prefix / 'include/oneapi/dnnl/dnnl.hpp')
+  onednn = declare_dependency(
+    compile_args: ['-isystem', private_prefix / 'include'],
+    dependencies: cpp.find_library('dnnl', dirs: private_prefix / 'lib'),
+    link_args: '-Wl,-rpath,' + private_prefix / 'lib',
+  )
+else
+  error('oneDNN 3 or later was not found. Run scripts/setup, which installs it into .venv.')
+endif
+
 # A library of its own, for its flags. They let the compiler vectorise loops with comparisons and square roots;
 # none changes a result.
 cpu_context = static_library('trestle-cpu',
   files(
-    'cpu.cpp', 'index.cpp', 'pool.cpp', 'team.cpp', 'widen.cpp',
+    'cpu.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'team.cpp', 'widen.cpp',
     'loop/kernel.cpp', 'loop/primitives.cpp', 'loop/program.cpp', 'loop/tiling.cpp',
     'product/convolution.cpp', 'product/matmul.cpp', 'product/microkernel.cpp', 'product/product.cpp',
     'product/transforms.cpp', 'product/winograd.cpp',
   ),
   include_directories: root,
-  dependencies: [fmt, highway, openmp],
+  dependencies: [fmt, highway, onednn, openmp],
   cpp_args: [
     '-DHWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))',
     cpp.get_supported_arguments('-fno-math-errno', '-fno-trapping-math', '-fwrapv', '-fvect-cost-model=dynamic',
@@ -19,4 +33,4 @@ cpu_context = static_library('trestle-cpu',
   ],
   pic: true,
 )
-private_dependencies += declare_dependency(link_whole: cpu_context, dependencies: [highway, openmp])
+private_dependencies += declare_dependency(link_whole: cpu_context, dependencies: [highway, onednn, openmp])

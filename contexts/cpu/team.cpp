@@ -118,7 +118,19 @@ class Team {
   std::vector<std::shared_ptr<Mailbox>> mailboxes_;
 };
 
+/// OpenMP's threads spin for a while after a library has used them, so until then they get the jobs too.
+thread_local Clock::time_point openMpUsed;
+thread_local int openMpThreads = 0;
+
 }  // namespace
+
+OpenMpScope::OpenMpScope(int threads) : outerThreads_(omp_get_max_threads()) { omp_set_num_threads(threads); }
+
+OpenMpScope::~OpenMpScope() {
+  openMpThreads = omp_get_max_threads();
+  openMpUsed = Clock::now();
+  omp_set_num_threads(outerThreads_);
+}
 
 int availableCores() { return omp_get_num_procs(); }
 
@@ -136,6 +148,11 @@ void runWorkers(int workers, void (*call)(const void*, int), const void* action)
   const Job job{call, action};
   if (workers == 1) {
     job.run(0);
+    return;
+  }
+  if (openMpThreads >= workers && Clock::now() - openMpUsed < 50ms) {
+#pragma omp parallel for num_threads(openMpThreads) schedule(static)
+    for (int worker = 0; worker < workers; ++worker) job.run(worker);
     return;
   }
   thread_local Team team;

@@ -38,6 +38,18 @@ int threadsOf(const Stream& stream);
 /// How many workers a job of about this many processor cycles is worth.
 int workersFor(int threads, double cycles);
 
+/// Surrounds calls to a library that uses OpenMP. It sets the calling thread's team size, and puts it back.
+class OpenMpScope {
+ public:
+  explicit OpenMpScope(int threads);
+  OpenMpScope(const OpenMpScope&) = delete;
+  OpenMpScope& operator=(const OpenMpScope&) = delete;
+  ~OpenMpScope();
+
+ private:
+  int outerThreads_;
+};
+
 void runWorkers(int workers, void (*call)(const void* action, int worker), const void* action);
 
 /// Calls action(worker) once for each worker, and waits. Subnormal results are flushed to zero meanwhile:
