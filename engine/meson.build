@@ -2,6 +2,7 @@ sources += files(
   'call.cpp',
   'context.cpp',
   'engine.cpp',
+  'library.cpp',
   'loop.cpp',
   'plan.cpp',
   'planner/arena.cpp',
@@ -13,3 +14,4 @@ sources += files(
   'runtime.cpp',
   'variable.cpp',
 )
+private_dependencies += dependency('dl')
