@@ -68,6 +68,11 @@ bool KernelFactory::claim(Call& call) const {
   return rule && (rule->epilogues || call.epilogue() == nullptr) && (!rule->claim || rule->claim(call));
 }
 
+bool KernelFactory::takesAnyOutputLayout(const Op* op) const {
+  const auto rule = find(op);
+  return rule && rule->anyOutputLayout;
+}
+
 std::unique_ptr<Kernel> KernelFactory::create(const Call& call, Stream& stream) const {
   const auto rule = find(call.op);
   std::unique_ptr<Kernel> kernel = rule ? rule->create(call, stream) : nullptr;

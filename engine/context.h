@@ -102,6 +102,9 @@ struct KernelRule {
   std::function<std::unique_ptr<Kernel>(const Call& call, Stream& stream)> create;
   /// Offer this op together with the maps that follow it, one more at a time; see Call::epilogue.
   bool epilogues = false;
+  /// The layouts that `claim` asks of outputs are only preferences: any gapless one will do if it saves a
+  /// copy.
+  bool anyOutputLayout = false;
 };
 
 class KernelFactory {
@@ -109,6 +112,7 @@ class KernelFactory {
   /// Replaces any rule that the op had. Plans made earlier keep their kernels.
   void add(const Op& op, KernelRule rule);
   bool claim(Call& call) const;
+  bool takesAnyOutputLayout(const Op* op) const;
   std::unique_ptr<Kernel> create(const Call& call, Stream& stream) const;
 
  private:

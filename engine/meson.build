@@ -6,6 +6,7 @@ sources += files(
   'loop.cpp',
   'plan.cpp',
   'planner/arena.cpp',
+  'planner/copies.cpp',
   'planner/fuse.cpp',
   'planner/loops.cpp',
   'planner/lower.cpp',

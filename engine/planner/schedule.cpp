@@ -36,6 +36,7 @@ Schedules makeSchedules(const Program& program) {
   const Hoisted hoisted = hoistVariableWork(simplify(expandDeclined(program)));
   // The step goes first: its kernels should pick the layouts of the variables that both use.
   Schedules schedules{lower(attachEpilogues(hoisted.step)), lower(hoisted.prologue)};
+  foldCopies(schedules.step);
   fuse(schedules.step);
   fuse(schedules.prologue);
   return schedules;

@@ -58,6 +58,9 @@ Schedules makeSchedules(const Program& program);
 /// The last tasks copy the new values into the variables.
 Schedule lower(const Program& program);
 
+/// Has a kernel write the layout that a copy of its output would make; see KernelRule::anyOutputLayout.
+void foldCopies(Schedule& schedule);
+
 /// Joins maps and reductions into loops where the context claims them, and updates variables in place.
 void fuse(Schedule& schedule);
 
