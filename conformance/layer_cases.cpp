@@ -77,6 +77,14 @@ const bool added =
         pooling("skipping", {{1, 8, 9, 9}}, {.size = {2, 1}, .stride = {3, 4}}),
         pooling("many_taps", {{2, 3, 18, 18}}, {.size = {17, 17}}),
         pooling("ties", {{2, 8, 6, 6}, 0, 1, 0.5}, {.size = {3, 3}}),
+        {"pool_flattened",
+         {{{8, 32, 20, 20}, -1, 1, 1.0 / 64}},
+         [](const Tensors& x) -> Tensors {
+           const Tensor rectified = map(relu, x[0] - full({x[0].dtype(), {}}, 1.0 / 128));
+           return {reshape(maxPool(rectified, halving), {8, 3200}),
+                   reshape(averagePool(x[0], halving), {8, 3200})};
+         },
+         false},
         {"pool_nan",
          {{{2, 8, 6, 6}, -1, 9, 1, DType::i32}},
          [](const Tensors& x) {
@@ -88,6 +96,7 @@ const bool added =
 
         batchNormalization({4, 5, 5, 3}),
         batchNormalization({8, 9, 9, 64}),
+        batchNormalization({16, 16, 16, 40}),
         batchNormalization({33, 1, 1, 130}),
         batchNormalization({4, 5, 5, 8}, 30),
         {"batch_norm_statistics",

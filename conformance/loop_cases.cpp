@@ -137,6 +137,10 @@ const bool added = addCases({
      [](const Tensors& x) -> Tensors {
        return {map([](Scalar a, Scalar b) { return tanh(a + b); }, x[0], x[1])};
      }},
+    {"map_vectors",
+     {{{1100, 256}}, {{256}}},
+     [](const Tensors& x) -> Tensors { return {x[0] * x[1], transpose(x[0])}; },
+     false},
     {"map_scalar", {{{}}, {{1, 1}}}, [](const Tensors& x) -> Tensors { return {x[0] * x[1]}; }},
     {"map_empty",
      {{{0, 5}}, {{5}}},
@@ -150,6 +154,7 @@ const bool added = addCases({
     reduction({1031, 5}, {0}),
     reduction({2100, 64}, {0}),
     reduction({3, 2050}, {0}),
+    reduction({5000, 40}, {0}),
     reduction({4, 5, 6, 7}, {0, 2, 3}),
     reduction({4, 5, 6, 7}, {1}),
     reduction({4, 5, 6, 8}, {0, 2}),

@@ -15,6 +15,11 @@ Input bias(const Dims& shape) { return {shape, -31.0 / 32, 31.0 / 32, 1.0 / 16};
 
 Tensor rectified(const Tensor& x) { return map(relu, x); }
 
+/// With NaNs for its second sample, which a ReLU that follows must not hide.
+Tensor spoiled(const Tensor& x) {
+  return map([&](Scalar v) { return select(equal(indexAlong(-x.rank()), 1), std::nan(""), v); }, x);
+}
+
 Case product(const Dims& a, const Dims& b) {
   return {"matmul_" + toColonString(a) + "_by_" + toColonString(b),
           {{a}, {b}},
@@ -103,6 +108,29 @@ const bool added = addCases({
     convolutionLayer("many_tiles", {2, 16, 15, 16}, 16, same3x3, relu),
     convolutionLayer("first", {4, 1, 10, 10}, 32, same3x3, relu),
     convolutionLayer("sigmoid", {2, 6, 8, 8}, 12, {.size = {5, 5}}, sigmoid),
+    // Past the sizes at which a GPU engine hands over to its libraries, or widens its own tiles.
+    product({128, 104}, {104, 96}),
+    product({3, 2, 64, 56}, {3, 2, 56, 72}),
+    product({3, 1, 64, 56}, {1, 2, 56, 72}),
+    product({130, 1024}, {1024, 10}),
+    perceptron(136, {96, 88, 96, 104}),
+    {"matmul_large_residual",
+     {{{120, 96}}, {{96, 96}}},
+     [](const Tensors& x) -> Tensors { return {matmul(x[0], x[1]) + x[0]}; }},
+    {"matmul_large_nan",
+     {coarse({120, 96}), coarse({96, 96}), bias({96})},
+     [](const Tensors& x) -> Tensors { return {rectified(matmul(spoiled(x[0]), x[1]) + x[2])}; },
+     false},
+    convolution("large_strided", {4, 24, 15, 13}, 32,
+                {.size = {3, 3}, .stride = {2, 2}, .padBefore = {0, 1}, .padAfter = {1, 2}}),
+    convolution("large_dilated", {2, 32, 12, 12}, 32, {.size = {3, 3}, .dilation = {2, 2}}),
+    convolution("large_pointwise", {5, 64, 8, 8}, 56, {.size = {1, 1}}),
+    convolutionLayer("large_first", {4, 3, 16, 16}, 64, same3x3, relu),
+    convolutionLayer("large_relu", {2, 32, 8, 8}, 40, same3x3, relu),
+    {"conv_large_nan",
+     {coarse({2, 32, 8, 8}), coarse({32, 32, 3, 3}), bias({1, 32, 1, 1})},
+     [](const Tensors& x) -> Tensors { return {rectified(conv2d(spoiled(x[0]), x[1], same3x3) + x[2])}; },
+     false},
     {"conv_residual",
      {{{2, 16, 6, 6}}, {{16, 16, 3, 3}}},
      [](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], same3x3) + x[0]}; }},
