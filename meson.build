@@ -36,6 +36,17 @@ libtrestle = shared_library('trestle', sources,
 )
 trestle = declare_dependency(link_with: libtrestle, include_directories: root, dependencies: [fmt, threads])
 
+cuda_module = []
+if get_option('enable-cuda')
+  subdir('contexts/codegen')
+  subdir('contexts/cuda')
+  # Defined here, so that it lies beside libtrestle.so.
+  cuda_module = shared_library('trestle_cuda', codegen_sources, cuda_sources,
+    dependencies: [trestle, cuda],
+    link_with: cudnn_frontend,
+  )
+endif
+
 # Defined here and not in cli/, so that the program is build/trestle.
 subdir('cli')
 command = executable('trestle', command_sources,
@@ -43,7 +54,7 @@ command = executable('trestle', command_sources,
   cpp_args: '-DTRESTLE_VERSION="@0@"'.format(meson.project_version()),
   override_options: ['optimization=1'],
 )
-alias_target('command', command)
+alias_target('command', command, cuda_module)
 
 if get_option('enable-applications')
   subdir('Applications')

@@ -1,2 +1,6 @@
 sources += files('common/epilogue.cpp', 'common/gemm.cpp', 'reference/reference.cpp')
 subdir('cpu')
+
+sources += files('cuda/register.cpp')
+# A header and not a flag, so that builds with and without CUDA compile the rest alike.
+configure_file(output: 'config.h', configuration: {'TRESTLE_CUDA': get_option('enable-cuda').to_string()})

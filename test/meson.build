@@ -17,5 +17,17 @@ foreach name, suite_sources : suites
     cpp_args: test_arguments,
     override_options: ['optimization=0'],
   )
-  test(name, program, protocol: 'gtest', timeout: 900, is_parallel: false)
+  test(name, program, protocol: 'gtest', timeout: 900, is_parallel: false, depends: cuda_module)
 endforeach
+
+# A program of its own, since it links the module that the others only load.
+if get_option('enable-cuda')
+  program = executable('cuda_test',
+    files('contexts/cuda_cache_test.cpp', 'contexts/cuda_compile_test.cpp', 'contexts/cuda_device_test.cpp'),
+    dependencies: [trestle, gtest],
+    link_with: cuda_module,
+    cpp_args: [test_arguments, '-DTRESTLE_CUDA_ARCHITECTURES=' + ','.join(get_option('cuda-architectures'))],
+    override_options: ['optimization=0'],
+  )
+  test('cuda', program, protocol: 'gtest', timeout: 3600, is_parallel: false)
+endif

@@ -1,0 +1,64 @@
+#include "contexts/codegen/dialect.h"
+
+#include <fmt/core.h>
+
+namespace trestle::codegen {
+
+const std::string_view cudaPrelude = R"cuda(
+typedef float f32; typedef double f64; typedef long long i64; typedef unsigned long long u64;
+typedef int i32; typedef unsigned u32; typedef signed char i8; typedef unsigned char u8;
+typedef unsigned short f16; typedef unsigned short bf16;
+struct Arguments { char* at[ARGUMENTS]; };
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant__ Arguments arguments)
+#if __CUDA_ARCH__ >= 900
+// The kernel may have been started before those it depends on have ended, and lets the next do the same.
+#define ENTER() asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
+#else
+#define ENTER()
+#endif
+#define INLINE static __device__ __forceinline__
+INLINE char* inGlobalMemory(char* p) { __builtin_assume(__isGlobal(p)); return p; }
+#define ARGUMENT(i) inGlobalMemory(arguments.at[i])
+#define THREAD threadIdx.x
+#define BLOCK blockIdx.x
+#define GLOBAL
+#define SHARED __shared__
+#define ALIGNED(n) __align__(n)
+#define BARRIER() __syncthreads()
+#define FENCE() asm volatile("fence.acq_rel.gpu;" ::: "memory")
+#define SHUFFLE_XOR(x, mask) __shfl_xor_sync(0xffffffffu, x, mask)
+#define COUNT_UP(p, last) atomicInc(p, last)
+INLINE void atomicAdd(i64* p, i64 x) { atomicAdd((u64*)p, (u64)x); }
+#define ATOMIC_ADD(p, x) atomicAdd(p, x)
+#define FRESH(p) __ldcg(p)
+#define BITS_f32(u) __uint_as_float(u)
+#define BITS_f64(u) __longlong_as_double(u)
+INLINE f32 widen_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
+INLINE f32 round_bf16(f32 x) {
+  u32 u = __float_as_uint(x);
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(u) : "f"(x), "f"(0.f));  // Faster than converting one alone.
+#else
+  u = (x != x ? 0x7fff0000u : u + 0x7fffu + ((u >> 16) & 1u)) & 0xffff0000u;
+#endif
+  return __uint_as_float(u);
+}
+INLINE bf16 narrow_bf16(f32 x) { return (bf16)(__float_as_uint(round_bf16(x)) >> 16); }
+INLINE f32 widen_f16(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+INLINE f16 narrow_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE f32 round_f16(f32 x) { return widen_f16(narrow_f16(x)); }
+template <class T> INLINE i64 truncated(T x) { return x != x ? 0 : (i64)x; }
+)cuda";
+
+std::string programText(std::string_view prelude, const Routine& routine, const Source& step) {
+  constexpr std::string_view vectors =
+      "#define VECTOR(T, n) typedef struct ALIGNED(sizeof(T) * n) { T e[n]; } T##x##n;\n"
+      "#define TO_2(T) VECTOR(T, 1) VECTOR(T, 2)\n"
+      "#define TO_4(T) TO_2(T) VECTOR(T, 4)\n"
+      "#define TO_8(T) TO_4(T) VECTOR(T, 8)\n"
+      "TO_2(f64) TO_2(i64) TO_4(f32) TO_4(i32) TO_4(u32) TO_8(f16) TO_8(bf16) TO_8(i8) TO_8(u8)\n";
+  return fmt::format("#define ARGUMENTS {}\n#define THREADS {}\n{}{}KERNEL {{\nENTER();\n{}}}\n",
+                     routine.arguments(), step.threads, prelude, vectors, step.body);
+}
+
+}  // namespace trestle::codegen

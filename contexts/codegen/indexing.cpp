@@ -1,0 +1,94 @@
+#include "contexts/codegen/generator.h"
+#include "contexts/codegen/sums.h"
+#include "contexts/codegen/text.h"
+#include "contexts/codegen/writer.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/index.h"
+
+namespace trestle::codegen {
+namespace {
+
+Routine generateGather(const Call& call, const Target& target, bool /*deterministic*/) {
+  const auto axis = static_cast<int>(call.attrs.integer("axis"));
+  Operand x = call.inputs[0];
+  Sums sums(call, {});
+  const Lookup lookup{
+      .weights = sums.weights({}), .input = 0, .size = x.shape[axis], .stride = x.strides[axis]};
+  x.shape[axis] = 1;
+  sums.read(1, sums.weights({{axis, call.inputs[1].strides[0]}}));
+  Routine routine(call);
+  addStep(routine, sums.finish({sums.read(0, sums.broadcast(x), {lookup})}, call.outputs[0]), target);
+  return routine;
+}
+
+bool claimScatter(Call& call, const Target& /*target*/) {
+  for (Operand& input : call.inputs) input.require(allAxes(input.shape.size()));
+  return true;
+}
+
+/// Zeroes totals in the compute type, adds to them, and narrows them if the output's type is another.
+Routine generateScatter(const Call& call, const Target& target, bool deterministic) {
+  const auto axis = static_cast<int>(call.attrs.integer("axis"));
+  const Operand& x = call.inputs[0];
+  const Operand& y = call.outputs[0];
+  const Operand totals = Operand::dense({computeType(y.dtype), y.shape});
+  Routine routine(call);
+  const bool narrows = totals.dtype != y.dtype;
+  const int totalsArgument = narrows ? routine.workspaceArgument() : 2;
+  if (narrows) routine.reserve(totals.bytes());
+
+  ExprBuilder builder;
+  const auto zero = std::make_shared<const Expr>(builder.finish({Scalar(0).to(totals.dtype)}).expr);
+  Nest clear{Loop({&mapOp, {{"body", zero}}, {}, {totals}})};
+  clear.outputs[0].argument = totalsArgument;
+  addStep(routine, clear, target);
+
+  // Without atomics, a thread owns some of a column's totals and goes through the whole index in order.
+  // With them, it takes some of the index.
+  const int64_t inner = x.shape.slice(axis + 1, x.shape.size()).count();
+  const int64_t columns = x.shape.with(axis, 1).count();
+  const int64_t sharers = std::min(ceilDivide(int64_t{target.processors} * 2048, columns),
+                                   deterministic ? y.shape[axis] : x.shape[axis]);
+  const auto shares = static_cast<int64_t>(std::bit_floor<uint64_t>(sharers));
+  routine.steps.push_back(
+      {fmt::format("const u64 thread = (u64)BLOCK * THREADS + THREAD, column = thread % {columns}, share = "
+                   "thread / {columns};\n"
+                   "if (share >= {shares}) return;\n"
+                   "GLOBAL {x}* const x = (GLOBAL {x}*)ARGUMENT(0) + column / {inner} * {xPlane} + column % "
+                   "{inner};\n"
+                   "GLOBAL {sum}* const y = (GLOBAL {sum}*)ARGUMENT({totals}) + column / {inner} * {yPlane} "
+                   "+ column % {inner};\n"
+                   "for (u64 i = {first}; i < {count}; i += {step}) {{\n"
+                   "const u64 place = ((GLOBAL i64*)ARGUMENT(1))[i];\n"
+                   "if (place >= {size}{foreign}) continue;\n"
+                   "const {sum} term = {term};\n"
+                   "GLOBAL {sum}* const total = y + place * {inner};\n"
+                   "{add};\n}}\n",
+                   fmt::arg("columns", columns), fmt::arg("shares", shares), fmt::arg("inner", inner),
+                   fmt::arg("x", toString(x.dtype)), fmt::arg("sum", toString(totals.dtype)),
+                   fmt::arg("totals", totalsArgument), fmt::arg("xPlane", x.shape[axis] * inner),
+                   fmt::arg("yPlane", y.shape[axis] * inner), fmt::arg("count", x.shape[axis]),
+                   fmt::arg("size", y.shape[axis]), fmt::arg("first", deterministic ? "0" : "share"),
+                   fmt::arg("step", deterministic ? 1 : shares),
+                   fmt::arg("foreign", deterministic ? fmt::format(" || place % {} != share", shares) : ""),
+                   fmt::arg("term", widened(fmt::format("x[i * {}]", inner), x.dtype)),
+                   fmt::arg("add", deterministic ? "*total += term" : "ATOMIC_ADD(total, term)")),
+       ceilDivide(columns * shares, mapThreads), mapThreads});
+
+  if (narrows) {
+    Nest narrow{Loop({&mapOp, copyAttrs(totals.dtype), {totals}, {y}})};
+    narrow.inputs[0].argument = totalsArgument;
+    narrow.outputs[0].argument = 2;
+    addStep(routine, narrow, target);
+  }
+  return routine;
+}
+
+}  // namespace
+
+std::vector<Generator> indexGenerators() {
+  return {{&gatherOp, [](Call&, const Target&) { return true; }, generateGather, true},
+          {&scatterAddOp, claimScatter, generateScatter}};
+}
+
+}  // namespace trestle::codegen

@@ -1,0 +1,106 @@
+#include "contexts/codegen/generator.h"
+#include "contexts/codegen/sums.h"
+#include "contexts/codegen/writer.h"
+#include "graph/ops/conv.h"
+#include "graph/ops/matmul.h"
+
+namespace trestle::codegen {
+namespace {
+
+Nest sumOfProducts(Sums& sums, const Call& call, const Dims& strides, std::vector<Lookup> lookups,
+                   const Dims& otherStrides) {
+  const Scalar first = sums.read(0, strides, std::move(lookups));
+  return sums.finish({sums.reduce(Prim::add, first * sums.read(1, otherStrides))}, call.outputs[0]);
+}
+
+Nest matmulNest(const Call& call) {
+  const Operand& a = call.inputs[0];
+  const Operand& b = call.inputs[1];
+  Sums sums(call, {a.shape[-1]});
+  const auto strides = [&](Operand factor, int inner) {
+    factor.shape[inner] = 1;
+    return sums.broadcast(factor).with(0, factor.strides[inner]);
+  };
+  return sumOfProducts(sums, call, strides(a, -1), {}, strides(b, -2));
+}
+
+/// The pixel of `image` under a tap of a window. Each pair of axes is height and width, starting there.
+std::vector<Lookup> underTap(const Sums& sums, const Window& window, const Operand& image, int place,
+                             int tap) {
+  std::vector<Lookup> lookups;
+  for (const int i : {0, 1}) {
+    lookups.push_back(
+        {.weights = sums.weights({{place + i, window.stride[i]}, {tap + i, window.dilation[i]}}),
+         .offset = -window.padBefore[i],
+         .size = image.shape[2 + i],
+         .stride = image.strides[2 + i]});
+  }
+  return lookups;
+}
+
+/// The axes are kh, kw, c; b, f, oh, ow.
+Nest convolutionNest(const Call& call, const Window& window) {
+  const Operand& x = call.inputs[0];
+  const Dims& filter = call.inputs[1].strides;
+  Sums sums(call, {window.size[0], window.size[1], x.shape[1]});
+  return sumOfProducts(sums, call, sums.weights({{3, x.strides[0]}, {2, x.strides[1]}}),
+                       underTap(sums, window, x, 5, 0),
+                       sums.weights({{4, filter[0]}, {2, filter[1]}, {0, filter[2]}, {1, filter[3]}}));
+}
+
+/// The axes are kh, kw, f; b, c, h, w.
+Nest inputGradientNest(const Call& call, const Window& window) {
+  const Operand& dy = call.inputs[0];
+  const Dims& filter = call.inputs[1].strides;
+  Sums sums(call, {window.size[0], window.size[1], dy.shape[1]});
+  std::vector<Lookup> lookups;
+  for (const int i : {0, 1}) {
+    lookups.push_back({.weights = sums.weights({{5 + i, 1}, {i, -window.dilation[i]}}),
+                       .offset = window.padBefore[i],
+                       .divisor = window.stride[i],
+                       .exact = true,
+                       .size = dy.shape[2 + i],
+                       .stride = dy.strides[2 + i]});
+  }
+  return sumOfProducts(sums, call, sums.weights({{3, dy.strides[0]}, {2, dy.strides[1]}}), lookups,
+                       sums.weights({{2, filter[0]}, {4, filter[1]}, {0, filter[2]}, {1, filter[3]}}));
+}
+
+/// The axes are b, oh, ow; f, c, kh, kw.
+Nest filterGradientNest(const Call& call, const Window& window) {
+  const Operand& x = call.inputs[0];
+  const Operand& dy = call.inputs[1];
+  Sums sums(call, {dy.shape[0], dy.shape[2], dy.shape[3]});
+  return sumOfProducts(
+      sums, call, sums.weights({{0, x.strides[0]}, {4, x.strides[1]}}), underTap(sums, window, x, 1, 5),
+      sums.weights({{0, dy.strides[0]}, {3, dy.strides[1]}, {1, dy.strides[2]}, {2, dy.strides[3]}}));
+}
+
+Nest productNest(const Call& call) {
+  if (call.op == &matmulOp) return matmulNest(call);
+  const Window window = Window::from(call.attrs);
+  if (call.op == &conv2dOp) return convolutionNest(call, window);
+  return call.op == &conv2dGradInputOp ? inputGradientNest(call, window) : filterGradientNest(call, window);
+}
+
+}  // namespace
+
+Routine generateProduct(const Call& call, const Target& target, int boldness) {
+  const Nest nest = productNest(call);
+  Routine routine(call);
+  routine.name += "_direct";
+  addStep(routine, nest, tileProduct(nest, target, boldness), target);
+  return routine;
+}
+
+Routine generateEpilogue(const Call& call, const Target& target) {
+  const Operand& output = call.outputs[0];
+  Sums sums(call, {});
+  Nest nest = sums.finish({sums.read(static_cast<int>(call.inputs.size()), sums.broadcast(output))}, output);
+  nest.reduced = Dims::filled(nest.shape.size(), 1);
+  Routine routine(call);
+  addStep(routine, nest, target);
+  return routine;
+}
+
+}  // namespace trestle::codegen

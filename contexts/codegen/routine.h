@@ -1,0 +1,56 @@
+// What the kernel generator produces: source text for a GPU, and how to launch it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/call.h"
+
+namespace trestle::codegen {
+
+/// What the generator needs to know about a device.
+struct Target {
+  /// Multiprocessors, or compute units.
+  int processors = 132;
+  /// How many neighbouring threads SHUFFLE_XOR reaches; 1 if it is not supported.
+  int warp = 32;
+  int64_t sharedBytes = int64_t{48} << 10;
+  /// How many addresses a kernel can take.
+  size_t arguments = 4000;
+};
+
+/// One launch. The text is C, with the macros of dialect.h for all that differs between GPU languages.
+struct Source {
+  /// The statements of the kernel's function.
+  std::string body;
+  int64_t blocks = 1;
+  int threads = 1;
+};
+
+/// The launches that carry out one call, in order. All take the same addresses: the call's inputs, its
+/// outputs, the workspace, and the counters.
+struct Routine {
+  explicit Routine(const Call& call)
+      : name(call.op->name), operands(static_cast<int>(call.inputs.size() + call.outputs.size())) {}
+
+  int workspaceArgument() const { return operands; }
+  int countersArgument() const { return operands + 1; }
+  int arguments() const { return operands + 2; }
+  /// Sets aside part of the workspace, and returns its offset in bytes.
+  int64_t reserve(int64_t bytes) {
+    const int64_t offset = workspaceBytes;
+    workspaceBytes += (bytes + bufferAlignment - 1) / bufferAlignment * bufferAlignment;
+    return offset;
+  }
+
+  std::string name;
+  int operands;
+  std::vector<Source> steps;
+  int64_t workspaceBytes = 0;
+  /// How many u32 it needs that are zero before the first run. Every run leaves them zero.
+  int64_t counters = 0;
+};
+
+inline int64_t ceilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace trestle::codegen

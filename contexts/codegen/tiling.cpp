@@ -1,0 +1,162 @@
+// Small launches are bound by latency, so they get as many threads as they have work for. Large ones are
+// bound by memory, so each thread gets 16-byte vectors and several loads in flight.
+#include "contexts/codegen/tiling.h"
+
+#include <bit>
+
+namespace trestle::codegen {
+namespace {
+
+constexpr int64_t mostThreads = 512;
+
+int64_t powerAbove(int64_t n) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(n)); }
+int64_t powerBelow(int64_t n) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(n, 1)));
+}
+
+/// The largest divisor of `size` up to `limit`, unless a power of two is nearly as large.
+int64_t divisorOf(int64_t size, int64_t limit) {
+  int64_t divisor = std::clamp<int64_t>(limit, 1, size);
+  while (size % divisor != 0) --divisor;
+  const int64_t power = std::min(size & -size, powerBelow(limit));
+  return power >= 4 && divisor < size ? power : divisor;
+}
+
+/// Whether the operand has an element for nearly every point of the nest.
+bool isLarge(const Nest& nest, const Access& access) {
+  int64_t elements = 1;
+  for (int axis = 0; axis < nest.shape.size(); ++axis)
+    elements *= access.variesAlong(axis) ? nest.shape[axis] : 1;
+  return elements * 2 > nest.shape.count();
+}
+
+std::vector<const Access*> largeOperands(const Nest& nest) {
+  std::vector<const Access*> large;
+  for (const std::vector<Access>* accesses : {&nest.inputs, &nest.outputs}) {
+    for (const Access& access : *accesses) {
+      if (isLarge(nest, access)) large.push_back(&access);
+    }
+  }
+  return large;
+}
+
+/// A vector along the last axis, and another along the axis of any operand that is laid out differently.
+Dims vectorTile(const Nest& nest, int64_t elements, const Target& target) {
+  const std::vector<const Access*> large = largeOperands(nest);
+  int64_t widest = 2;
+  for (const Access* access : large) widest = std::max(widest, byteSize(access->dtype, 1));
+  const int64_t spare = powerBelow(elements / (int64_t{target.processors} * 128));
+  const auto widthOn = [&](int axis, int64_t limit) {
+    return std::min({16 / widest, nest.shape[axis] & -nest.shape[axis], std::max<int64_t>(limit, 1)});
+  };
+  Dims tile = Dims::filled(nest.shape.size(), 1);
+  tile[-1] = widthOn(-1, spare);
+  for (const Access* access : large) {
+    const auto axis = static_cast<int>(std::ranges::find(access->strides, 1) - access->strides.begin());
+    if (axis < tile.size() - 1) return tile.with(axis, widthOn(axis, spare / tile[-1] / 4));
+  }
+  return tile;
+}
+
+/// Enough for four to eight loads in flight in each thread.
+int64_t repeatsFor(const Nest& nest, const Dims& tile) {
+  const int64_t inputs =
+      std::ranges::count_if(nest.inputs, [&](const Access& input) { return isLarge(nest, input); });
+  const int64_t loads = std::max<int64_t>(inputs, 1) * tile.count() / tile[-1];
+  return std::clamp<int64_t>(powerBelow(8 / loads), 1, 4);
+}
+
+/// Grows the tile over the reduced axes, from the innermost, to at most `budget` points.
+void tileReducedAxes(const Nest& nest, int64_t budget, Dims& tile) {
+  for (int axis = tile.size() - 1; axis >= 0; --axis) {
+    if (nest.reduced[axis] == 0) continue;
+    tile[axis] = divisorOf(nest.shape[axis], budget);
+    if (tile[axis] < nest.shape[axis]) return;
+    budget /= tile[axis];
+  }
+}
+
+/// Fills the block with rows, but leaves blocks for every processor if it can.
+void chooseRows(const Nest& nest, const Target& target, int64_t fewest, Tiling& tiling) {
+  const int64_t rows = nest.count(false, tiling.tile);
+  const int64_t wanted = std::min<int64_t>(256 / tiling.lanes, powerBelow(rows / target.processors));
+  tiling.rows = static_cast<int>(std::max<int64_t>({wanted, fewest, target.warp / tiling.lanes, 1}));
+}
+
+/// Combining blocks costs about as much as a few rounds, so short rows are not split.
+void chooseSplits(const Nest& nest, int64_t blocksWanted, int64_t fewestRounds, Tiling& tiling) {
+  const int64_t rounds = tiling.rounds(nest);
+  if (nest.passes() > 1 || rounds < fewestRounds) return;
+  const int64_t splits = std::clamp<int64_t>(blocksWanted / tiling.rowBlocks(nest), 1, rounds);
+  tiling.splits = ceilDivide(rounds, ceilDivide(rounds, splits));
+}
+
+}  // namespace
+
+Tiling tileMap(const Nest& nest, int64_t elements, const Target& target) {
+  Tiling tiling{.tile = vectorTile(nest, elements, target), .lanes = mapThreads};
+  const int64_t spare = elements / tiling.tile.count() / (int64_t{target.processors} * 512);
+  tiling.repeats = static_cast<int>(std::min(repeatsFor(nest, tiling.tile), powerBelow(spare)));
+  tiling.splits = tiling.rounds(nest);
+  return tiling;
+}
+
+Tiling tileLoop(const Nest& nest, const Target& target) {
+  if (!nest.reduced.contains(0) && std::ranges::max(nest.stages()) == 0)
+    return tileMap(nest, nest.shape.count(), target);
+  Tiling tiling{.tile = vectorTile(nest, nest.shape.count(), target), .rowsAdjacent = nest.reduced[-1] == 0};
+  constexpr int64_t shortRow = 9;
+  if (tiling.rowsAdjacent && nest.count(true) <= shortRow) tileReducedAxes(nest, shortRow, tiling.tile);
+  const int64_t rows = nest.count(false, tiling.tile);
+  const int64_t length = nest.count(true, tiling.tile);
+  const int64_t busy = int64_t{target.processors} * 512;
+  const int64_t repeats = repeatsFor(nest, tiling.tile);
+
+  // Neighbouring threads should cover a few whole sectors of memory, whichever way they run.
+  const int64_t fewestRows =
+      tiling.rowsAdjacent ? std::min(powerAbove(rows), tiling.tile[-1] > 2 ? 4L : 8L) : 1;
+  int64_t lanes = std::min(powerAbove(ceilDivide(busy, rows)), powerAbove(length));
+  if (!tiling.rowsAdjacent)
+    lanes = std::max({lanes, powerAbove(ceilDivide(length, repeats)), std::min(powerAbove(length), 4L)});
+  tiling.lanes = static_cast<int>(std::min(lanes, mostThreads / fewestRows));
+  tiling.repeats = static_cast<int>(std::min(repeats, ceilDivide(length, tiling.lanes)));
+  chooseRows(nest, target, fewestRows, tiling);
+  chooseSplits(nest, int64_t{target.processors} * (repeats > 2 ? 2 : 1), 4, tiling);
+  return tiling;
+}
+
+Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
+  const int64_t busy = int64_t{target.processors} * 256;
+  const int64_t largest = computeType(nest.inputs[0].dtype) == DType::f64 ? 8 : 32;
+  const int64_t area = std::min(powerBelow((nest.shape.count() << boldness) / (busy * 32)), largest);
+
+  // One side of the tile reuses each operand.
+  Tiling tiling{.tile = Dims::filled(nest.shape.size(), 1), .rowsAdjacent = true};
+  const int last = nest.shape.size() - 1;
+  if (nest.reduced[last] == 0) tiling.tile[last] = divisorOf(nest.shape[last], std::min(area, 8L));
+  const Access& reused = nest.inputs[nest.inputs[0].variesAlong(last) ? 0 : 1];
+  for (int axis = last - 1; axis >= 0 && nest.reduced[axis] == 0; --axis) {
+    if (reused.variesAlong(axis)) continue;
+    tiling.tile[axis] = divisorOf(nest.shape[axis], std::min(area / tiling.tile.count(), 8L));
+  }
+
+  const int64_t rows = nest.count(false, tiling.tile);
+  const int64_t sharers = ceilDivide(busy, rows);
+  tileReducedAxes(nest, std::clamp(nest.count(true) / sharers, 4L, std::min(32L, 384 / tiling.tile.count())),
+                  tiling.tile);
+  const int64_t length = nest.count(true, tiling.tile);
+  const int64_t fewestRows = std::min(powerAbove(rows), 4L);
+  tiling.lanes = static_cast<int>(std::min({powerAbove(sharers), powerAbove(length), 256 / fewestRows}));
+  tiling.repeats = static_cast<int>(
+      std::clamp(std::min(16 * nest.count(true, tiling.tile) / nest.count(true), 128 / tiling.tile.count()),
+                 1L, ceilDivide(length, tiling.lanes)));
+  chooseRows(nest, target, fewestRows, tiling);
+  chooseSplits(nest, int64_t{target.processors} * 2, 3, tiling);
+  return tiling;
+}
+
+bool isStarved(const Nest& nest, const Tiling& tiling, const Target& target) {
+  return nest.passes() > 1 && tiling.rounds(nest) > 2 && tiling.rowBlocks(nest) * 2 < target.processors;
+}
+
+}  // namespace trestle::codegen

@@ -1,0 +1,43 @@
+// How a nest's work is shared out among threads.
+#pragma once
+
+#include "contexts/codegen/nest.h"
+
+namespace trestle::codegen {
+
+struct Tiling {
+  /// A thread works on boxes of this size, which divides the nest's shape. Within one, an element that is
+  /// needed twice is loaded once, and neighbours in memory move as vectors.
+  Dims tile;
+  /// A block has `rows` tiles of the kept axes, and `lanes` threads for each. Both are powers of two.
+  int rows = 1;
+  int lanes = 1;
+  /// Whether neighbouring threads have neighbouring rows, or share a row.
+  bool rowsAdjacent = false;
+  /// How many tiles a thread loads before it uses any.
+  int repeats = 1;
+  /// How many blocks share a row. The last of them to finish combines their results.
+  int64_t splits = 1;
+
+  int threads() const { return rows * lanes; }
+  int64_t rowBlocks(const Nest& nest) const { return ceilDivide(nest.count(false, tile), rows); }
+  /// How often a thread goes round in one pass. If just once, the row stays in registers between passes.
+  int64_t rounds(const Nest& nest) const {
+    return ceilDivide(nest.count(true, tile), splits * lanes * repeats);
+  }
+};
+
+constexpr int mapThreads = 256;
+
+/// For a nest with no reductions, in a launch of `elements` in all. It has mapThreads threads.
+Tiling tileMap(const Nest& nest, int64_t elements, const Target& target);
+/// For a nest whose time goes into moving memory.
+Tiling tileLoop(const Nest& nest, const Target& target);
+/// For a sum of products of inputs 0 and 1, with the reduced axes first. Each `boldness` up from 0 doubles
+/// the results per thread, which saves loads and leaves fewer threads.
+Tiling tileProduct(const Nest& nest, const Target& target, int boldness);
+
+/// Whether the nest needs several passes over rows so few and long that most of the device would be idle.
+bool isStarved(const Nest& nest, const Tiling& tiling, const Target& target);
+
+}  // namespace trestle::codegen

@@ -1,0 +1,146 @@
+#include "contexts/codegen/values.h"
+
+#include "graph/error.h"
+
+namespace trestle::codegen {
+namespace {
+
+std::string vectorType(DType dtype, int64_t width) { return fmt::format("{}x{}", toString(dtype), width); }
+
+}  // namespace
+
+std::vector<Dims> Values::deltas(bool whole) const {
+  Dims box = tile_;
+  for (int axis = 0; !whole && axis < box.size(); ++axis)
+    box[axis] = nest_.reduced[axis] == 1 ? 1 : box[axis];
+  std::vector<Dims> all;
+  Dims delta = Dims::filled(box.size(), 0);
+  for (bool more = true; more; more = advance(delta, box)) all.push_back(delta);
+  return all;
+}
+
+std::string Values::accumulator(int instruction, const Dims& delta) const {
+  int64_t number = 0;
+  for (int axis = 0; axis < delta.size(); ++axis) {
+    if (nest_.reduced[axis] == 0) number = (number * tile_[axis]) + delta[axis];
+  }
+  return fmt::format("total{}_{}", instruction, number);
+}
+
+Values::Sum Values::sum(const Dims& weights, const Point& point) {
+  std::string terms = "0";
+  for (int axis = 0; axis < weights.size(); ++axis) {
+    if (weights[axis] == 0 || point.corner[axis].empty()) continue;
+    terms += fmt::format(" {} {} * {}", weights[axis] < 0 ? '-' : '+', point.corner[axis],
+                         std::abs(weights[axis]));
+  }
+  return {code_.define("idx", terms), dot(point.delta, weights)};
+}
+
+Values::Vector Values::vectorOf(const Access& access) const {
+  const int64_t bytes = byteSize(access.dtype, 1);
+  for (int axis = tile_.size() - 1; axis >= 0; --axis) {
+    if (access.strides[axis] != 1 || tile_[axis] == 1) continue;
+    // The width is the lowest bit that is set in anything that it must divide.
+    int64_t bits = tile_[axis] | 8 | (16 / bytes) | (access.alignment / bytes);
+    for (int other = 0; other < tile_.size(); ++other) bits |= other == axis ? 0 : access.strides[other];
+    for (const Lookup& lookup : access.lookups) bits |= lookup.weights[axis] != 0 ? 1 : lookup.stride;
+    return {axis, bits & -bits};
+  }
+  return {};
+}
+
+std::string Values::locate(const Access& access, const std::string& pointer, const Point& point,
+                           std::vector<std::string>& conditions) {
+  Sum offset = sum(access.strides, point);
+  for (const Lookup& lookup : access.lookups) {
+    if (lookup.input >= 0) {
+      const std::string place = load(lookup.input, point);
+      conditions.push_back(fmt::format("(u64){} < {}", place, lookup.size));
+      offset.variable += fmt::format(" + (idx){} * {}", place, lookup.stride);
+      continue;
+    }
+    Sum place = sum(lookup.weights, point);
+    place.constant += lookup.offset;
+    // Unsigned, so a place before the start wraps round to one past the end.
+    const std::string whole = fmt::format("({} + (idx){})", place.variable, place.constant);
+    int64_t lowest = lookup.offset;
+    int64_t highest = lookup.offset;
+    for (int axis = 0; axis < tile_.size(); ++axis)
+      (lookup.weights[axis] < 0 ? lowest : highest) += lookup.weights[axis] * (nest_.shape[axis] - 1);
+    if (lowest < 0 || highest >= lookup.size * lookup.divisor)
+      conditions.push_back(fmt::format("{} < {}", whole, lookup.size * lookup.divisor));
+    if (lookup.divisor == 1) {
+      offset.variable += fmt::format(" + {} * {}", place.variable, lookup.stride);
+      offset.constant += place.constant * lookup.stride;
+    } else {
+      if (lookup.exact) conditions.push_back(fmt::format("{} % {} == 0", whole, lookup.divisor));
+      offset.variable += fmt::format(" + {} / {} * {}", whole, lookup.divisor, lookup.stride);
+    }
+  }
+  return fmt::format("*(GLOBAL {}*)({} + {} + {})", vectorType(access.dtype, vectorOf(access).width), pointer,
+                     code_.define("sidx", offset.variable), offset.constant);
+}
+
+std::string Values::load(int input, const Point& point) {
+  const Access& access = nest_.inputs[input];
+  const auto [axis, width] = vectorOf(access);
+  const int64_t element = point.delta[axis] % width;
+  std::vector<std::string> conditions;
+  const std::string place =
+      locate(access, fmt::format("in{}", input),
+             {point.corner, point.delta.with(axis, point.delta[axis] - element)}, conditions);
+  const std::string vector = code_.define(vectorType(access.dtype, width), place, join(conditions, " && "));
+  return code_.define(toString(computeType(access.dtype)),
+                      widened(fmt::format("{}.e[{}]", vector, element), access.dtype));
+}
+
+std::string Values::at(int instruction, const Point& point) {
+  std::vector<std::string> known(instruction + 1);
+  return evaluate(instruction, point, known);
+}
+
+std::string Values::evaluate(int instruction, const Point& point, std::vector<std::string>& known) {
+  std::string& name = known[instruction];
+  if (!name.empty()) return name;
+  const Instr& instr = nest_.body.code[instruction];
+  const int64_t integer = instr.immediate.integer;
+  if (instr.prim == Prim::reduce) return accumulator(instruction, point.delta);
+  if (instr.prim == Prim::input) return name = load(static_cast<int>(integer), point);
+
+  std::array<std::string, 3> args;
+  for (int a = 0; a < instr.arity(); ++a) args[a] = evaluate(instr.args[a], point, known);
+  std::string value;
+  if (instr.prim == Prim::constant) {
+    value = constantText(instr.immediate, instr.type);
+  } else if (instr.prim == Prim::position) {
+    const Sum place = sum(nest_.body.positions[integer], point);
+    const bool negative = std::ranges::min(nest_.body.positions[integer]) < 0;
+    value = fmt::format("({})({} + (idx){})", negative ? "sidx" : "idx", place.variable, place.constant);
+  } else if (instr.prim == Prim::cast) {
+    value = rounded(args[0], nest_.body.code[instr.args[0]].type, static_cast<DType>(integer));
+  } else {
+    value = formulaText(instr.prim, instr.type, args);
+  }
+  return name = code_.define(toString(instr.type), value);
+}
+
+void Values::store(int output, const Corner& corner, const std::string& condition) {
+  const Access& access = nest_.outputs[output];
+  const int result = nest_.body.results[output];
+  const auto [axis, width] = vectorOf(access);
+  for (const Dims& delta : deltas(nest_.variesInRow(access))) {
+    if (delta[axis] % width != 0) continue;
+    std::vector<std::string> elements;
+    for (int64_t i = 0; i < width; ++i) {
+      elements.push_back(narrowed(at(result, {corner, delta.with(axis, delta[axis] + i)}),
+                                  nest_.body.code[result].type, access.dtype));
+    }
+    const std::string vector = code_.define(vectorType(access.dtype, width), "{{" + join(elements) + "}}");
+    std::vector<std::string> none;
+    const std::string place = locate(access, fmt::format("out{}", output), {corner, delta}, none);
+    code_.line("{}{} = {};", condition.empty() ? "" : "if (" + condition + ") ", place, vector);
+  }
+}
+
+}  // namespace trestle::codegen

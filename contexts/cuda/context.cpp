@@ -1,0 +1,41 @@
+#include "contexts/cuda/rules.h"
+#include "contexts/cuda/stream.h"
+#include "graph/error.h"
+
+namespace trestle::cuda {
+namespace {
+
+class CudaContext final : public Context {
+ public:
+  CudaContext() { addRules(factory, device_.target); }
+
+  std::string detail() const override {
+    return fmt::format("{}, {:.0f} GiB, compute capability {}.{}", device_.name,
+                       static_cast<double>(device_.memoryBytes) / 0x1p30, device_.architecture / 10,
+                       device_.architecture % 10);
+  }
+
+  void* allocate(int64_t bytes) override {
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    if (status != cudaErrorMemoryAllocation) check(status, "allocating memory");
+    cudaGetLastError();
+    return memory;
+  }
+  void release(void* memory) noexcept override { freeDeviceMemory(memory); }
+
+  std::unique_ptr<Stream> createStream(const RunOptions& options) override {
+    return std::make_unique<CudaStream>(device_, options);
+  }
+  bool isHost() const override { return false; }
+  bool isConcurrent() const override { return true; }
+
+ private:
+  Device device_ = Device::first();
+};
+
+}  // namespace
+}  // namespace trestle::cuda
+
+/// What register.cpp looks up.
+extern "C" trestle::Context* trestleCreateCudaContext() { return new trestle::cuda::CudaContext; }

@@ -1,0 +1,43 @@
+#include "contexts/cuda/device.h"
+
+#include "graph/error.h"
+
+namespace trestle::cuda {
+
+Device Device::first() {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "opening the GPU");
+  Device device{properties.name,
+                (properties.major * 10) + properties.minor,
+                static_cast<int64_t>(properties.totalGlobalMem),
+                {.processors = properties.multiProcessorCount}};
+  if (device.architecture < 75) {
+    throw Error("{} has compute capability {}.{}, and 7.5 or more is needed", device.name, properties.major,
+                properties.minor);
+  }
+  return device;
+}
+
+void check(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or a library would take it for its own.
+  throw Error("CUDA failed in {}: {}", action, cudaGetErrorString(status));
+}
+
+std::recursive_mutex& captureMutex() {
+  static auto* const mutex = new std::recursive_mutex;  // A model in a static variable may outlive it.
+  return *mutex;
+}
+
+void freeDeviceMemory(void* memory) noexcept {
+  const std::scoped_lock lock(captureMutex());
+  cudaFree(memory);
+}
+
+DeviceMemory allocateDeviceMemory(int64_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), fmt::format("allocating {} bytes", bytes));
+  return DeviceMemory(memory);
+}
+
+}  // namespace trestle::cuda

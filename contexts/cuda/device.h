@@ -1,0 +1,43 @@
+// The GPU and its memory.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <mutex>
+
+#include "contexts/codegen/routine.h"
+
+namespace trestle::cuda {
+
+struct Device {
+  /// The first that CUDA_VISIBLE_DEVICES allows. Throws if it cannot be used.
+  static Device first();
+
+  std::string name;
+  /// The compute capability: 90 for 9.0.
+  int architecture = 0;
+  int64_t memoryBytes = 0;
+  codegen::Target target;
+};
+
+/// Throws Error unless the status is success.
+void check(cudaError_t status, std::string_view action);
+
+/// A library's handle, destroyed with this object.
+template <auto destroy>
+struct Destroy {
+  void operator()(auto* handle) const { destroy(handle); }
+};
+template <class Handle, auto destroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<destroy>>;
+
+/// Held while a graph is captured and while memory is freed. Freeing waits for the whole device, which must
+/// not meet a capture in another thread.
+std::recursive_mutex& captureMutex();
+void freeDeviceMemory(void* memory) noexcept;
+
+using DeviceMemory = Owned<void*, freeDeviceMemory>;
+DeviceMemory allocateDeviceMemory(int64_t bytes);
+
+}  // namespace trestle::cuda

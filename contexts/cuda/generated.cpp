@@ -1,0 +1,109 @@
+#include "contexts/cuda/generated.h"
+
+#include <future>
+
+#include "contexts/codegen/dialect.h"
+#include "contexts/cuda/compiler.h"
+
+namespace trestle::cuda {
+namespace {
+
+/// One program, shared by all the kernels that have its text.
+class Module {
+ public:
+  static std::shared_ptr<Module> of(const std::string& text, int architecture) {
+    static std::mutex mutex;
+    static std::map<std::string, std::weak_ptr<Module>> modules;
+    const std::scoped_lock lock(mutex);
+    if (std::shared_ptr<Module> known = modules[text].lock()) return known;
+    std::erase_if(modules, [](const auto& entry) { return entry.second.expired(); });
+    const auto module = std::make_shared<Module>(text, architecture);
+    modules[text] = module;
+    return module;
+  }
+
+  Module(const std::string& text, int architecture)
+      : code_(std::async(std::launch::async, compileCached, text, architecture)) {}
+
+  /// Waits for the compiler.
+  cudaKernel_t function() {
+    const std::scoped_lock lock(mutex_);
+    if (function_ == nullptr) {
+      cudaLibrary_t library = nullptr;
+      check(cudaLibraryLoadData(&library, code_.get().data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+            "loading a kernel");
+      library_.reset(library);
+      check(cudaLibraryGetKernel(&function_, library, "run"), "loading a kernel");
+    }
+    return function_;
+  }
+
+ private:
+  static void unload(cudaLibrary_t library) noexcept {
+    const std::scoped_lock lock(captureMutex());
+    cudaLibraryUnload(library);
+  }
+
+  std::mutex mutex_;
+  std::shared_future<std::string> code_;
+  Owned<cudaLibrary_t, unload> library_;
+  cudaKernel_t function_ = nullptr;
+};
+
+class GeneratedKernel final : public Kernel {
+ public:
+  GeneratedKernel(const codegen::Routine& routine, CudaStream& stream) : stream_(stream) {
+    name = routine.name;
+    workspaceBytes = routine.workspaceBytes;
+    for (const codegen::Source& step : routine.steps) {
+      steps_.push_back(
+          {Module::of(programText(codegen::cudaPrelude, routine, step), stream.device.architecture),
+           static_cast<unsigned>(step.blocks), static_cast<unsigned>(step.threads)});
+    }
+    if (routine.counters == 0) return;
+    const int64_t bytes = byteSize(DType::u32, routine.counters);
+    counters_ = allocateDeviceMemory(bytes);
+    check(cudaMemsetAsync(counters_.get(), 0, bytes, stream.queue()), "clearing memory");
+  }
+
+  void prepare(const Launch& /*launch*/) override {
+    for (const Step& step : steps_) step.module->function();
+  }
+
+  void run(const Launch& launch) override {
+    std::vector<void*> addresses = launch.inputs;
+    addresses.insert(addresses.end(), launch.outputs.begin(), launch.outputs.end());
+    addresses.insert(addresses.end(), {launch.workspace, counters_.get()});
+    void* parameter = static_cast<void*>(addresses.data());
+    // Lets the kernel start early and wait in ENTER, which hides the time that starting takes.
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    for (const Step& step : steps_) {
+      const cudaLaunchConfig_t config{.gridDim = {step.blocks, 1, 1},
+                                      .blockDim = {step.threads, 1, 1},
+                                      .stream = stream_.queue(),
+                                      .attrs = &early,
+                                      .numAttrs = stream_.device.architecture >= 90 ? 1U : 0U};
+      check(cudaLaunchKernelExC(&config, step.module->function(), &parameter), "a launch");
+    }
+  }
+
+ private:
+  struct Step {
+    std::shared_ptr<Module> module;
+    unsigned blocks;
+    unsigned threads;
+  };
+
+  CudaStream& stream_;
+  std::vector<Step> steps_;
+  DeviceMemory counters_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> createGenerated(const codegen::Routine& routine, CudaStream& stream) {
+  return std::make_unique<GeneratedKernel>(routine, stream);
+}
+
+}  // namespace trestle::cuda

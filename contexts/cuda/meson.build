@@ -1,0 +1,57 @@
+# The module that register.cpp loads. Meson's dependency('cuda') misses many Linux layouts.
+cuda_root = get_option('cuda-root')
+if cuda_root == ''
+  nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: false)
+  if not nvcc.found()
+    error('enable-cuda=true needs the CUDA Toolkit, and nvcc was not found. Install it, or name its folder with -Dcuda-root.')
+  endif
+  cuda_root = fs.parent(fs.parent(run_command('readlink', '-f', nvcc.full_path(), check: true).stdout().strip()))
+endif
+
+wheel_headers = run_command('sh', '-c', 'ls -d "$0"/lib/python*/site-packages/include', private_prefix, check: false)
+cuda_arguments = []
+foreach folder : [cuda_root / 'include'] + wheel_headers.stdout().strip().split('\n')
+  if folder not in ['', '/usr/include']
+    cuda_arguments += '-isystem' + folder
+  endif
+endforeach
+
+cuda_libraries = []
+cuda_missing = []
+foreach part : [
+  ['the CUDA runtime', 'cudart', 'cuda_runtime_api.h'],
+  ['cuBLASLt', 'cublasLt', 'cublasLt.h'],
+  ['NVRTC', 'nvrtc', 'nvrtc.h'],
+  ['cuDNN 9', 'cudnn', 'cudnn_graph.h'],
+]
+  library = cpp.find_library(part[1], dirs: [cuda_root / 'lib64', cuda_root / 'lib'], required: false)
+  if not library.found()
+    library = cpp.find_library(part[1], required: false)
+  endif
+  if not library.found() or not cpp.has_header(part[2], args: cuda_arguments)
+    cuda_missing += '@0@ (lib@1@.so and @2@)'.format(part[0], part[1], part[2])
+  endif
+  cuda_libraries += library
+endforeach
+if not cpp.has_header('cudnn_frontend.h', args: cuda_arguments)
+  cuda_missing += 'the cuDNN frontend (cudnn_frontend.h; scripts/setup installs it)'
+endif
+if cuda_missing.length() > 0
+  error('enable-cuda=true, with the toolkit in @0@, lacks: @1@'.format(cuda_root, ', '.join(cuda_missing)))
+endif
+if cpp.get_define('CUDART_VERSION', prefix: '#include <cuda_runtime_api.h>', args: cuda_arguments).to_int() < 12080
+  error('enable-cuda=true needs CUDA 12.8 or later, and the toolkit in @0@ is older'.format(cuda_root))
+endif
+cuda = declare_dependency(compile_args: cuda_arguments, dependencies: cuda_libraries)
+
+# It only runs while a plan is made, and optimising it takes minutes.
+cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
+  dependencies: [trestle, cuda],
+  cpp_args: '-DCUDNN_FRONTEND_SKIP_JSON_LIB',
+  override_options: ['optimization=0'],
+  gnu_symbol_visibility: 'hidden',
+)
+cuda_sources = files(
+  'compiler.cpp', 'context.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'products.cpp', 'replay.cpp',
+  'rules.cpp', 'stream.cpp', 'tuning.cpp',
+)

@@ -1,0 +1,131 @@
+#include "contexts/cuda/products.h"
+
+#include <set>
+
+#include "contexts/codegen/generator.h"
+#include "contexts/common/epilogue.h"
+#include "contexts/common/gemm.h"
+#include "contexts/cuda/generated.h"
+#include "contexts/cuda/libraries.h"
+#include "graph/ops/conv.h"
+#include "graph/ops/matmul.h"
+
+namespace trestle::cuda {
+namespace {
+
+/// The operands of any of the three convolutions, by the part that they play in the forward one.
+template <class CallType>
+auto filterAndResult(CallType& call) {
+  if (call.op == &conv2dOp) return std::tie(call.inputs[1], call.outputs[0]);
+  if (call.op == &conv2dGradInputOp) return std::tie(call.inputs[1], call.inputs[0]);
+  return std::tie(call.outputs[0], call.inputs[1]);
+}
+
+/// A library's kernel, and then the epilogue as a kernel of its own.
+class Unfused final : public Kernel {
+ public:
+  Unfused(std::unique_ptr<Kernel> product, std::unique_ptr<Kernel> epilogue)
+      : product_(std::move(product)), epilogue_(std::move(epilogue)) {
+    name = product_->name + "+map";
+    workspaceBytes = product_->workspaceBytes;
+  }
+
+  void prepare(const Launch& launch) override { epilogue_->prepare(launch); }
+  void run(const Launch& launch) override {
+    Launch factors = launch;
+    factors.inputs.resize(2);
+    product_->run(factors);
+    epilogue_->run(launch);
+  }
+
+ private:
+  std::unique_ptr<Kernel> product_;
+  std::unique_ptr<Kernel> epilogue_;
+};
+
+Call withoutEpilogue(const Call& call) {
+  return {call.op,
+          call.op == &matmulOp ? Attrs{} : Window::from(call.attrs).attrs(),
+          {call.inputs[0], call.inputs[1]},
+          call.outputs};
+}
+
+Candidates libraryCandidates(const Call& call, CudaStream& stream) {
+  const auto ask = call.op == &matmulOp ? cublasCandidates : cudnnCandidates;
+  Candidates candidates = ask(call, stream);
+  if (call.epilogue() == nullptr) return candidates;
+  const codegen::Routine epilogue = codegen::generateEpilogue(call, stream.device.target);
+  for (const Candidate& plain : ask(withoutEpilogue(call), stream).list) {
+    candidates.list.emplace_back([=, &stream]() -> std::unique_ptr<Kernel> {
+      std::unique_ptr<Kernel> product = plain();
+      return product ? std::make_unique<Unfused>(std::move(product), createGenerated(epilogue, stream))
+                     : nullptr;
+    });
+  }
+  return candidates;
+}
+
+Candidates directCandidates(const Call& call, CudaStream& stream) {
+  Candidates candidates;
+  std::set<size_t> seen;
+  for (const int boldness : codegen::boldnesses) {
+    const codegen::Routine routine = codegen::generateProduct(call, stream.device.target, boldness);
+    const size_t hash = std::hash<std::string>()(routine.steps[0].body);
+    if (!seen.insert(hash).second) continue;
+    candidates.source += std::to_string(hash) + ' ';
+    candidates.list.emplace_back([=, &stream] { return createGenerated(routine, stream); });
+  }
+  return candidates;
+}
+
+}  // namespace
+
+// Matrix units want 16-byte rows. Without them a library pads its operands in launches of their own, or falls
+// back on slow kernels. The answer is the same for a product and for its two gradients.
+bool isDirect(const Call& call) {
+  constexpr double tiny = 0x1p20;
+  constexpr double small = 0x1p25;
+  const auto isRagged = [&](int64_t size) { return byteSize(call.outputs[0].dtype, size) % 16 != 0; };
+  if (call.op == &matmulOp) {
+    const Dims& result = call.outputs[0].shape;
+    const int64_t depth = call.inputs[0].shape[-1];
+    const double work = static_cast<double>(result.count()) * static_cast<double>(depth);
+    return work <=
+           (isRagged(result[-1]) || isRagged(depth) || isRagged(result.count() / result[-1]) ? small : tiny);
+  }
+  const auto& [filter, result] = filterAndResult(call);
+  const int64_t depth = filter.shape.count() / filter.shape[0];
+  const double work = static_cast<double>(result.shape.count()) * static_cast<double>(depth);
+  // So few products for each result take no longer than storing it, however many results there are.
+  constexpr int64_t shallow = 32;
+  if (!isRagged(filter.shape[0]) && !isRagged(filter.shape[1])) return work <= tiny;
+  return work <= small || depth <= shallow;
+}
+
+bool claimProduct(Call& call) {
+  const bool direct = isDirect(call);
+  if (call.op != &matmulOp) {
+    const Dims channelsLast{0, 2, 3, 1};
+    call.outputs[0].require(channelsLast);
+    for (int i = 0; i < 2 && !direct; ++i) call.inputs[i].require(channelsLast);
+    if (direct) std::get<0>(filterAndResult(call)).require({2, 3, 1, 0});
+  }
+  if (direct) return true;
+  if (call.op == &matmulOp) Gemm::require(call);
+  if (call.epilogue() == nullptr) return true;
+
+  // Any other epilogue is better left to the planner, which may fuse it with what follows.
+  const std::optional<Epilogue> epilogue = Epilogue::of(call, call.op == &matmulOp ? -1 : 1);
+  if (!epilogue || epilogue->activation.value_or(Prim::relu) != Prim::relu) return false;
+  if (call.op != &matmulOp && (call.op != &conv2dOp || !epilogue->bias)) return false;
+  epilogue->require(call);
+  return true;
+}
+
+std::unique_ptr<Kernel> createProduct(const Call& call, CudaStream& stream) {
+  std::unique_ptr<Kernel> kernel =
+      isDirect(call) ? nullptr : choose(call, libraryCandidates(call, stream), stream);
+  return kernel ? std::move(kernel) : choose(call, directCandidates(call, stream), stream);
+}
+
+}  // namespace trestle::cuda

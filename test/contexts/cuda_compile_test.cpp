@@ -1,0 +1,115 @@
+// The kernel generator against NVRTC, with no GPU.
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <set>
+#include <thread>
+
+#include "conformance/case.h"
+#include "contexts/codegen/dialect.h"
+#include "contexts/cuda/compiler.h"
+#include "contexts/cuda/rules.h"
+#include "engine/engine.h"
+#include "engine/planner/schedule.h"
+#include "graph/error.h"
+#include "graph/ops/softmax.h"
+
+namespace trestle::test {
+namespace {
+
+const codegen::Target target;
+
+/// An engine that claims what `cuda` does.
+std::string planningEngine() {
+  struct Planning final : Context {
+    Planning() { cuda::addRules(factory, target); }
+    std::string detail() const override { return "for plans only"; }
+  };
+  static const bool registered =
+      Engine::Global().registerContext("cuda_plans", {[] { return std::make_unique<Planning>(); }});
+  return registered ? "cuda_plans" : "";
+}
+
+/// Program texts, by the name of their routine.
+using Programs = std::map<std::string, std::set<std::string>>;
+
+void collect(const Program& program, bool deterministic, Programs& programs) {
+  const Schedules schedules = makeSchedules(program);
+  for (const Schedule* schedule : {&schedules.step, &schedules.prologue}) {
+    for (const Task& task : schedule->tasks) {
+      for (const codegen::Routine& routine : cuda::routinesFor(task.call, target, deterministic)) {
+        for (const codegen::Source& step : routine.steps)
+          programs[routine.name].insert(programText(codegen::cudaPrelude, routine, step));
+      }
+    }
+  }
+}
+
+/// Up to `most` of each routine's programs, taking the architectures in turn.
+void expectToCompile(const Programs& programs, size_t most) {
+  std::vector<const std::string*> chosen;
+  for (const auto& [name, texts] : programs) {
+    size_t number = 0;
+    for (const std::string& text : texts) {
+      if (number++ % ((texts.size() - 1) / most + 1) == 0) chosen.push_back(&text);
+    }
+  }
+  const std::vector<int> architectures{TRESTLE_CUDA_ARCHITECTURES};
+  std::atomic<size_t> next = 0;
+  std::vector<std::jthread> workers(std::max(std::thread::hardware_concurrency(), 1U));
+  for (std::jthread& worker : workers) {
+    worker = std::jthread([&] {
+      for (size_t i = next++; i < chosen.size(); i = next++) {
+        try {
+          EXPECT_TRUE(
+              cuda::compile(*chosen[i], architectures[i % architectures.size()]).starts_with("\177ELF"));
+        } catch (const Error& error) {
+          ADD_FAILURE() << error.what() << *chosen[i];
+        }
+      }
+    });
+  }
+}
+
+TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
+  Programs programs;
+  for (const conformance::Case& which : conformance::cases()) {
+    for (const conformance::Variant variant : conformance::variants) {
+      collect(conformance::Instance(which, variant, planningEngine()).program,
+              variant == conformance::Variant::f16, programs);
+    }
+  }
+  for (const char* name :
+       {"map", "row_loop", "column_loop", "together", "gather", "scatter_add", "max_pool", "max_pool_grad",
+        "average_pool", "average_pool_grad", "rms_norm", "rms_norm_grad", "matmul_direct", "conv2d_direct",
+        "conv2d_grad_input_direct", "conv2d_grad_filter_direct"}) {
+    EXPECT_TRUE(programs.contains(name)) << name;
+  }
+  const char* full = std::getenv("TRESTLE_FULL");
+  expectToCompile(programs, full != nullptr && std::string_view(full) == "1" ? SIZE_MAX : 20);
+}
+
+TEST(CudaCompile, IndicesAreWideOnlyWhenTheyMustBe) {
+  const SiteScope scope(Site{"softmax", planningEngine()});
+  for (const auto& [rows, type] : {std::pair{1000, "typedef u32 idx"}, {2097153, "typedef u64 idx"}}) {
+    const Tensor x = placeholder({DType::f32, {rows, 1024}});
+    Programs programs;
+    collect({{x}, {softmax(x)}}, false, programs);
+    ASSERT_EQ(programs.size(), 1);
+    ASSERT_EQ(programs["row_loop"].size(), 1);
+    EXPECT_NE(programs["row_loop"].begin()->find(type), std::string::npos);
+    expectToCompile(programs, 1);
+  }
+}
+
+TEST(CudaCompile, ReportsTheCompilersLog) {
+  try {
+    cuda::compile("int x = nonsense;", 75);
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_NE(std::string(error.what()).find("nonsense"), std::string::npos);
+  }
+}
+
+}  // namespace
+}  // namespace trestle::test
