@@ -1,7 +1,7 @@
-project('trestle', 'cpp',
+project('trestle', 'c', 'cpp',
   version: '0.1.0',
   meson_version: '>=1.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'optimization=2', 'b_ndebug=if-release'],
+  default_options: ['c_std=c11', 'cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'optimization=2', 'b_ndebug=if-release'],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -15,6 +15,11 @@ private_prefix = meson.project_source_root() / '.venv'
 
 fmt = dependency('fmt', include_type: 'system')
 threads = dependency('threads')
+# All that an engine plugin needs: the C header, and its C++ helper.
+trestle_plugin = declare_dependency(include_directories: 'engine/plugin')
+# In C, a kernel cannot leave out a parameter's name, and a rule leaves out most members.
+add_project_arguments('-Wno-unused-parameter', '-Wno-missing-field-initializers', language: 'c')
+libm = meson.get_compiler('c').find_library('m', required: false)
 
 # Each folder adds its sources and the libraries that only it needs.
 sources = []
@@ -23,11 +28,11 @@ subdir('graph')
 subdir('engine')
 subdir('contexts')
 subdir('tensor')
-subdir('conformance')
 subdir('formats')
 subdir('layers')
 subdir('data')
 subdir('model')
+subdir('conformance')
 
 libtrestle = shared_library('trestle', sources,
   include_directories: root,
@@ -51,7 +56,6 @@ endif
 subdir('cli')
 command = executable('trestle', command_sources,
   dependencies: [trestle, dependency('CLI11', include_type: 'system'), dependency('nlohmann_json', include_type: 'system')],
-  cpp_args: '-DTRESTLE_VERSION="@0@"'.format(meson.project_version()),
   override_options: ['optimization=1'],
 )
 alias_target('command', command, cuda_module)

@@ -38,7 +38,7 @@ Topic topicOf(const std::string& name, const std::string& heading, const std::st
 template <class Base>
 void addFamily(std::vector<Topic>& topics, const std::string& name, const std::string& title,
                const std::string& help, const Registry<Base>& registry) {
-  std::vector<std::string> shared = rowsOf(*registry.entries().begin()->second.create());
+  std::vector<std::string> shared = rowsOf(*registry.create(registry.entries().begin()->first));
   for (const auto& entry : registry.entries()) {
     const std::vector<std::string> rows = rowsOf(*entry.second.create());
     std::erase_if(shared, [&](const std::string& row) { return std::ranges::count(rows, row) == 0; });
@@ -57,6 +57,7 @@ void addFamily(std::vector<Topic>& topics, const std::string& name, const std::s
 }  // namespace
 
 void keys(const Options& options) {
+  Engine::Global().discoverPlugins();
   std::vector<Topic> topics{
       topicOf("model", "## [Model]", "Settings of the whole model.", rowsOf(ModelSettings()))};
   addFamily(topics, "layer", "Layers",

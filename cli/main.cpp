@@ -5,7 +5,9 @@
 
 #include "cli/options.h"
 #include "cli/output.h"
+#include "engine/engine.h"
 #include "graph/error.h"
+#include "graph/version.h"
 
 namespace trestle::cli {
 namespace {
@@ -48,11 +50,19 @@ class Parser {
     command->add_flag("--profile", options_.profile, "List each kernel's time and the layers it came from");
 
     withJson(add("engines", engines, "List the engines, and whether each can be used here"));
+
+    command = add("check-engine", checkEngine, "Test an engine against the reference, and time its ops");
+    command->add_option("NAME", options_.engine, "As `trestle engines` lists it")->type_name("")->required();
+    command->add_option("--case", options_.topic, "Run just this case, or one variant of it")
+        ->type_name("CASE[/VARIANT]");
+    withJson(command);
+
     add("keys", keys, "Print the INI reference, or that of one section or type")
         ->add_option("NAME", options_.topic, "Such as model, conv2d or adam");
   }
 
   int run(int argc, char** argv) {
+    options_.program = argc > 0 ? argv[0] : "trestle";
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& problem) {
@@ -62,13 +72,25 @@ class Parser {
       std::cerr << app_.help();
       return 2;
     }
+    for (const std::string& library : options_.plugins) {
+      try {
+        Engine::Global().registerContext(library);
+      } catch (const InputError& problem) {
+        warn(problem.what());  // Whatever needs it fails by name; the rest goes on.
+      }
+    }
     action_(options_);
     return 0;
   }
 
  private:
   CLI::App* add(const std::string& name, Action action, const std::string& help) {
-    return app_.add_subcommand(name, help)->footer("")->callback([this, action] { action_ = action; });
+    CLI::App* command =
+        app_.add_subcommand(name, help)->footer("")->callback([this, action] { action_ = action; });
+    command->add_option("--plugin", options_.plugins, "Load an engine, layers or optimizers; repeatable")
+        ->type_name("LIBRARY")
+        ->allow_extra_args(false);
+    return command;
   }
 
   void withJson(CLI::App* command) {

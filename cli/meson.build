@@ -1,1 +1,1 @@
-command_sources = files('commands.cpp', 'keys.cpp', 'main.cpp', 'output.cpp')
+command_sources = files('check_engine.cpp', 'commands.cpp', 'keys.cpp', 'main.cpp', 'output.cpp')

@@ -7,6 +7,7 @@ namespace trestle::cli {
 
 /// The command line. Text that is empty was not given.
 struct Options {
+  std::string program;
   std::string model;
   std::string weights;
   std::string save;
@@ -18,6 +19,7 @@ struct Options {
   std::string threads;
   std::string seed;
   std::vector<std::string> overrides;
+  std::vector<std::string> plugins;
   bool json = false;
   bool resume = false;
   bool inference = false;
@@ -30,6 +32,7 @@ void predict(const Options& options);
 void summary(const Options& options);
 void bench(const Options& options);
 void engines(const Options& options);
+void checkEngine(const Options& options);
 void keys(const Options& options);
 
 }  // namespace trestle::cli

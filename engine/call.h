@@ -31,6 +31,7 @@ struct Operand {
     strides = denseStrides(shape, order);
     alignment = bufferAlignment;
   }
+  TensorType type() const { return {dtype, shape}; }
   int64_t bytes() const { return byteSize(dtype, shape.count()); }
 };
 

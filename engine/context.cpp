@@ -52,14 +52,14 @@ std::unique_ptr<Replay> Stream::record(std::vector<Launch> launches) {
   return std::make_unique<SerialReplay>(*this, std::move(launches));
 }
 
-void KernelFactory::add(const Op& op, KernelRule rule) {
+void KernelFactory::add(std::string_view op, KernelRule rule) {
   const std::scoped_lock lock(mutex_);
-  rules_[&op] = std::make_shared<const KernelRule>(std::move(rule));
+  rules_[std::string(op)] = std::make_shared<const KernelRule>(std::move(rule));
 }
 
 std::shared_ptr<const KernelRule> KernelFactory::find(const Op* op) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = rules_.find(op);
+  const auto found = rules_.find(op->name);
   return found == rules_.end() ? nullptr : found->second;
 }
 

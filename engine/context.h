@@ -110,7 +110,8 @@ struct KernelRule {
 class KernelFactory {
  public:
   /// Replaces any rule that the op had. Plans made earlier keep their kernels.
-  void add(const Op& op, KernelRule rule);
+  void add(std::string_view op, KernelRule rule);
+  void add(const Op& op, KernelRule rule) { add(op.name, std::move(rule)); }
   bool claim(Call& call) const;
   bool takesAnyOutputLayout(const Op* op) const;
   std::unique_ptr<Kernel> create(const Call& call, Stream& stream) const;
@@ -119,7 +120,7 @@ class KernelFactory {
   std::shared_ptr<const KernelRule> find(const Op* op) const;
 
   mutable std::mutex mutex_;
-  std::map<const Op*, std::shared_ptr<const KernelRule>> rules_;
+  std::map<std::string, std::shared_ptr<const KernelRule>, std::less<>> rules_;
 };
 
 /// One device. There is a single instance per name, shared by all threads. The defaults suit the host.
@@ -143,6 +144,13 @@ class Context {
   virtual bool isHost() const { return true; }
   /// Whether a replay can overlap launches that do not depend on each other.
   virtual bool isConcurrent() const { return false; }
+  /// Whether `gpu` and `auto` may mean this device, if its engine was registered as one for GPUs.
+  virtual bool isGpu() const { return !isHost(); }
+  /// It is never asked for a kernel on a dtype that it does not store.
+  virtual bool stores(DType /*dtype*/) const { return true; }
+  /// How many devices its engine has, up to mostDevices.
+  virtual int deviceCount() const { return 1; }
+  static constexpr int mostDevices = 1024;
 
   /// The name it is registered under.
   std::string name;

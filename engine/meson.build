@@ -12,6 +12,9 @@ sources += files(
   'planner/lower.cpp',
   'planner/rewrites.cpp',
   'planner/schedule.cpp',
+  'plugin/call_view.cpp',
+  'plugin/loader.cpp',
+  'plugin/plugin_context.cpp',
   'runtime.cpp',
   'variable.cpp',
 )

@@ -163,10 +163,15 @@ template <class Action>
 void Plan::execute(const Action& action) {
   if (inputs_.size() != schedule_.inputs.size())
     throw InputError("a plan needs all its inputs before it runs");
-  if (preparedStamp_ != variablesStamp()) {
-    if (prologue_) prologue_->run();
-    for (int task = 0; task < std::ssize(kernels_); ++task) {
-      if (kernels_[task]) kernels_[task]->prepare(launchOf(task));
+  const bool stale = preparedStamp_ != variablesStamp();
+  if (stale && prologue_) prologue_->run();
+  for (int task = 0; stale && task < std::ssize(kernels_); ++task) {
+    if (!kernels_[task]) continue;
+    const Launch launch = launchOf(task);
+    try {
+      kernels_[task]->prepare(launch);
+    } catch (const std::exception& error) {
+      throw Error("[{}] {} could not be prepared: {}", launch.layers, kernels_[task]->name, error.what());
     }
   }
   if (boundGeneration_ != runtime_.generation()) bind();

@@ -23,7 +23,7 @@ struct ViewLayout {
   int64_t offset = 0;
 };
 
-/// Everything about an op but its fast kernels. Ops are compared by address, so declare each as a constant.
+/// Everything about an op but its fast kernels. Declare each as a constant, with a name of its own.
 ///
 /// A core op has no definition, and every engine has a kernel for it. Any other op is defined in simpler
 /// ops, which is what runs on an engine that has no kernel for it.

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/engine.h"
 #include "formats/description.h"
 #include "graph/dims.h"
 #include "graph/error.h"
@@ -199,22 +200,35 @@ class Registry {
   template <class T, class... Args>
   bool add(const std::string& type, std::string help, Args... args) {
     const auto create = [args...] { return std::make_unique<T>(args...); };
+    const std::scoped_lock lock(mutex_);
     if (!entries_.emplace(toLower(type), Entry{std::move(help), create}).second) {
       throw InputError("the {} type '{}' is already registered", family_, type);
     }
     return true;
   }
 
+  /// Looks among the plugins too, if it must.
+  bool has(const std::string& type) const {
+    const auto known = [&] {
+      const std::scoped_lock lock(mutex_);
+      return entries_.contains(toLower(type));
+    };
+    if (!known()) Engine::Global().discoverPlugins();
+    return known();
+  }
+
   std::unique_ptr<Base> create(const std::string& type, const Origin& origin = {}) const {
-    const auto found = entries_.find(toLower(type));
-    if (found == entries_.end()) {
+    if (!has(type)) {
       std::vector<std::string> names;
-      for (const auto& entry : entries_) names.push_back(entry.first);
+      for (const auto& entry : entries()) names.push_back(entry.first);
       throw InputError("{}there is no {} type '{}'; {}", origin.prefix(), family_, type,
                        suggest(toLower(type), names));
     }
-    std::unique_ptr<Base> made = found->second.create();
-    made->type_ = found->first;
+    std::unique_lock lock(mutex_);
+    const Entry& entry = entries_.at(toLower(type));
+    lock.unlock();
+    std::unique_ptr<Base> made = entry.create();
+    made->type_ = toLower(type);
     return made;
   }
 
@@ -230,10 +244,14 @@ class Registry {
     return made;
   }
 
-  const std::map<std::string, Entry>& entries() const { return entries_; }
+  std::map<std::string, Entry> entries() const {
+    const std::scoped_lock lock(mutex_);
+    return entries_;
+  }
 
  private:
   std::string family_;
+  mutable std::mutex mutex_;
   std::map<std::string, Entry> entries_;
 };
 

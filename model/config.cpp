@@ -95,7 +95,7 @@ std::optional<Section> datasetSection(const Description& description, DatasetMod
 
 std::shared_ptr<Layer> makeLayer(const Section& section) {
   const Setting* type = section.find("type");
-  if (type == nullptr || !layerTypes().entries().contains(toLower(type->value))) {
+  if (type == nullptr || !layerTypes().has(type->value)) {
     const std::string hint = suggest(
         section.name, {"model", "optimizer", "learningratescheduler", "train_set", "valid_set", "test_set"});
     if (hint.starts_with("did you mean"))

@@ -9,7 +9,6 @@ namespace trestle {
 namespace {
 
 constexpr int windows = 7;
-constexpr double windowSeconds = 0.2;
 
 template <class Action>
 double timed(const Action& action) {
@@ -78,13 +77,22 @@ Summary summarize(Model& model) {
   return summary;
 }
 
+double secondsPerRun(Plan& plan, Runtime& runtime, double windowSeconds) {
+  int64_t count = 1;
+  const auto window = [&] {
+    for (int64_t i = 0; i < count; ++i) plan.run();
+    runtime.synchronize();
+  };
+  window();
+  while (timed(window) < windowSeconds / 2) count *= 2;
+  std::vector<double> seconds(windows);
+  for (double& each : seconds) each = timed(window) / static_cast<double>(count);
+  return median(seconds);
+}
+
 Benchmark benchmark(Model& model, bool training, bool profile) {
   Benchmark result;
   Plan* plan = nullptr;
-  const auto steps = [&](int64_t count) {
-    for (int64_t i = 0; i < count; ++i) plan->run();
-    model.runner().runtime.synchronize();
-  };
   result.setupSeconds = timed([&] {
     if (training && !canTrain(model))
       throw InputError("timing a training step needs a loss and an optimizer; time inference instead");
@@ -92,14 +100,10 @@ Benchmark benchmark(Model& model, bool training, bool profile) {
     plan = &planFor(model, *samples, training);
     Loader loader(*samples, {.batchSize = samples->size()});
     feed(*plan, *loader.next());
-    steps(1);
+    plan->run();
+    model.runner().runtime.synchronize();
   });
-
-  int64_t count = 1;
-  while (timed([&] { steps(count); }) < windowSeconds / 2) count *= 2;
-  std::vector<double> seconds(windows);
-  for (double& window : seconds) window = timed([&] { steps(count); }) / static_cast<double>(count);
-  result.stepSeconds = median(seconds);
+  result.stepSeconds = secondsPerRun(*plan, model.runner().runtime, 0.2);
   result.kernels = std::ssize(plan->schedule().tasks);
   result.memoryBytes = plan->memoryBytes();
   for (const Task& task : plan->schedule().tasks) result.onHost = result.onHost && task.context->isHost();

@@ -41,6 +41,9 @@ struct Benchmark {
   std::vector<Plan::Timing> profile;
 };
 
+/// The median of seven windows, each about as long as `windowSeconds`, after warming up.
+double secondsPerRun(Plan& plan, Runtime& runtime, double windowSeconds);
+
 /// Times steps on one batch of random data that is already on the device. Training changes the weights.
 Benchmark benchmark(Model& model, bool training, bool profile);
 

@@ -8,11 +8,11 @@ FOLDERS = [
     "engine",
     "contexts",
     "tensor",
-    "conformance",
     "formats",
     "layers",
     "data",
     "model",
+    "conformance",
     "cli",
 ]
 

@@ -218,12 +218,23 @@ class Lowering {
     return call;
   }
 
+  void checkStored(const Call& call, const Context& context) const {
+    for (const auto* operands : {&call.inputs, &call.outputs}) {
+      for (const Operand& operand : *operands) {
+        if (context.stores(operand.dtype)) continue;
+        throw InputError("[{}] the engine '{}' has no {}; choose another precision or engine", layer_,
+                         context.name, toString(operand.dtype));
+      }
+    }
+  }
+
   std::vector<Value> lowerCall(const Node& node) {
     Context& context = contextOf(node);
     Task task{proposeCall(node, context), &context, {}, {}, {layer_}};
     Call& call = task.call;
     const bool empty =
         std::ranges::all_of(call.outputs, [](const Operand& output) { return output.bytes() == 0; });
+    checkStored(call, context);
     if (!empty && !context.factory.claim(call)) {
       throw InputError("[{}] the engine '{}' has no kernel for {}", layer_, context.name, toString(call));
     }

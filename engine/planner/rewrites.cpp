@@ -31,15 +31,6 @@ Tensors allOutputs(const Tensor& first) {
   return outputs;
 }
 
-bool isClaimed(const Node& node) {
-  Call call{node.op, node.attrs};
-  for (const Tensor& input : node.inputs) call.inputs.push_back(Operand::dense(input.type()));
-  for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));
-  const auto isEmpty = [](const Operand& operand) { return operand.shape.count() == 0; };
-  return std::ranges::none_of(call.inputs, isEmpty) && std::ranges::none_of(call.outputs, isEmpty) &&
-         contextOf(node).factory.claim(call);
-}
-
 /// Whether computing a map again costs less than storing it and reading it back.
 bool isCheap(const Node& node) {
   constexpr size_t mostInstructions = 12;
@@ -124,6 +115,18 @@ Tensor withEpilogue(const Tensor& head, const Node& follower, const Tensors& fol
 }  // namespace
 
 Context& contextOf(const Node& node) { return Engine::Global().getRegisteredContext(node.site->engine); }
+
+bool isClaimed(const Node& node) {
+  Call call{node.op, node.attrs};
+  for (const Tensor& input : node.inputs) call.inputs.push_back(Operand::dense(input.type()));
+  for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));
+  const Context& context = contextOf(node);
+  const auto isFit = [&](const Operand& operand) {
+    return operand.shape.count() > 0 && context.stores(operand.dtype);
+  };
+  return std::ranges::all_of(call.inputs, isFit) && std::ranges::all_of(call.outputs, isFit) &&
+         context.factory.claim(call);
+}
 
 Program expandDeclined(Program program) {
   constexpr int deepest = 32;

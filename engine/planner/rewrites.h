@@ -27,5 +27,7 @@ Program attachEpilogues(const Program& program);
 
 /// The context that a node runs on.
 Context& contextOf(const Node& node);
+/// Whether that context has a kernel for it.
+bool isClaimed(const Node& node);
 
 }  // namespace trestle

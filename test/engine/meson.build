@@ -1,1 +1,2 @@
 suites += {'engine': files('plan_test.cpp', '../support/remote.cpp')}
+shared_module('faulty', 'faulty.c', include_directories: root, dependencies: [trestle_plugin, libm])

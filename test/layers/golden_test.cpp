@@ -101,7 +101,7 @@ TEST_P(Goldens, EveryCaseOfARegisteredLayerMatches) {
   int checked = 0;
   for (std::string line; std::getline(manifest, line);) {
     const json row = json::parse(line);
-    if (!layerTypes().entries().contains(row["type"])) continue;
+    if (!layerTypes().has(row["type"])) continue;
     SCOPED_TRACE(row["name"].get<std::string>());
     checkCase(row, folder, engine());
     ++checked;
