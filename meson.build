@@ -43,14 +43,22 @@ trestle = declare_dependency(link_with: libtrestle, include_directories: root, d
 
 cuda_module = []
 if get_option('enable-cuda')
-  subdir('contexts/codegen')
   subdir('contexts/cuda')
   # Defined here, so that it lies beside libtrestle.so.
-  cuda_module = shared_library('trestle_cuda', codegen_sources, cuda_sources,
+  cuda_module = shared_library('trestle_cuda', cuda_sources,
     dependencies: [trestle, cuda],
     link_with: cudnn_frontend,
   )
 endif
+
+# The engines that ship as plugins. Each adds its module to this list.
+plugins = []
+
+# The library looks for them in this folder beside itself.
+plugin_folder = custom_target(output: 'trestle-plugins',
+  command: ['sh', '-c', 'rm -rf "$0" && mkdir "$0" && for module; do ln -sr "$module" "$0"; done', '@OUTPUT@', plugins],
+  build_by_default: true,
+)
 
 # Defined here and not in cli/, so that the program is build/trestle.
 subdir('cli')

@@ -1,4 +1,5 @@
 sources += files('common/epilogue.cpp', 'common/gemm.cpp', 'reference/reference.cpp')
+subdir('codegen')
 subdir('cpu')
 
 sources += files('cuda/register.cpp')
