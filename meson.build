@@ -6,6 +6,7 @@ project('trestle', 'c', 'cpp',
 
 cpp = meson.get_compiler('cpp')
 fs = import('fs')
+is_static = get_option('default_library') == 'static'
 # Omitted designated initialisers are how the project says "the default".
 add_project_arguments(cpp.get_supported_arguments('-Wno-missing-field-initializers'), language: 'cpp')
 
@@ -34,20 +35,34 @@ subdir('data')
 subdir('model')
 subdir('conformance')
 
-libtrestle = shared_library('trestle', sources,
+libtrestle = build_target('trestle', sources,
+  target_type: is_static ? 'static_library' : 'shared_library',
   include_directories: root,
   dependencies: [fmt, threads, private_dependencies],
   cpp_args: cpp.get_supported_arguments('-fno-semantic-interposition'),
+  install: true,
+  install_rpath: '$ORIGIN/trestle',
 )
-trestle = declare_dependency(link_with: libtrestle, include_directories: root, dependencies: [fmt, threads])
+# `trestle` is for programs and `trestle_module` for libraries that they load, which must share their registries.
+headers = declare_dependency(include_directories: root, dependencies: [fmt, threads])
+if is_static
+  trestle = declare_dependency(link_whole: libtrestle, link_args: '-rdynamic', dependencies: [headers, private_dependencies])
+  trestle_module = headers
+else
+  trestle = declare_dependency(link_with: libtrestle, dependencies: headers)
+  trestle_module = trestle
+endif
 
 cuda_module = []
 if get_option('enable-cuda')
   subdir('contexts/cuda')
   # Defined here, so that it lies beside libtrestle.so.
   cuda_module = shared_library('trestle_cuda', cuda_sources,
-    dependencies: [trestle, cuda],
+    dependencies: [trestle_module, cuda],
     link_with: cudnn_frontend,
+    override_options: is_static ? ['b_lundef=false'] : [],
+    install: true,
+    install_rpath: '$ORIGIN:@0@/lib64:@0@/lib'.format(cuda_root),
   )
 endif
 
@@ -65,8 +80,11 @@ subdir('cli')
 command = executable('trestle', command_sources,
   dependencies: [trestle, dependency('CLI11', include_type: 'system'), dependency('nlohmann_json', include_type: 'system')],
   override_options: ['optimization=1'],
+  install: true,
+  install_rpath: '$ORIGIN/../@0@:$ORIGIN/../@0@/trestle'.format(get_option('libdir')),
 )
 alias_target('command', command, cuda_module)
+subdir('packaging')
 
 if get_option('enable-applications')
   subdir('Applications')

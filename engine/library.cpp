@@ -2,15 +2,26 @@
 
 #include <dlfcn.h>
 
+#include "engine/layout.h"
 #include "graph/error.h"
 
 namespace trestle {
 namespace {
 
+constexpr bool isStatic = TRESTLE_IS_STATIC;
+
 std::filesystem::path locateSelf() {
+  std::error_code ignored;
+  if (isStatic) {
+    // Part of a program now: in the build folder, installed with the library, or someone else's.
+    const std::filesystem::path own = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
+    for (const std::filesystem::path& candidate : {own, own.parent_path() / TRESTLE_LIBDIR}) {
+      if (exists(candidate / "libtrestle.a", ignored)) return candidate;
+    }
+    return std::filesystem::path(TRESTLE_PREFIX) / TRESTLE_LIBDIR;
+  }
   Dl_info info{};
   if (dladdr(reinterpret_cast<const void*>(&locateSelf), &info) == 0) return {};
-  std::error_code ignored;
   return std::filesystem::absolute(info.dli_fname, ignored).parent_path();
 }
 

@@ -19,3 +19,8 @@ sources += files(
   'variable.cpp',
 )
 private_dependencies += dependency('dl')
+
+layout = configuration_data({'TRESTLE_IS_STATIC': is_static.to_string()})
+layout.set_quoted('TRESTLE_PREFIX', get_option('prefix'))
+layout.set_quoted('TRESTLE_LIBDIR', get_option('libdir'))
+configure_file(output: 'layout.h', configuration: layout)

@@ -62,3 +62,47 @@ def shared():
 def slow():
     if os.environ.get("TRESTLE_FULL") != "1":
         pytest.skip("slow; runs with scripts/test --full")
+
+
+class Installation:
+    """A build, installed and then moved elsewhere."""
+
+    def __init__(self, build, folder):
+        self.prefix = folder / "moved"
+        subprocess.run(
+            ["meson", "install", "-C", build, "--no-rebuild", "--quiet", "--destdir", folder / "stage"],
+            check=True,
+        )
+        next((folder / "stage").rglob("bin/trestle")).parent.parent.rename(self.prefix)
+        self.environment = os.environ | {
+            "PATH": f"{self.prefix / 'bin'}:{os.environ['PATH']}",
+            "PKG_CONFIG_PATH": str(next(self.prefix.rglob("pkgconfig"))),
+        }
+
+    def shell(self, command, folder):
+        result = subprocess.run(
+            command, shell=True, cwd=folder, env=self.environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
+        return result.stdout
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    if not (PROGRAM.parent / "meson-private").is_dir():
+        pytest.skip("the command is not in a build folder that can be installed")
+    return Installation(PROGRAM.parent, tmp_path_factory.mktemp("install"))
+
+
+@pytest.fixture
+def installed_static(slow, tmp_path):
+    build = SOURCE / "build-static"
+    options = [
+        "-Ddefault_library=static",
+        "-Denable-tests=false",
+        "-Denable-applications=false",
+        "-Dwerror=true",
+    ]
+    subprocess.run(["meson", "setup", "--reconfigure", build, SOURCE, *options], check=True)
+    subprocess.run(["ninja", "-C", build], check=True)
+    return Installation(build, tmp_path)

@@ -1,7 +1,8 @@
 highway = dependency('libhwy', version: '>=1.0.3', include_type: 'system')
 openmp = dependency('openmp')
 
-# The system's oneDNN if it is recent enough, else the wheel's.
+# The system's oneDNN if it is recent enough, else the wheel's, which is then installed too.
+onednn_files = []
 if cpp.has_header('oneapi/dnnl/dnnl_version.h') and cpp.get_define(
     'DNNL_VERSION_MAJOR', prefix: '#include <oneapi/dnnl/dnnl_version.h>').to_int() >= 3
   onednn = cpp.find_library('dnnl')
@@ -9,8 +10,9 @@ elif fs.exists(private_prefix / 'include/oneapi/dnnl/dnnl.hpp')
   onednn = declare_dependency(
     compile_args: ['-isystem', private_prefix / 'include'],
     dependencies: cpp.find_library('dnnl', dirs: private_prefix / 'lib'),
-    link_args: '-Wl,-rpath,' + private_prefix / 'lib',
-  )
+    )
+  licence = run_command('sh', '-c', 'ls "$0"/lib/python*/site-packages/onednn_cpu*/LICENSE.txt', private_prefix, check: true)
+  onednn_files = [private_prefix / 'lib/libdnnl.so.3', licence.stdout().strip()]
 else
   error('oneDNN 3 or later was not found. Run scripts/setup, which installs it into .venv.')
 endif

@@ -46,7 +46,7 @@ cuda = declare_dependency(compile_args: cuda_arguments, dependencies: cuda_libra
 
 # It only runs while a plan is made, and optimising it takes minutes.
 cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
-  dependencies: [trestle, cuda],
+  dependencies: [headers, cuda],
   cpp_args: '-DCUDNN_FRONTEND_SKIP_JSON_LIB',
   override_options: ['optimization=0'],
   gnu_symbol_visibility: 'hidden',

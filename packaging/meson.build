@@ -1,0 +1,42 @@
+# Headers, pkg-config files and the CMake package. All paths are relative, so the installed tree can be moved.
+include_root = get_option('includedir') / 'trestle'
+folders = ['graph', 'engine', 'tensor', 'formats', 'layers', 'data', 'model']
+found = run_command('sh', '-c', 'cd "$0" && find "$@" -name "*.h" -o -name "*.hpp"', meson.project_source_root(), folders, check: true)
+foreach header : found.stdout().split()
+  install_headers('..' / header, install_dir: include_root / fs.parent(header))
+endforeach
+
+up = []
+foreach part : get_option('libdir').split('/')
+  up += '..'
+endforeach
+description = configuration_data({
+  'VERSION': meson.project_version(),
+  'LIBDIR': get_option('libdir'),
+  'LIBDIR_TO_PREFIX': '/'.join(up),
+  'INCLUDEDIR': include_root,
+})
+
+# With ${libdir} for the library's folder, which both pkg-config and CMake expand.
+if is_static
+  # Layers and engines register themselves, so no object may be dropped; and modules need the symbols.
+  link = ['-Wl,--export-dynamic,--whole-archive,${libdir}/libtrestle.a,--no-whole-archive', '-lhwy', '-liniparser', '-lz', '-fopenmp']
+  link += onednn_files.length() > 0 ? ['${libdir}/trestle/libdnnl.so.3', '-Wl,-rpath,${libdir}/trestle'] : ['-ldnnl']
+  description.set('PLUGIN_LINK', '')
+else
+  link = ['-L${libdir}', '-ltrestle', '-Wl,-rpath,${libdir}']
+  # An engine plugin uses none of the library, and so does not come to depend on it.
+  description.set('PLUGIN_LINK', '-Wl,--push-state,--as-needed,${libdir}/libtrestle.so,--pop-state')
+endif
+description.set('LINK', ' '.join(link))
+
+foreach name, folder : {
+  'trestle.pc': 'pkgconfig',
+  'trestle-plugin.pc': 'pkgconfig',
+  'TrestleConfig.cmake': 'cmake/Trestle',
+  'TrestleConfigVersion.cmake': 'cmake/Trestle',
+}
+  configure_file(input: name + '.in', output: name, configuration: description, install_dir: get_option('libdir') / folder)
+endforeach
+
+install_data(onednn_files, install_dir: get_option('libdir') / 'trestle')

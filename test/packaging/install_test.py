@@ -1,0 +1,82 @@
+"""An installed tree that has been moved: the command, and programs and plugins built against it."""
+
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+FLAGS = "-O2 -shared -fPIC"
+CMAKE = """cmake_minimum_required(VERSION 3.18)
+project(user C CXX)
+find_package(Trestle 0.1 REQUIRED)
+add_executable(spirals Spirals/main.cpp)
+target_link_libraries(spirals Trestle::trestle)
+add_library(minimal MODULE MinimalEngine/minimal.c)
+target_link_libraries(minimal Trestle::plugin m)
+"""
+RESIDUAL = """[model] loss=cross
+    [stem] type=conv2d input_shape=3:8:8 filters=8 kernel_size=3,3 padding=same activation=relu
+    [conv] type=conv2d filters=8 kernel_size=3,3 padding=same disable_bias=true [bn] type=batch_normalization
+    [sum] type=addition input_layers=stem,bn [wave] type=snake
+    [pool] type=pooling2d pooling=global_average flatten=true
+    [out] type=fully_connected unit=4 activation=softmax"""
+SHORT_RUN = """--set=model.batch_size=4 --set=model.epochs=2 --set=train_set.type=random --set=train_set.samples=6
+    --set=optimizer.type=sgd --set=optimizer.momentum=0.9 --set=learningratescheduler.type=constant
+    --set=learningratescheduler.learning_rate=0.05"""
+
+
+@pytest.fixture(params=["installed", "installed_static"])
+def tree(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def folder(tmp_path, source):
+    return shutil.copytree(source / "Applications", tmp_path / "user")
+
+
+def test_plugins_built_through_pkg_config_train_like_the_cpu(tree, folder, source):
+    flags = "$(pkg-config --cflags --libs trestle-plugin)"
+    tree.shell(f"cc {FLAGS} MinimalEngine/minimal.c {flags} -lm -o minimal.so", folder)
+    tree.shell(f"c++ -std=c++20 {FLAGS} CustomLayer/snake.cpp {flags} -o snake.so", folder)
+    assert "libtrestle" not in tree.shell("ldd minimal.so", folder)
+    (folder / "residual.ini").write_text("\n".join(RESIDUAL.split()))
+    (folder / "cnn.ini").write_text(
+        (source / "benchmarks/ini/cnn.ini").read_text().replace("[out]", "[wave]\ntype=snake\n[out]")
+    )
+    for model in "cnn", "residual":
+        for engine in "cpu", "minimal":
+            options = (
+                f"--plugin minimal.so --plugin snake.so --engine {engine} --save {model}-{engine}.safetensors"
+            )
+            tree.shell(f"trestle train {model}.ini {options} {' '.join(SHORT_RUN.split())}", folder)
+        ours, expected = (
+            load_file(folder / f"{model}-{engine}.safetensors") for engine in ("minimal", "cpu")
+        )
+        assert expected["wave:frequency"] != 1
+        for key in expected:
+            np.testing.assert_allclose(ours[key], expected[key], atol=1e-4, err_msg=key)
+
+
+def test_programs_build_through_pkg_config_and_cmake(tree, folder):
+    tree.shell("c++ -std=c++20 Spirals/main.cpp $(pkg-config --cflags --libs trestle) -o spirals", folder)
+    assert "accuracy 1" in tree.shell("./spirals", folder)
+    (folder / "CMakeLists.txt").write_text(CMAKE)
+    tree.shell(f"cmake -B out -G Ninja -DCMAKE_PREFIX_PATH={tree.prefix} && cmake --build out", folder)
+    assert "accuracy 1" in tree.shell("out/spirals", folder)
+    assert "five plain C kernels" in tree.shell("trestle engines --plugin out/libminimal.so", folder)
+
+
+def test_nothing_points_back_at_the_checkout(tree, folder, source):
+    libraries = tree.shell(
+        f"ldd $(find {tree.prefix} -type f -name 'libtrestle*.so' -o -name trestle -type f)", folder
+    )
+    assert "libdnnl" in libraries
+    assert "not found" not in libraries
+    assert str(source) not in libraries
+    assert str((source / ".venv").resolve()) not in libraries
+
+
+def test_the_built_plugins_are_installed_and_found(installed, trestle):
+    assert installed.shell("trestle engines", trestle.folder) == trestle.run("engines").stdout
