@@ -55,9 +55,9 @@ Tensor spreadView(const Tensor& memory) {
   return permute(slice(memory, 0, 1, memory.size(0), 2), reversed(allAxes(memory.rank())));
 }
 
-std::vector<Array> run(const Case& which, Variant variant, const std::string& engine) {
+std::vector<Array> run(const Case& which, Variant variant, const std::string& engine, int threads = 0) {
   const Instance instance(which, variant, engine);
-  Runtime runtime({.guarded = true});
+  Runtime runtime({.threads = threads, .guarded = true});
   Plan plan(runtime, instance.program);
   for (size_t i = 0; i < instance.values.size(); ++i) plan.feed(i, instance.values[i].bytes());
   std::mt19937_64 random(2);  // NOLINT(cert-msc*)
@@ -142,9 +142,9 @@ Instance::Instance(const Case& which, Variant variant, const std::string& engine
   for (const Tensor& gradient : gradients(outputs, seeds, inputs)) program.outputs.push_back(gradient);
 }
 
-std::optional<std::string> check(const Case& which, Variant variant, const std::string& engine) {
+std::optional<std::string> check(const Case& which, Variant variant, const std::string& engine, int threads) {
   try {
-    const std::vector<Array> got = run(which, variant, engine);
+    const std::vector<Array> got = run(which, variant, engine, threads);
     const std::vector<Array> expected = run(which, variant, "reference");
     for (size_t i = 0; i < got.size(); ++i) {
       // An f64 case may still have f32 parts.

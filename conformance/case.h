@@ -60,6 +60,7 @@ struct Instance {
 };
 
 /// Runs with guard bytes. Returns what is wrong, with the first bad element, or nothing.
-std::optional<std::string> check(const Case& which, Variant variant, const std::string& engine);
+std::optional<std::string> check(const Case& which, Variant variant, const std::string& engine,
+                                 int threads = 0);
 
 }  // namespace trestle::conformance
