@@ -3,8 +3,10 @@ test_arguments = ['-DTRESTLE_SOURCE_DIR="@0@"'.format(meson.project_source_root(
 
 # One program per folder. Each folder's meson.build adds its name and sources here.
 suites = {}
+test_dependencies = []
 subdir('graph')
 subdir('engine')
+subdir('contexts')
 subdir('conformance')
 subdir('formats')
 subdir('layers')
@@ -13,7 +15,7 @@ subdir('model')
 
 foreach name, suite_sources : suites
   program = executable(name + '_test', suite_sources,
-    dependencies: [trestle, gtest],
+    dependencies: [trestle, gtest, test_dependencies],
     cpp_args: test_arguments,
     override_options: ['optimization=0'],
   )

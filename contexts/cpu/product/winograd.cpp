@@ -62,7 +62,8 @@ class WinogradKernel : public Kernel {
         allTiles{0, std::ssize(tiles)},
         sourceChannels{0, source[1]},
         targetChannels{0, target[1]},
-        sharesImage(allTiles.size() <= target[1]),
+        sharesImage(allTiles.size() <=
+                    target[1] * (call.op == &conv2dGradFilterOp ? std::max(threads / 2, 1) : 1)),
         stripWidth(evenLength(source[1], mostStripWidth, channelGrain)),
         panelWidth(sharesImage ? std::min(kernel.panelWidth, narrowPanel) : kernel.panelWidth),
         strips(divideUp(source[1], stripWidth)),
@@ -143,6 +144,7 @@ class WinogradKernel : public Kernel {
   const Range sourceChannels;
   const Range targetChannels;
   /// With few tiles, all are one block and the workers share the panels. Otherwise they share the tiles.
+  /// The limit is higher for the filter's gradient, since each worker would need a whole set of its planes.
   const bool sharesImage;
   const int64_t stripWidth;
   const int64_t panelWidth;

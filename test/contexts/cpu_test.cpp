@@ -1,0 +1,223 @@
+// What the conformance table cannot see: other instruction sets, thread counts, random shapes, and the host's
+// state.
+#include <hwy/targets.h>
+#include <omp.h>
+
+#include <limits>
+#include <random>
+#include <thread>
+
+#include "conformance/case.h"
+#include "engine/plan.h"
+#include "engine/variable.h"
+#include "graph/error.h"
+#include "graph/ops/conv.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/pool.h"
+#include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
+#include "tensor/evaluate.h"
+#include "test/support/engines.h"
+
+namespace trestle::test {
+namespace {
+
+using conformance::Case;
+using conformance::Variant;
+
+TEST(CpuTargets, NarrowerOnesMatchTheReference) {
+  for (const int64_t target : {HWY_AVX2, HWY_SCALAR | HWY_EMU128}) {
+    if ((hwy::SupportedTargets() & target) == 0) continue;
+    hwy::SetSupportedTargetsForTest(target);
+    for (const Case& which : conformance::cases())
+      EXPECT_EQ(conformance::check(which, Variant::f32, "cpu").value_or(""), "")
+          << which.name << " on " << target;
+    hwy::SetSupportedTargetsForTest(0);
+  }
+}
+
+/// Each seed draws one case and one thread count.
+class CpuRandom : public ::testing::Test {
+ protected:
+  int64_t between(int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(random_() % (high - low + 1));
+  }
+  int64_t oneOf(const std::vector<int64_t>& values) { return values[random_() % values.size()]; }
+
+  void checkSeeds(int count, const std::function<Case()>& draw) {
+    const char* more = std::getenv("TRESTLE_SEEDS");
+    for (int seed = 0; seed < (more != nullptr ? std::stoi(more) : count); ++seed) {
+      random_.seed(seed);
+      const Case which = draw();
+      const Variant variant =
+          std::array{Variant::f32, Variant::strided, Variant::steady, Variant::bf16}[seed % 4];
+      const auto threads = static_cast<int>(oneOf({1, 2, 3, 7, 16}));
+      ASSERT_EQ(conformance::check(which, variant, "cpu", threads).value_or(""), "")
+          << "seed " << seed << ", " << toString(variant) << ", " << threads << " threads: " << which.name;
+    }
+  }
+
+ private:
+  std::mt19937_64 random_;  // NOLINT(cert-msc*)
+};
+
+TEST_F(CpuRandom, Loops) {
+  checkSeeds(120, [&] {
+    Dims shape;
+    Dims broadcast;
+    Dims axes;
+    for (int64_t rank = between(1, 4); shape.size() < rank;) {
+      const int64_t size = oneOf({1, 2, 3, 6, 16, 32, 33, 100, 512, 700, 1025, 2500, 9000});
+      if (shape.count() * size > 30000) continue;
+      if (between(0, 1) == 1) axes.push_back(shape.size());
+      broadcast.push_back(oneOf({1, size}));
+      shape.push_back(size);
+    }
+    Dims order = allAxes(shape.size());
+    std::swap(order[-1], order[between(0, shape.size() - 1)]);
+    const conformance::Input coarse{shape, -1, 1, 0.25};
+    return Case{
+        fmt::format("{} with {} over {}", toString(shape), toString(broadcast), toString(axes)),
+        {coarse, {broadcast, -1, 1, 0.25}},
+        [=](const Tensors& x) -> Tensors {
+          const Tensor y = map([](Scalar a, Scalar b) { return a * b + (indexAlong(-1) & 1); }, x[0], x[1]);
+          const Tensor shifted = y - max(y, axes);
+          return {permute(shifted, order), mean(shifted * x[0], axes), sum(broadcastTo(x[1], shape), axes)};
+        }};
+  });
+}
+
+TEST_F(CpuRandom, Products) {
+  checkSeeds(60, [&] {
+    const auto size = [&] { return oneOf({1, between(2, 20), between(21, 130), between(161, 300)}); };
+    const int64_t k = size();
+    const Dims a{oneOf({1, 1, 3}), size(), k};
+    const Dims b{oneOf({1, a[0]}), k, size()};
+    return Case{toString(a) + " by " + toString(b), {{a}, {b}, {{b[2]}}}, [](const Tensors& x) -> Tensors {
+                  return {matmul(x[0], x[1]) + x[2]};
+                }};
+  });
+}
+
+TEST_F(CpuRandom, Convolutions) {
+  checkSeeds(60, [&] {
+    Window window{.size = {3, 3},
+                  .padBefore = {between(0, 3), between(0, 2)},
+                  .padAfter = {between(0, 2), between(0, 3)}};
+    const bool tiled = between(0, 1) == 1;
+    if (!tiled) {
+      window.size = {between(1, 4), between(1, 4)};
+      window.stride = {between(1, 3), between(1, 2)};
+      window.dilation = {between(1, 2), oneOf({1, 1, 2})};
+    }
+    const auto channels = [&] { return tiled ? oneOf({16, 16, 48, 144}) : oneOf({1, 2, 3, 7, 20, 70}); };
+    const int64_t filters = channels();
+    Dims image{between(1, 5), channels(), between(7, 14), between(7, 40)};
+    for (const int axis : {3, 0, 2}) {
+      if (image.count() * filters > 300000) image[axis] = axis == 0 ? 2 : 7;
+    }
+    return Case{fmt::format("{} by {} filters, {}", toString(image), filters, toString(window.attrs())),
+                {{image}, {{filters, image[1], window.size[0], window.size[1]}}, {{1, filters, 1, 1}}},
+                [=](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], window) + x[2]}; }};
+  });
+}
+
+TEST_F(CpuRandom, Pooling) {
+  checkSeeds(40, [&] {
+    const Dims size{between(1, 3), between(1, 3)};
+    const auto padding = [&] { return Dims{between(0, size[0] - 1), between(0, size[1] - 1)}; };
+    Window window{.size = size, .stride = size};
+    if (between(0, 2) > 0) window = {size, {between(1, 3), between(1, 3)}, {1, 1}, padding(), padding()};
+    const Dims image{between(1, 4), oneOf({1, 6, 16, 35}), oneOf({3, 6, 12, 13}), oneOf({3, 6, 12, 13})};
+    return Case{
+        toString(image) + " " + toString(window.attrs()), {{image}}, [=](const Tensors& x) -> Tensors {
+          return {maxPool(x[0], window), averagePool(x[0], window)};
+        }};
+  });
+}
+
+class Cpu : public ::testing::Test {
+ protected:
+  static Array noise(const Dims& shape) {
+    std::mt19937 random(1);  // NOLINT(cert-msc*)
+    std::vector<float> values(shape.count());
+    for (float& value : values) value = std::normal_distribution<float>()(random);
+    return {shape, values};
+  }
+
+  const SiteScope scope{Site{"test", "cpu"}};
+};
+
+TEST_F(Cpu, LongSumsKeepTheirDigits) {
+  for (const Dims& shape : {Dims{20000000, 1}, Dims{100000, 200}}) {
+    const Tensor x = placeholder({DType::f32, shape});
+    const Array total = evaluate({sum(x, {0})}, {{x, Array(shape, std::vector(shape.count(), 0.1F))}})[0];
+    EXPECT_NEAR(total.toVector<double>().back() / static_cast<double>(shape[0]), 0.1, 1e-6);
+  }
+}
+
+TEST_F(Cpu, SumsDoNotDependOnTheThreadCount) {
+  const Feed x{placeholder({DType::f32, {9001, 70}}), noise({9001, 70})};
+  const auto sums = [&](int threads) {
+    const auto results =
+        evaluate({sum(x.placeholder, {0}), sumAll(x.placeholder)}, {x}, {.threads = threads});
+    return std::pair(results[0].toVector<float>(), results[1].toVector<float>());
+  };
+  EXPECT_EQ(sums(1), sums(5));
+}
+
+TEST_F(Cpu, UpdatesInPlaceReadTheOldValues) {
+  const TensorType type{DType::f32, {4096}};
+  const auto a = std::make_shared<Variable>("a", type);
+  const auto b = std::make_shared<Variable>("b", type);
+  const Tensor both = a->tensor() + b->tensor();
+  Runtime runtime;
+  Plan plan(runtime, {.updates = {{a, both * 2}, {b, both * a->tensor()}}});
+  write(runtime, *a, Array(type.shape, std::vector(4096, 3.0F)));
+  write(runtime, *b, Array(type.shape, std::vector(4096, 4.0F)));
+  plan.run();
+  EXPECT_EQ(read(runtime, *a).toVector<float>(), std::vector(4096, 14.0F));
+  EXPECT_EQ(read(runtime, *b).toVector<float>(), std::vector(4096, 21.0F));
+}
+
+TEST_F(Cpu, ANanSurvivesAFusedRelu) {
+  const Window window{.size = {3, 3}, .padBefore = {1, 1}, .padAfter = {1, 1}};
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    const Feed x{placeholder({dtype, {4, 16, 16, 16}}),
+                 Array({4, 16, 16, 16}, std::vector(16384, NAN)).to(dtype)};
+    const Tensor image = conv2d(x.placeholder, full({dtype, {16, 16, 3, 3}}, 1), window);
+    const Tensor product = matmul(x.placeholder, full({dtype, {16, 16}}, 1));
+    for (const Array& y : evaluate({map(relu, image), map(relu, product)}, {x}))
+      EXPECT_TRUE(std::ranges::all_of(y.toVector<float>(), [](float value) { return std::isnan(value); }));
+  }
+}
+
+TEST_F(Cpu, LeavesTheHostsSettingsAlone) {
+  const int threads = omp_get_max_threads();
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    const Feed x{placeholder({dtype, {200, 200}}), noise({200, 200}).to(dtype)};
+    evaluate({matmul(x.placeholder, x.placeholder) * 2}, {x}, {.threads = threads + 1});
+  }
+  EXPECT_EQ(omp_get_max_threads(), threads);
+  const volatile float smallest = std::numeric_limits<float>::min();
+  EXPECT_GT(smallest / 2, 0);
+}
+
+TEST_F(Cpu, ThreadsOfTheHostDoNotDisturbEachOther) {
+  const auto product = [] {
+    const SiteScope own(Site{"test", "cpu"});
+    const Feed x{placeholder({DType::f32, {200, 200}}), noise({200, 200})};
+    return evaluate({sum(matmul(x.placeholder, x.placeholder), {0})}, {x}, {.threads = 3})[0]
+        .toVector<float>();
+  };
+  const std::vector<float> expected = product();
+  const auto repeat = [&] {
+    for (int i = 0; i < 20; ++i) EXPECT_EQ(product(), expected);
+  };
+  const std::jthread first(repeat);
+  const std::jthread second(repeat);
+}
+
+}  // namespace
+}  // namespace trestle::test

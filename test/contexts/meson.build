@@ -1,0 +1,2 @@
+suites += {'cpu': files('cpu_test.cpp')}
+test_dependencies += [highway, openmp]
