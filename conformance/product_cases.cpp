@@ -92,6 +92,8 @@ const bool added = addCases({
                 {.size = {3, 3}, .stride = {2, 2}, .padBefore = {0, 2}, .padAfter = {1, 0}}),
     convolution("large_padding", {1, 2, 3, 3}, 3, {.size = {2, 2}, .padBefore = {3, 3}, .padAfter = {3, 3}}),
     convolution("dilated", {2, 4, 11, 9}, 3, {.size = {3, 2}, .stride = {1, 2}, .dilation = {2, 3}}),
+    convolution("dilated_padded", {1, 20, 9, 34}, 20,
+                {.size = {4, 4}, .dilation = {2, 1}, .padBefore = {3, 2}, .padAfter = {0, 1}}),
     convolution("skipping", {2, 3, 9, 9}, 3, {.size = {2, 2}, .stride = {3, 3}}),
     convolution("whole_image", {3, 8, 4, 4}, 8, {.size = {4, 4}}),
     convolution("many_tiles", {3, 16, 18, 17}, 16, same3x3),

@@ -30,7 +30,7 @@ cpu_context = static_library('trestle-cpu',
   dependencies: [fmt, highway, onednn, openmp],
   cpp_args: [
     '-DHWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))',
-    cpp.get_supported_arguments('-fno-math-errno', '-fno-trapping-math', '-fwrapv', '-fvect-cost-model=dynamic',
+    cpp.get_supported_arguments('-fno-math-errno', '-fno-trapping-math', '-fwrapv', '-ftree-vectorize',
                                 '-fno-semantic-interposition'),
   ],
   pic: true,

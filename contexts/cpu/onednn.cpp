@@ -2,8 +2,9 @@
 
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "contexts/common/epilogue.h"
 #include "contexts/common/gemm.h"
-#include "contexts/cpu/product/convolution.h"
+#include "contexts/cpu/team.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
@@ -189,17 +190,21 @@ class OneDnnKernel final : public Kernel {
   Scratch<std::byte> scratchpad_;
 };
 
+bool multipliesBFloat16() {
+  const auto needed = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & needed) == needed;
+}
+
 /// Only with bf16 instructions does oneDNN beat the f32 kernels on widened copies, and not with few channels.
 bool suits(const Call& call) {
+  if (call.outputs[0].dtype != DType::bf16 || !multipliesBFloat16()) return false;
+  if (call.op == &matmulOp) return true;
+  // Versions 3.2 and 3.13 get the filter's gradient wrong for some dilated windows with padding.
+  const bool makesFilter = call.op == &conv2dGradFilterOp;
+  if (makesFilter && Window::from(call.attrs).dilation != Dims{1, 1}) return false;
   constexpr int64_t fewChannels = 8;
-  // The filter is the second input, except of its own gradient.
-  const Dims& filter = (call.op == &conv2dGradFilterOp ? call.outputs[0] : call.inputs[1]).shape;
-  if (call.op != &matmulOp && std::min(filter[0], filter[1]) <= fewChannels) return false;
-  const auto includes = [](dnnl::cpu_isa part) {
-    const auto bits = static_cast<unsigned>(part);
-    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
-  };
-  return call.outputs[0].dtype == DType::bf16 && includes(dnnl::cpu_isa::avx512_core_bf16);
+  const Dims& filter = (makesFilter ? call.outputs[0] : call.inputs[1]).shape;
+  return std::min(filter[0], filter[1]) > fewChannels;
 }
 
 /// oneDNN's ReLU turns a NaN into 0, which would hide a diverged run, so of an epilogue it gets only the

@@ -27,7 +27,8 @@ struct Tiling {
   void advance(Dims& origin, const Dims& axes) const {
     for (int i = axes.size() - 1; i >= 0; --i) {
       const int64_t axis = axes[i];
-      if ((origin[axis] += extents[axis]) < shape[axis]) return;
+      origin[axis] += extents[axis];
+      if (origin[axis] < shape[axis]) return;
       origin[axis] = 0;
     }
   }

@@ -15,7 +15,7 @@ struct Frame {
         pitch((conv.image[3] + conv.window.padBefore[1] + conv.window.padAfter[1]) * conv.channels),
         line(conv.image[3] * conv.channels),
         size(height * pitch),
-        corner((conv.window.padBefore[0] * pitch) + (conv.window.padBefore[1] * conv.channels)) {}
+        corner(dot(conv.window.padBefore, {pitch, conv.channels})) {}
 
   bool isPadded() const { return size != conv.image[2] * line; }
   /// Each window's first element, and each element of a window from there.
@@ -93,7 +93,7 @@ class WindowProductKernel final : public Kernel {
       : bundling_(Convolution(call)),
         frame_(bundling_.bundled),
         isForward_(call.op == &conv2dOp),
-        keepsFilter_(isForward_ && call.inputs[1].steady && bundling_.factor == 1),
+        isSteady_(call.inputs[1].steady),
         workers_(workersFor(threads, static_cast<double>(frame_.conv.batch * frame_.size) / 2)),
         product_({isForward_ ? frame_.windows() : frame_.taps(),
                   isForward_ ? frame_.taps() : frame_.windows(), frame_.conv.filters, frame_.conv.filters, 1},
@@ -104,7 +104,8 @@ class WindowProductKernel final : public Kernel {
                        bundling_.factor > 1 ? bundling_.filterFloats() + frame_.conv.filters : 0) {}
 
   void prepare(const Launch& launch) override {
-    if (keepsFilter_) product_.keep(static_cast<const float*>(launch.inputs[1]));
+    if (isForward_ && isSteady_ && bundling_.factor == 1)
+      product_.keep(static_cast<const float*>(launch.inputs[1]));
   }
 
   void run(const Launch& launch) override {
@@ -155,7 +156,7 @@ class WindowProductKernel final : public Kernel {
   Bundling bundling_;
   Frame frame_;
   bool isForward_;
-  bool keepsFilter_;
+  bool isSteady_;
   int workers_;
   Product product_;
   Scratch<std::byte> memory_;

@@ -12,6 +12,12 @@ constexpr int64_t bandRows = 16 * rowStep;
 /// A transposed a is packed in strips of this many rows.
 constexpr int64_t stripRows = 2 * rowGrain;
 
+/// Whether a is stored transposed, and read often enough to be worth a compact copy.
+bool worthPacking(const Product::Layout& layout, int64_t panelWidth) {
+  return layout.aRows.strides[-1] == 1 && layout.aDepth.strides[-1] >= stripRows &&
+         layout.aRows.shape[-1] >= stripRows && layout.columns > panelWidth;
+}
+
 }  // namespace
 
 void Walk::list(Range range, int64_t* offsets) const {
@@ -49,8 +55,7 @@ Product::Product(const Layout& layout, int threads)
       rows_(layout.aRows.shape.count()),
       depth_(layout.aDepth.shape.count()),
       depthStep_(evenLength(depth_, mostDepth)),
-      packsA_(layout.aRows.strides[-1] == 1 && layout.aDepth.strides[-1] >= stripRows &&
-              layout.aRows.shape[-1] >= stripRows && layout.columns > kernel_.panelWidth) {
+      packsA_(worthPacking(layout, kernel_.panelWidth)) {
   const int64_t padded = roundUp(layout.columns, kernel_.lanes);
   // Below a few rows, reading b costs more than multiplying by it.
   workers_ = workersFor(threads, static_cast<double>(rows_ + 6) * static_cast<double>(depth_ + 4) *

@@ -87,7 +87,7 @@ class Product {
   int rowParts_ = 1;
   int columnParts_ = 1;
   int depthParts_ = 1;
-  /// Whether a is stored transposed, and read often enough to be worth a compact copy.
+
   bool packsA_;
   Packed kept_;
   Scratch<float> panels_;

@@ -189,8 +189,7 @@ class CorrelationKernel final : public WinogradKernel {
         rowStride_(isBackward_ ? 1 : conv.filters),
         columnStride_(isBackward_ ? conv.filters : 1),
         taps_(workspaceBytes, 9 * filterPitch, workers),
-        filterPlanes_(workspaceBytes, planeCount * filterPitch,
-                      isSteady_ ? 0 : (sharesImage ? workers : panels * strips)) {}
+        filterPlanes_(workspaceBytes, planeCount * filterPitch, isSteady_ ? 0 : piecesAtOnce()) {}
 
   void prepare(const Launch& launch) override {
     if (!isSteady_) return;
@@ -240,6 +239,8 @@ class CorrelationKernel final : public WinogradKernel {
   }
 
  private:
+  int64_t piecesAtOnce() const { return sharesImage ? workers : panels * strips; }
+
   float* filterPlanes(const Launch& launch, int64_t piece) {
     return isSteady_ ? kept_.data() + (piece * planeCount * filterPitch)
                      : filterPlanes_.in(launch.workspace, piece);
