@@ -68,6 +68,13 @@ endif
 
 # The engines that ship as plugins. Each adds its module to this list.
 plugins = []
+with_ptx = get_option('ptx').require(
+  host_machine.system() == 'linux' and host_machine.cpu_family() in ['x86_64', 'aarch64'],
+  error_message: 'the ptx engine is for Linux on x86-64 or AArch64',
+).allowed()
+if with_ptx
+  subdir('contexts/ptx')
+endif
 
 # The library looks for them in this folder beside itself.
 plugin_folder = custom_target(output: 'trestle-plugins',
@@ -88,6 +95,9 @@ subdir('packaging')
 
 if get_option('enable-applications')
   subdir('Applications')
+endif
+if with_ptx
+  executable('ptx_kernels', 'benchmarks/ptx_kernels.cpp', dependencies: trestle, override_options: ['optimization=0'])
 endif
 if get_option('enable-tests')
   subdir('test')

@@ -33,3 +33,14 @@ if get_option('enable-cuda')
   )
   test('cuda', program, protocol: 'gtest', timeout: 3600, is_parallel: false)
 endif
+
+if with_ptx
+  ptxas = find_program(get_option('cuda-root') / 'bin/ptxas', 'ptxas', '/usr/local/cuda/bin/ptxas', required: false)
+  program = executable('ptx_test', files('contexts/ptx_assemble_test.cpp', 'contexts/ptx_kernel_test.cpp'),
+    dependencies: [trestle, trestle_plugin, gtest],
+    link_with: ptx_writer,
+    cpp_args: [test_arguments, '-DTRESTLE_PTXAS="@0@"'.format(ptxas.found() ? ptxas.full_path() : '')],
+    override_options: ['optimization=0'],
+  )
+  test('ptx', program, protocol: 'gtest', timeout: 3600, is_parallel: false, depends: plugin_folder)
+endif
