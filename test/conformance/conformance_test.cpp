@@ -46,6 +46,8 @@ TEST_P(Conformance, MatchesTheReference) {
   const auto& [engine, which] = GetParam();
   if (const std::string reason = whyUnavailable(engine); !reason.empty()) GTEST_SKIP() << reason;
   for (const Variant variant : conformance::variants) {
+    if (variant == Variant::f64 && !Engine::Global().getRegisteredContext(engine).stores(DType::f64))
+      continue;
     EXPECT_EQ(conformance::check(*which, variant, engine).value_or(""), "") << toString(variant);
   }
 }
