@@ -12,7 +12,7 @@ struct Indexing {
       : source(Operand::of(call, 0)), result(Operand::of(call, 2)) {
     std::vector<int64_t> order(walked.shape.rank);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](int64_t each) {
+    std::ranges::sort(order, {}, [&](int64_t each) {
       return walked.shape.at[each] == 1 ? INT64_MAX : walked.strides.at[each];
     });
     const auto ordered = [&](const TrestleDims& dims) {

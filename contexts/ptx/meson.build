@@ -23,10 +23,10 @@ ptx_writer = static_library('ptx_writer',
   override_options: ['optimization=s'],
 )
 
-ptx_plugin = shared_module('ptx', files('driver.cpp', 'plugin.cpp'),
-  name_prefix: '',
+plugins += shared_module('trestle_ptx', files('driver.cpp', 'plugin.cpp'),
   link_with: ptx_writer,
   dependencies: [trestle_plugin, dependency('dl')],
   gnu_symbol_visibility: 'inlineshidden',
+  install: true,
+  install_dir: get_option('libdir') / 'trestle-plugins',
 )
-plugins += ptx_plugin

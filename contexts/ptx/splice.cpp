@@ -168,7 +168,7 @@ class Splicer {
         return snippet("move", type, d, lane * weights[0]) + addCoordinates(d, weights);
       }
       case TRESTLE_CAST: {
-        const std::string code = convert(type, d, loop_.code[args[0]].type, at(args[0], lane));
+        std::string code = convert(type, d, loop_.code[args[0]].type, at(args[0], lane));
         if (integer == type) return code;
         return code +
                snippet(type == TRESTLE_F32 ? "round_real" : "round_integer", static_cast<int>(integer), d, d);
