@@ -29,6 +29,13 @@ struct Exchange {
   int64_t cells;
 };
 
+/// How many of a row's threads share the last stage. Where the totals end up in the table, each takes one
+/// point of the tile.
+int64_t finishersOf(const Nest& nest, const Tiling& tiling, const Exchange& exchange) {
+  const int64_t points = exchange.columns / tiling.rows;
+  return exchange.cells > 0 && nest.passes() == 1 && points <= tiling.lanes ? points : 1;
+}
+
 class Writer {
  public:
   /// A `part` is a map that takes `block`, `first` (its first argument) and `length` (its tiles) from the
@@ -40,7 +47,10 @@ class Writer {
         part_(part),
         exchange_(nest, tiling, target),
         stages_(nest.stages()),
-        values_(nest, tiling.tile, code_) {
+        values_(nest, tiling.tile, code_),
+        finishers_(finishersOf(nest, tiling, exchange_)),
+        lastTile_(finishers_ > 1 ? Dims::filled(nest.shape.size(), 1) : tiling.tile),
+        lastValues_(nest, lastTile_, code_) {
     for (const Instr& instr : nest.body.code) {
       bool varies = false;
       for (int a = 0; a < instr.arity(); ++a) varies = varies || varies_[instr.args[a]];
@@ -53,20 +63,26 @@ class Writer {
 
   std::string write() {
     declare();
-    // Loading what the last stage needs now hides its latency, if there are registers to spare.
-    if (values_.deltas(false).size() <= 8) {
-      for (int i = 0; i < std::ssize(stages_); ++i) {
-        if (!varies_[i] && instr(i).prim == Prim::input) compute(i, row_, false);
+    const Corner corner = lastCorner();
+    std::vector<int> outputs;
+    std::vector<int> results;
+    for (int i = 0; i < std::ssize(nest_.outputs); ++i) {
+      if (nest_.variesInRow(nest_.outputs[i])) continue;
+      outputs.push_back(i);
+      results.push_back(nest_.body.results[i]);
+    }
+    const auto load = [&, needed = neededBy(results)] {
+      for (int i = 0; i < std::ssize(needed); ++i) {
+        if (!needed[i] || instr(i).prim != Prim::input) continue;
+        for (const Dims& delta : lastValues_.deltas(false)) lastValues_.at(i, {corner, delta});
       }
-    }
+    };
+    // Loading what the last stage needs now hides its latency, if there are registers to spare.
+    if (lastValues_.deltas(false).size() <= 8) load();
     for (int pass = 0; pass < nest_.passes(); ++pass) writePass(pass);
-    code_.open(fmt::format("if (lane == 0{})", active_.empty() ? "" : " && " + active_));
-    for (int i = 0; i < std::ssize(nest_.outputs); ++i) {
-      if (!nest_.variesInRow(nest_.outputs[i])) compute(nest_.body.results[i], row_, false);
-    }
-    for (int i = 0; i < std::ssize(nest_.outputs); ++i) {
-      if (!nest_.variesInRow(nest_.outputs[i])) values_.store(i, row_, "");
-    }
+    code_.open(fmt::format("if (lane < {}{})", finishers_, active_.empty() ? "" : " && " + active_));
+    load();
+    for (const int output : outputs) lastValues_.store(output, corner, "");
     code_.close();
     return std::move(code_.text);
   }
@@ -118,6 +134,19 @@ class Writer {
     }
     row_ = Corner(nest_.shape.size());
     unravel(row, false, row_);
+  }
+
+  Corner lastCorner() {
+    Corner corner = row_;
+    int64_t inner = 1;
+    for (int axis = nest_.shape.size() - 1; axis >= 0 && finishers_ > 1; --axis) {
+      if (nest_.reduced[axis] == 1 || tiling_.tile[axis] == 1) continue;
+      corner[axis] =
+          code_.define("idx", fmt::format("{} + lane / {} % {}", row_[axis].empty() ? "0" : row_[axis], inner,
+                                          tiling_.tile[axis]));
+      inner *= tiling_.tile[axis];
+    }
+    return corner;
   }
 
   /// Fills in the reduced or the kept axes of the corner of the tile with this number.
@@ -223,18 +252,18 @@ class Writer {
 
   /// Calls `action(reduction, accumulator, its column in the table)`.
   template <class Action>
-  void forEachTotal(const std::vector<int>& reductions, const Action& action) {
+  void forEachTotal(const std::vector<int>& reductions, const Values& values, const Action& action) {
     for (const int i : reductions) {
       int column = 0;
-      for (const Dims& delta : values_.deltas(false))
-        action(i, values_.accumulator(i, delta), fmt::format("{} + slot", column++ * tiling_.rows));
+      for (const Dims& delta : values.deltas(false))
+        action(i, values.accumulator(i, delta), fmt::format("{} + slot", column++ * tiling_.rows));
     }
   }
 
-  /// Leaves the row's totals in the accumulators of all its threads.
+  /// Leaves the row's totals in the accumulators of the threads that need them.
   void combineLanes(const std::vector<int>& reductions) {
     for (int distance = 1; distance < exchange_.inWarp; distance *= 2) {
-      forEachTotal(reductions, [&](int i, const std::string& total, const std::string&) {
+      forEachTotal(reductions, values_, [&](int i, const std::string& total, const std::string&) {
         code_.line("{{ const {} other = SHUFFLE_XOR({}, {}); {} = {}; }}", typeOf(i), total,
                    distance * exchange_.spacing, total, combined(i, total, "other"));
       });
@@ -242,7 +271,7 @@ class Writer {
     if (exchange_.cells == 0) return;
     for (const int i : reductions) code_.line("SHARED {} table{}[{}];", typeOf(i), i, exchange_.cells);
     code_.open(fmt::format("if (lane % {} == 0)", exchange_.inWarp));
-    forEachTotal(reductions, [&](int i, const std::string& total, const std::string& column) {
+    forEachTotal(reductions, values_, [&](int i, const std::string& total, const std::string& column) {
       code_.line("table{}[lane / {} * {} + {}] = {};", i, exchange_.inWarp, exchange_.columns, column, total);
     });
     code_.close();
@@ -250,8 +279,8 @@ class Writer {
     if (tiling_.splits > 1) combineBlocks(reductions);
     fold(reductions, "table", tiling_.splits > 1 ? exchange_.readers : exchange_.warps, "table", 1);
     code_.line("BARRIER();");
-    forEachTotal(reductions, [&](int i, const std::string& total, const std::string& column) {
-      code_.line("{} = table{}[{}];", total, i, column);
+    forEachTotal(reductions, lastValues_, [&](int i, const std::string& total, const std::string& column) {
+      code_.line("{} = table{}[lane % {} * {} + {}];", total, i, finishers_, tiling_.rows, column);
     });
   }
 
@@ -308,6 +337,10 @@ class Writer {
   std::vector<bool> varies_;
   Code code_;
   Values values_;
+  int64_t finishers_;
+  Dims lastTile_;
+  Values lastValues_;
+
   Corner row_;
   /// Whether the thread's row exists; empty if all do.
   std::string active_;
