@@ -2,6 +2,7 @@
 #include "conformance/case.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
 #include "graph/ops/norm.h"
 #include "graph/ops/pool.h"
 #include "graph/ops/reduce.h"
@@ -110,6 +111,11 @@ const bool added =
          [](const Tensors& x) -> Tensors {
            const Tensor y = batchNorm(channelsLast(x[0]), x[1], x[2], {0, 2, 3}, 1e-5).y + channelsLast(x[3]);
            return {mean(map(static_cast<Scalar (*)(Scalar)>(tanh), y), {2, 3})};
+         }},
+        {"batch_norm_relu_between_products",
+         {{{2100, 8}, -1, 1, 0.5}, {{1, 8}, 0.5, 2}, {{1, 8}, -0.1, 0.1}, {{8, 8}}},
+         [](const Tensors& x) -> Tensors {
+           return {matmul(map(relu, batchNorm(x[0], x[1], x[2], {0}, 1e-5).y), x[3])};
          }},
         layerNormalization({5, 3, 37}, {2}),
         layerNormalization({70, 768}, {1}),

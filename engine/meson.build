@@ -10,6 +10,7 @@ sources += files(
   'planner/fuse.cpp',
   'planner/loops.cpp',
   'planner/lower.cpp',
+    'planner/recompute.cpp',
   'planner/rewrites.cpp',
   'planner/schedule.cpp',
   'plugin/call_view.cpp',

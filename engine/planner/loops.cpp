@@ -35,11 +35,34 @@ bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB) {
   return atA == atB && a.shape == b.shape && sameLayout(a.shape, a.strides, b.strides);
 }
 
+Scalar Loads::read(ExprBuilder& builder, const Operand& operand, Place place) {
+  const auto isSame = [&](const auto& entry) {
+    return sameElements(operand, place, entry.first, entry.second);
+  };
+  const auto number = std::ranges::find_if(loaded_, isSame) - loaded_.begin();
+  if (number == std::ssize(loaded_)) loaded_.emplace_back(operand, place);
+  return builder.input(static_cast<int>(number), operand.dtype);
+}
+
+void Loads::finish(ExprBuilder& builder, const Scalars& results, const Domain& domain, Task& task) const {
+  auto [body, used] = builder.finish(results);
+  task.call.op = &loopOp;
+  task.call.attrs = {{"body", std::make_shared<const Expr>(std::move(body))},
+                     {"domain", domain.shape},
+                     {"axes", domain.axes}};
+  task.call.inputs.clear();
+  task.inputs.clear();
+  for (const int number : used) {
+    task.call.inputs.push_back(loaded_[number].first);
+    task.inputs.push_back(loaded_[number].second);
+  }
+}
+
 std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const std::vector<int>& members,
                               const Domain& domain) {
   if (members.size() == 1) return schedule.tasks[members[0]];
   ExprBuilder builder;
-  std::vector<std::pair<Operand, Place>> loaded;
+  Loads loads;
   std::map<int, std::pair<const Task*, Scalar>> computed;  // By buffer.
   const auto read = [&](const Operand& operand, Place place) -> std::optional<Scalar> {
     if (const auto found = computed.find(place.buffer); found != computed.end()) {
@@ -47,12 +70,7 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
       if (!sameElements(operand, place, writer->call.outputs[0], writer->outputs[0])) return std::nullopt;
       return value.to(operand.dtype);  // Rounded as if it had been stored: fusing never changes a value.
     }
-    const auto isSame = [&](const auto& entry) {
-      return sameElements(operand, place, entry.first, entry.second);
-    };
-    const auto number = std::ranges::find_if(loaded, isSame) - loaded.begin();
-    if (number == std::ssize(loaded)) loaded.emplace_back(operand, place);
-    return builder.input(static_cast<int>(number), operand.dtype);
+    return loads.read(builder, operand, place);
   };
 
   Task joined{{&loopOp}, schedule.tasks[members[0]].context};
@@ -82,14 +100,7 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
     addLayers(joined.layers, task.layers);
   }
 
-  auto [body, used] = builder.finish(results);
-  for (const int number : used) {
-    joined.call.inputs.push_back(loaded[number].first);
-    joined.inputs.push_back(loaded[number].second);
-  }
-  joined.call.attrs = {{"body", std::make_shared<const Expr>(std::move(body))},
-                       {"domain", domain.shape},
-                       {"axes", domain.axes}};
+  loads.finish(builder, results, domain, joined);
   if (!joined.context->factory.claim(joined.call)) return std::nullopt;
   return joined;
 }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "engine/planner/schedule.h"
+#include "graph/scalar.h"
 
 namespace trestle {
 
@@ -29,6 +30,17 @@ struct Domain {
 
 /// Whether two operands are the same elements in the same positions.
 bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB);
+
+/// What a loop's body reads from memory, each operand once.
+class Loads {
+ public:
+  Scalar read(ExprBuilder& builder, const Operand& operand, Place place);
+  /// Makes `task` the loop with these results, and gives it the inputs that they need.
+  void finish(ExprBuilder& builder, const Scalars& results, const Domain& domain, Task& task) const;
+
+ private:
+  std::vector<std::pair<Operand, Place>> loaded_;
+};
 
 /// One task that does the work of `members`, which are in ascending order, and stores only what others read.
 /// Nothing if a member reads another's result through a view, or if the context declines the loop.

@@ -38,6 +38,8 @@ Schedules makeSchedules(const Program& program) {
   Schedules schedules{lower(attachEpilogues(hoisted.step)), lower(hoisted.prologue)};
   foldCopies(schedules.step);
   fuse(schedules.step);
+  recompute(schedules.step);
+
   fuse(schedules.prologue);
   return schedules;
 }

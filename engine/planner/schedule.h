@@ -64,6 +64,9 @@ void foldCopies(Schedule& schedule);
 /// Joins maps and reductions into loops where the context claims them, and updates variables in place.
 void fuse(Schedule& schedule);
 
+/// Has a loop compute a cheap value again instead of loading it, where that moves fewer bytes.
+void recompute(Schedule& schedule);
+
 /// Appends independent tasks of one context: as a single call if it claims that, else one by one.
 void addTogether(std::vector<Task>& tasks, std::vector<Task> parts);
 /// Adds the names that `layers` does not have yet.

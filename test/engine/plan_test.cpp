@@ -83,6 +83,16 @@ TEST(Planner, FusesAChainAndItsReductionIntoOneTask) {
   EXPECT_EQ(schedule.tasks[0].call.outputs.size(), 1);
 }
 
+TEST(Planner, RecomputesACheapValueFromWhatALoopReadsAnyway) {
+  const Tensor x = placeholder({DType::f32, {64, 64}});
+  const auto lastInputs = [&](Scalar (*formula)(Scalar)) {
+    const Tensor y = map(formula, x);
+    return makeSchedules({{x}, {sum(matmul(y, y) * y * x, {1})}}).step.tasks.back().inputs.size();
+  };
+  EXPECT_EQ(lastInputs(relu), 2);
+  EXPECT_EQ(lastInputs(erf), 3);
+}
+
 TEST(Planner, ReusesMemoryAlongAChain) {
   const Tensor w = placeholder({DType::f32, {64, 64}});
   Tensor x = w;
