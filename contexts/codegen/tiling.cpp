@@ -30,6 +30,13 @@ bool isLarge(const Nest& nest, const Access& access) {
   return elements * 2 > nest.shape.count();
 }
 
+/// Whether an input is neither large nor a single value, as one per channel is.
+bool hasBroadcast(const Nest& nest) {
+  return std::ranges::any_of(nest.inputs, [&](const Access& input) {
+    return !isLarge(nest, input) && input.variesAlong(nest.shape.size() - 1);
+  });
+}
+
 std::vector<const Access*> largeOperands(const Nest& nest) {
   std::vector<const Access*> large;
   for (const std::vector<Access>* accesses : {&nest.inputs, &nest.outputs}) {
@@ -58,12 +65,12 @@ Dims vectorTile(const Nest& nest, int64_t elements, const Target& target) {
   return tile;
 }
 
-/// Enough for four to eight loads in flight in each thread.
+/// Enough for several loads in flight in each thread, and to spread the cost of those that are broadcast.
 int64_t repeatsFor(const Nest& nest, const Dims& tile) {
-  const int64_t inputs =
+  const auto large =
       std::ranges::count_if(nest.inputs, [&](const Access& input) { return isLarge(nest, input); });
-  const int64_t loads = std::max<int64_t>(inputs, 1) * tile.count() / tile[-1];
-  return std::clamp<int64_t>(powerBelow(8 / loads), 1, 4);
+  const int64_t loads = std::max<int64_t>(large, 1) * tile.count() / tile[-1];
+  return std::clamp<int64_t>(powerBelow((hasBroadcast(nest) ? 20 : 8) / loads), 1, 4);
 }
 
 /// Grows the tile over the reduced axes, from the innermost, to at most `budget` points.
@@ -94,8 +101,9 @@ void chooseSplits(const Nest& nest, int64_t blocksWanted, int64_t fewestRounds, 
 }  // namespace
 
 Tiling tileMap(const Nest& nest, int64_t elements, const Target& target) {
-  Tiling tiling{.tile = vectorTile(nest, elements, target), .lanes = mapThreads};
-  const int64_t spare = elements / tiling.tile.count() / (int64_t{target.processors} * 512);
+  Tiling tiling{.tile = vectorTile(nest, elements, target), .lanes = mapThreads, .backwards = true};
+  const int64_t spare =
+      elements / tiling.tile.count() / (int64_t{target.processors} * (hasBroadcast(nest) ? 224 : 512));
   tiling.repeats = static_cast<int>(std::min(repeatsFor(nest, tiling.tile), powerBelow(spare)));
   tiling.splits = tiling.rounds(nest);
   return tiling;
@@ -112,16 +120,22 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   const int64_t busy = int64_t{target.processors} * 512;
   const int64_t repeats = repeatsFor(nest, tiling.tile);
 
-  // Neighbouring threads should cover a few whole sectors of memory, whichever way they run.
+  // Neighbouring threads should cover whole lines of memory. A lone operand is quick to read, and half lines
+  // leave half as many totals for the last block.
+  const bool light = largeOperands(nest).size() < 2;
   const int64_t fewestRows =
-      tiling.rowsAdjacent ? std::min(powerAbove(rows), tiling.tile[-1] > 2 ? 4L : 8L) : 1;
+      tiling.rowsAdjacent ? std::min(powerAbove(rows), light && tiling.tile[-1] > 2 ? 4L : 8L) : 1;
   int64_t lanes = std::min(powerAbove(ceilDivide(busy, rows)), powerAbove(length));
   if (!tiling.rowsAdjacent)
     lanes = std::max({lanes, powerAbove(ceilDivide(length, repeats)), std::min(powerAbove(length), 4L)});
   tiling.lanes = static_cast<int>(std::min(lanes, mostThreads / fewestRows));
   tiling.repeats = static_cast<int>(std::min(repeats, ceilDivide(length, tiling.lanes)));
   chooseRows(nest, target, fewestRows, tiling);
-  chooseSplits(nest, int64_t{target.processors} * (repeats > 2 ? 2 : 1), 4, tiling);
+  // Smaller blocks, if there would be too few of them even at one round each.
+  if (tiling.rounds(nest) >= 4 && tiling.rounds(nest) * tiling.rowBlocks(nest) * 2 <= target.processors &&
+      nest.passes() == 1)
+    tiling.lanes /= 2;
+  chooseSplits(nest, int64_t{target.processors} * (light ? 2 : 1), 4, tiling);
   return tiling;
 }
 

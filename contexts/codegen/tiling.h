@@ -18,6 +18,9 @@ struct Tiling {
   int repeats = 1;
   /// How many blocks share a row. The last of them to finish combines their results.
   int64_t splits = 1;
+  /// Whether the blocks start at the end of memory, which the kernel before is likeliest to have left in
+  /// cache.
+  bool backwards = false;
 
   int threads() const { return rows * lanes; }
   int64_t rowBlocks(const Nest& nest) const { return ceilDivide(nest.count(false, tile), rows); }

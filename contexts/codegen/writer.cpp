@@ -122,9 +122,12 @@ class Writer {
     pointers(nest_.outputs, "out", "firstOutput");
     code_.line("const idx lane = THREAD / {} % {}, slot = THREAD / {} % {};", exchange_.spacing,
                tiling_.lanes, tiling_.rowsAdjacent ? 1 : tiling_.lanes, tiling_.rows);
-    code_.line(
-        "const idx rowBlock = {1} % {0}, split = {2};", tiling_.rowBlocks(nest_), part_ ? "block" : "BLOCK",
-        part_ ? "block" : (tiling_.splits == 1 ? "0" : fmt::format("BLOCK / {}", tiling_.rowBlocks(nest_))));
+    const int64_t rowBlocks = tiling_.rowBlocks(nest_);
+    if (!part_ && tiling_.backwards)
+      code_.line("const idx block = {} - BLOCK;", (rowBlocks * tiling_.splits) - 1);
+    if (!part_ && !tiling_.backwards) code_.line("const idx block = BLOCK;");
+    code_.line("const idx rowBlock = block % {0}, split = {1} * block / {0};", rowBlocks,
+               part_ || tiling_.splits > 1 ? 1 : 0);
     // Threads past the last row repeat the first, so that all reach the barriers, but store nothing.
     std::string row = code_.define("idx", fmt::format("rowBlock * {} + slot", tiling_.rows));
     const int64_t rows = nest_.count(false, tiling_.tile);
@@ -289,6 +292,7 @@ class Writer {
             int64_t lines) {
     const int64_t cells = lines * exchange_.columns;
     const int64_t end = height * exchange_.columns;
+    code_.line("#pragma unroll 1");
     code_.open(fmt::format("for (u32 cell = THREAD; cell < {}; cell += THREADS)", cells));
     for (const int i : reductions) code_.line("{} folded{} = {};", typeOf(i), i, identityOf(i));
     code_.line("#pragma unroll {}", std::min<int64_t>(ceilDivide(height, lines), 16));

@@ -124,7 +124,7 @@ Candidates cudnnCandidates(const Call& call, CudaStream& stream) {
   // These take up to a second each to build, in every process.
   graph->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
 
-  constexpr int mostBuilt = 12;
+  constexpr int mostBuilt = 24;
   const auto built = std::make_shared<int>(0);
   for (int64_t plan = 0; plan < graph->get_execution_plan_count(); ++plan) {
     candidates.list.emplace_back([=, op = call.op, &stream]() -> std::unique_ptr<Kernel> {
