@@ -192,6 +192,10 @@ const bool added = addCases({
      [](const Tensors& x) -> Tensors {
        return {gather(x[0], x[1], 0), gather(x[0], x[1], 1), gather(x[0], x[1], 2)};
      }},
+    {"scatter_add_integers",
+     {{{40, 3}, -99, 99, 1, DType::i32}, {{40}, -1, 5, 1, DType::i64}},
+     [](const Tensors& x) -> Tensors { return {scatterAdd(x[0], x[1], 0, 5), gather(x[0], x[1], 0)}; },
+     false},
     {"scatter_add",
      {{{300, 7}}, {{300}, -1, 9, 1, DType::i64}},
      [](const Tensors& x) -> Tensors {

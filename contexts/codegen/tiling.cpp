@@ -98,6 +98,19 @@ void chooseSplits(const Nest& nest, int64_t blocksWanted, int64_t fewestRounds, 
   tiling.splits = ceilDivide(rounds, ceilDivide(rounds, splits));
 }
 
+/// What is broadcast takes registers. Smaller blocks, and fewer repeats if there are many waves of them,
+/// keep enough threads resident.
+Tiling tileLoneMap(const Nest& nest, const Target& target) {
+  Tiling tiling = tileMap(nest, nest.shape.count(), target);
+  if (!hasBroadcast(nest)) return tiling;
+  const bool manyWaves = tiling.splits > int64_t{target.processors} * 6;
+  if (manyWaves && largeOperands(nest).size() > 2) tiling.repeats = std::min(tiling.repeats, 2);
+  tiling.lanes /= 2;
+  tiling.splits = 1;
+  tiling.splits = tiling.rounds(nest);
+  return tiling;
+}
+
 }  // namespace
 
 Tiling tileMap(const Nest& nest, int64_t elements, const Target& target) {
@@ -110,8 +123,7 @@ Tiling tileMap(const Nest& nest, int64_t elements, const Target& target) {
 }
 
 Tiling tileLoop(const Nest& nest, const Target& target) {
-  if (!nest.reduced.contains(0) && std::ranges::max(nest.stages()) == 0)
-    return tileMap(nest, nest.shape.count(), target);
+  if (!nest.reduced.contains(0) && std::ranges::max(nest.stages()) == 0) return tileLoneMap(nest, target);
   Tiling tiling{.tile = vectorTile(nest, nest.shape.count(), target), .rowsAdjacent = nest.reduced[-1] == 0};
   constexpr int64_t shortRow = 9;
   if (tiling.rowsAdjacent && nest.count(true) <= shortRow) tileReducedAxes(nest, shortRow, tiling.tile);
@@ -141,7 +153,7 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
 
 Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
   const int64_t busy = int64_t{target.processors} * 256;
-  const int64_t largest = computeType(nest.inputs[0].dtype) == DType::f64 ? 8 : 32;
+  const int64_t largest = (boldness > 2 ? 320 : 128) / byteSize(computeType(nest.inputs[0].dtype), 1);
   const int64_t area = std::min(powerBelow((nest.shape.count() << boldness) / (busy * 32)), largest);
 
   // One side of the tile reuses each operand.
@@ -156,7 +168,9 @@ Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
 
   const int64_t rows = nest.count(false, tiling.tile);
   const int64_t sharers = ceilDivide(busy, rows);
-  tileReducedAxes(nest, std::clamp(nest.count(true) / sharers, 4L, std::min(32L, 384 / tiling.tile.count())),
+  tileReducedAxes(nest,
+                  std::clamp(nest.count(true) / sharers, 4L,
+                             std::min(32L, (boldness > 3 ? 768 : 384) / tiling.tile.count())),
                   tiling.tile);
   const int64_t length = nest.count(true, tiling.tile);
   const int64_t fewestRows = std::min(powerAbove(rows), 4L);

@@ -365,7 +365,9 @@ std::string findPart(std::span<const Part> parts) {
 
 }  // namespace
 
-void addStep(Routine& routine, const Nest& nest, const Tiling& tiling, const Target& target) {
+void addStep(Routine& routine, const Nest& nest, Tiling tiling, const Target& target) {
+  while (sharedBytes(nest, tiling, target) > target.sharedBytes && tiling.lanes > 1) tiling.lanes /= 2;
+
   routine.steps.push_back({Writer(routine, nest, tiling, target, false).write(),
                            tiling.rowBlocks(nest) * tiling.splits, tiling.threads()});
 }

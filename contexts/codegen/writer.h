@@ -5,8 +5,9 @@
 
 namespace trestle::codegen {
 
-/// Appends a launch to the routine. Its sums are taken in an order that depends only on the tiling.
-void addStep(Routine& routine, const Nest& nest, const Tiling& tiling, const Target& target);
+/// Appends a launch to the routine, with fewer lanes if shared memory is short. Its sums are taken in an
+/// order that depends only on the tiling.
+void addStep(Routine& routine, const Nest& nest, Tiling tiling, const Target& target);
 /// The same with tileLoop's tiling.
 void addStep(Routine& routine, const Nest& nest, const Target& target);
 /// Appends one launch for several maps, whose operands follow one another among the call's.

@@ -32,7 +32,7 @@ Layout layoutOf(const Gemm& gemm, const Gemm::Matrix& matrix, int64_t rows, int6
   cublasLtMatrixLayout_t created = nullptr;
   check(cublasLtMatrixLayoutCreate(&created, typeOf(dtype), rows, columns, matrix.leading));
   Layout layout(created);
-  if (gemm.batch[0] > 1) {
+  if (gemm.batch[-1] > 1) {
     set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
         static_cast<int32_t>(gemm.batch[-1]));
     set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,

@@ -88,7 +88,9 @@ bool isDirect(const Call& call) {
   const auto isRagged = [&](int64_t size) { return byteSize(call.outputs[0].dtype, size) % 16 != 0; };
   if (call.op == &matmulOp) {
     const Dims& result = call.outputs[0].shape;
+    if (result.size() == Dims::maxRank) return false;  // A generated kernel needs an axis for the sum.
     const int64_t depth = call.inputs[0].shape[-1];
+
     const double work = static_cast<double>(result.count()) * static_cast<double>(depth);
     return work <=
            (isRagged(result[-1]) || isRagged(depth) || isRagged(result.count() / result[-1]) ? small : tiny);

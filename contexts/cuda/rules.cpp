@@ -35,6 +35,8 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
     if (generator.op == call.op) return {generator.generate(call, target, deterministic)};
   }
   std::vector<codegen::Routine> routines;
+  if (call.outputs[0].shape.size() == Dims::maxRank) return routines;
+
   for (const int boldness : codegen::boldnesses)
     routines.push_back(codegen::generateProduct(call, target, boldness));
   if (call.epilogue() != nullptr && !isDirect(call))
