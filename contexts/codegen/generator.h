@@ -28,6 +28,8 @@ std::vector<Generator> rmsNormGenerators();
 /// Each of `boldnesses` may give another tiling, to be timed against the rest; the likeliest is first.
 Routine generateProduct(const Call& call, const Target& target, int boldness);
 inline constexpr std::array boldnesses{2, 0, 1, 3, 4};
+/// Copies an image so that it starts `shift` rows and columns further on, with zeros where it does not reach.
+Routine generateShift(const Operand& from, const Operand& to, const Dims& shift, const Target& target);
 /// Applies the call's epilogue, in place, to a result that is already in its output.
 Routine generateEpilogue(const Call& call, const Target& target);
 

@@ -2,6 +2,7 @@
 #include "contexts/codegen/sums.h"
 #include "contexts/codegen/writer.h"
 #include "graph/ops/conv.h"
+#include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
 
 namespace trestle::codegen {
@@ -90,6 +91,22 @@ Routine generateProduct(const Call& call, const Target& target, int boldness) {
   Routine routine(call);
   routine.name += "_direct";
   addStep(routine, nest, tileProduct(nest, target, boldness), target);
+  return routine;
+}
+
+Routine generateShift(const Operand& from, const Operand& to, const Dims& shift, const Target& target) {
+  const Call call{&mapOp, {}, {from}, {to}};
+  Sums sums(call, {});
+  std::vector<Lookup> lookups;
+  for (const int i : {0, 1}) {
+    lookups.push_back({.weights = sums.weights({{2 + i, 1}}),
+                       .offset = -shift[i],
+                       .size = from.shape[2 + i],
+                       .stride = from.strides[2 + i]});
+  }
+  const Scalar pixel = sums.read(0, sums.weights({{0, from.strides[0]}, {1, from.strides[1]}}), lookups);
+  Routine routine(call);
+  addStep(routine, sums.finish({pixel}, to), target);
   return routine;
 }
 

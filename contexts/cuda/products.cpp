@@ -51,7 +51,7 @@ Call withoutEpilogue(const Call& call) {
 }
 
 Candidates libraryCandidates(const Call& call, CudaStream& stream) {
-  const auto ask = call.op == &matmulOp ? cublasCandidates : cudnnCandidates;
+  const auto ask = call.op == &matmulOp ? cublasCandidates : convolutionCandidates;
   Candidates candidates = ask(call, stream);
   if (call.epilogue() == nullptr) return candidates;
   const codegen::Routine epilogue = codegen::generateEpilogue(call, stream.device.target);
