@@ -44,7 +44,6 @@ std::vector<Row> table() {
   const TensorType index{DType::i64, {rows}};
   const TensorType logits{DType::f32, {4 * rows, columns / 4}};
   std::vector<Row> all{
-      {"copy", {large}, [](const Tensors& x) -> Tensors { return {copy(x[0])}; }},
       {"add", {large, large}, [](const Tensors& x) -> Tensors { return {x[0] + x[1]}; }},
       {"a x + y", {large, large}, [](const Tensors& x) -> Tensors { return {x[0] * 3 + x[1]}; }},
       {"add a bias",
@@ -64,7 +63,7 @@ std::vector<Row> table() {
       {"sum of columns", {large}, [](const Tensors& x) -> Tensors { return {sum(x[0], {0})}; }},
       {"softmax", {logits}, [](const Tensors& x) -> Tensors { return {softmax(x[0])}; }},
       {"cross-entropy", {logits, logits}, [](const Tensors& x) { return apply(crossEntropyOp, x); }},
-      {"cross-entropy gradient",
+      {"cross-entropy and gradient",
        {logits, logits, {DType::f32, {4 * rows, 1}}},
        [](const Tensors& x) { return gradients({crossEntropy(x[0], x[1])}, {x[2]}, {x[0]}); }},
       {"squared error and gradient",
