@@ -138,6 +138,9 @@ const bool added = addCases({
      {coarse({2, 32, 8, 8}), coarse({32, 32, 3, 3}), bias({1, 32, 1, 1})},
      [](const Tensors& x) -> Tensors { return {rectified(conv2d(spoiled(x[0]), x[1], same3x3) + x[2])}; },
      false},
+    {"conv_transposed", {{{2, 5, 4, 3}}, {{7, 5, 3, 2}}}, [](const Tensors& x) -> Tensors {
+       return {conv2dTranspose(x[0], x[1], {.size = {3, 2}, .stride = {2, 3}, .padBefore = {1, 0}})};
+     }},
     {"conv_residual",
      {{{2, 16, 6, 6}}, {{16, 16, 3, 3}}},
      [](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], same3x3) + x[0]}; }},

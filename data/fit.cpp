@@ -37,7 +37,9 @@ bool fits(const Dims& sample, const Dims& wanted) {
 
 std::optional<Reading> readAs(const Field& field, DType dtype, int64_t samples, const Dims& sample) {
   const Dims& shape = field.shape;
-  const Encoding dense = field.role == Role::input && dtype == DType::u8 ? Encoding::pixels : Encoding::plain;
+  const Encoding dense = field.role == Role::input && field.idCount == 0 && dtype == DType::u8
+                             ? Encoding::pixels
+                             : Encoding::plain;
   if (sample != shape && shape[0] > 1 && sample == Dims{shape[1], shape[2], shape[0]})
     return Reading{samples, dense, true};
   if (fits(sample, shape)) return Reading{samples, dense};

@@ -36,6 +36,8 @@ class RandomSamples final : public Samples {
     const Field& field = fields_[column];
     if (columns()[column].encoding == Column::Encoding::classIds) {
       fill<int32_t>(out, key, [&](uint64_t bits) { return bits % field.shape[-1]; });
+    } else if (field.idCount > 0) {
+      fill<float>(out, key, [&](uint64_t bits) { return static_cast<int64_t>(bits % field.idCount); });
     } else if (field.role == Field::Role::binary) {
       fill<float>(out, key, [](uint64_t bits) { return static_cast<int32_t>(bits % 2); });
     } else {

@@ -23,6 +23,8 @@ struct Field {
   std::string name;  ///< The layer's, for messages.
   Dims shape;        ///< C:H:W of one sample.
   Role role = Role::input;
+  /// If not 0, the input holds ids below this, and so its bytes are not pixels.
+  int64_t idCount = 0;
 };
 
 /// "the input of [in], 1:28:28" or "the label of [out], 1:1:10".

@@ -11,9 +11,8 @@ class Addition final : public Layer {
     Tensor total = inputs[0];
     for (size_t i = 1; i < inputs.size(); ++i) {
       if (broadcastShapes(total.shape(), inputs[i].shape()) != total.shape()) {
-        throw error(fmt::format("cannot add {} to its first input, {}",
-                                toColonString(inputs[i].shape().slice(1, 4)),
-                                toColonString(total.shape().slice(1, 4))));
+        throw error(
+            fmt::format("cannot add {} to its first input, {}", sampleText(inputs[i]), sampleText(total)));
       }
       total = total + inputs[i];
     }

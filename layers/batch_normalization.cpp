@@ -16,6 +16,10 @@ class BatchNormalization final : public NormLayer {
   Property<std::string> varianceInitializer_{this, "moving_variance_initializer", "ones",
                                              "How the moving variance starts.", initializerKind()};
 
+  Property<bool> freeze_{this, "freeze_statistics", "false",
+                         "Uses the moving statistics in training too, and leaves them as they are.",
+                         kinds::boolean()};
+
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
     const Tensor& x = inputs[0];
     const int64_t axis = axis_.valueOr(x.size(1) > 1 ? 1 : 3);
@@ -24,7 +28,7 @@ class BatchNormalization final : public NormLayer {
     const Tensor variance = pass.weight({"moving_variance", shape, *varianceInitializer_, false});
     const Tensor scale = gamma(pass, shape);
     const Tensor shift = beta(pass, shape);
-    if (!pass.training()) return {normalize(x, mean, variance, scale, shift, *epsilon)};
+    if (!pass.training() || *freeze_) return {normalize(x, mean, variance, scale, shift, *epsilon)};
 
     Dims others;
     for (const int64_t other : allAxes(4)) {

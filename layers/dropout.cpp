@@ -1,4 +1,4 @@
-#include "layers/layer.h"
+#include "layers/dropout.h"
 
 namespace trestle {
 namespace {
@@ -10,13 +10,8 @@ class Dropout final : public Layer {
   Arity inputCount() const override { return {1, many}; }
 
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
-    if (!pass.training() || *rate_ <= 0.001) return inputs;
-    const double scale = *rate_ < 1 ? 1 / (1 - *rate_) : 0;
     Tensors outputs;
-    for (const Tensor& input : inputs) {
-      outputs.push_back(pass.mapRandom(
-          [&](Scalar x, Scalar uniform) { return x * select(uniform < *rate_, 0, scale); }, input));
-    }
+    for (const Tensor& input : inputs) outputs.push_back(dropout(pass, input, *rate_));
     return outputs;
   }
 };
@@ -25,4 +20,11 @@ const bool registered = layerTypes().add<Dropout>(
     "dropout", "In training, zeroes values at random and scales the rest up. Each input gives an output.");
 
 }  // namespace
+
+Tensor dropout(Pass& pass, const Tensor& x, double rate) {
+  if (!pass.training() || rate <= 0.001) return x;
+  const double scale = rate < 1 ? 1 / (1 - rate) : 0;
+  return pass.mapRandom([&](Scalar x, Scalar uniform) { return x * select(uniform < rate, 0, scale); }, x);
+}
+
 }  // namespace trestle

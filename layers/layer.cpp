@@ -1,8 +1,13 @@
 #include "layers/layer.h"
 
+#include "graph/ops/elementwise.h"
 #include "layers/activation.h"
 
 namespace trestle {
+
+Tensor Pass::uniform(const Dims& shape) {
+  return mapRandom([](Scalar /*x*/, Scalar uniform) { return uniform; }, full({DType::f32, shape}, 0));
+}
 
 Kind<std::string> Layer::nameKind() {
   return {"a layer name", [](const Setting& setting) {

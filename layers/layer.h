@@ -19,6 +19,10 @@ struct WeightSpec {
   double decay = 0;
   /// The gradient gains this times the weight, and the loss half of this times the sum of its squares.
   double l2 = 0;
+  /// Never trained, though a .bin file holds moments for it.
+  bool frozen = false;
+  /// Multiplies the first values.
+  double scale = 1;
 };
 
 /// What a layer may ask of the model while it is being traced. A layer is traced once for each plan.
@@ -30,6 +34,7 @@ class Pass {
   virtual ~Pass() = default;
 
   virtual bool training() const = 0;
+  virtual int64_t batchSize() const = 0;
   /// An f32 weight, created the first time. Weight files follow the order of these calls.
   virtual Tensor weight(const WeightSpec& spec) = 0;
   /// Gives a weight that has no gradient its value for the next step.
@@ -37,7 +42,15 @@ class Pass {
   /// Maps over x with a number between 0 and 1 for each element, new at each step.
   virtual Tensor mapRandom(const std::function<Scalar(Scalar x, Scalar uniform)>& formula,
                            const Tensor& x) = 0;
+  /// Such numbers themselves, as f32.
+  Tensor uniform(const Dims& shape);
+  /// x as i64 ids, with fractions dropped. If one is negative or not below `count`, the run stops with an
+  /// error. A model input that is used this way is never scaled like pixels.
+  virtual Tensor ids(const Tensor& x, int64_t count) = 0;
 };
+
+/// "C:H:W", for messages.
+inline std::string sampleText(const Tensor& x) { return toColonString(x.shape().slice(1, 4)); }
 
 /// A reference to a layer's output: `name` or `name(1)`.
 struct Connection {
@@ -55,6 +68,7 @@ class Layer : public Configurable {
 
   /// Inputs and outputs are B:C:H:W.
   virtual Tensors forward(Pass& pass, const Tensors& inputs) const = 0;
+  /// A layer that takes none is neither an input of the model nor connected to the one before it.
   virtual Arity inputCount() const { return {}; }
   /// Whether `name(n)` gives its one output for every n.
   virtual bool repeatsOutput() const { return false; }

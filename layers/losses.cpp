@@ -16,7 +16,47 @@ class MeanSquaredError final : public Loss {
   }
 };
 
+class Huber final : public Loss {
+  Property<double> delta_{this, "delta", "1", "The error at which the square gives way to a straight line.",
+                          kinds::number(0, kinds::unbounded, kinds::Ends::high)};
+
+  Tensor loss(const Tensor& x, const Tensor& label) const override {
+    const auto term = [&](Scalar x, Scalar t) {
+      return select(abs(x - t) < *delta_, (x - t) * (x - t) / 2, *delta_ * (abs(x - t) - *delta_ / 2));
+    };
+    return totalOver(map(term, x, label), x.count());
+  }
+};
+
 class CrossSoftmax final : public Loss {
+  Property<double> smoothing_{this, "label_smoothing", "0",
+                              "The share of each label that is spread evenly over the classes.",
+                              kinds::number(0, 1, kinds::Ends::low)};
+  Property<std::vector<double>> classWeights_{
+      this, "class_weights", unset,
+      "Multiplies each class's term. The sum is still divided by the batch size.",
+      kinds::listOf(kinds::number(0))};
+
+  Tensor targets(const Tensor& label) const {
+    const int64_t classes = label.size(3);
+    const Tensor smooth =
+        *smoothing_ == 0 ? label
+                         : map(
+                               [&](Scalar t) {
+                                 return t * (1 - *smoothing_) + *smoothing_ / static_cast<double>(classes);
+                               },
+                               label);
+    if (!classWeights_.has()) return smooth;
+    if (std::ssize(*classWeights_) != classes)
+      throw classWeights_.error(fmt::format("expected one for each of the {} classes", classes));
+    return smooth * mapAs({DType::f32, {classes}}, [&] {
+             Scalar weight = Scalar(classWeights_->back()).to(DType::f32);
+             for (int64_t i = 0; i + 1 < classes; ++i)
+               weight = select(equal(indexAlong(-1), static_cast<double>(i)), (*classWeights_)[i], weight);
+             return weight;
+           });
+  }
+
   std::string link() const override { return "softmax"; }
 
   Tensor loss(const Tensor& x, const Tensor& label) const override {
@@ -24,9 +64,9 @@ class CrossSoftmax final : public Loss {
       throw InputError(
           "softmax runs over W, which is 1 in {}, so nothing could be learnt; flatten first, or use sigmoid "
           "for a single output",
-          toColonString(x.shape().slice(1, 4)));
+          sampleText(x));
     }
-    return totalOver(crossEntropy(x, label), x.size(0));
+    return totalOver(crossEntropy(x, targets(label)), x.size(0));
   }
 };
 
@@ -42,6 +82,9 @@ class CrossSigmoid final : public Loss {
 
 const bool registered =
     layerTypes().add<MeanSquaredError>("mse", "Loss: the mean of the squared errors. Outputs its input.") &&
+    layerTypes().add<Huber>(
+        "huber",
+        "Loss: the mean of half the squared errors, growing only linearly past delta. Outputs its input.") &&
     layerTypes().add<CrossSoftmax>("cross_softmax",
                                    "Loss: cross-entropy of logits over W, summed over C and H and averaged "
                                    "over the batch. Outputs probabilities.") &&

@@ -18,21 +18,28 @@ class DecayingLayer : public Layer {
 /// A product with a weight, plus a bias.
 class WeightedLayer : public DecayingLayer {
  protected:
-  Tensor weight(Pass& pass, const std::string& weightName, const Dims& shape) const {
+  WeightSpec weightSpec(const std::string& weightName, const Dims& shape) const {
     const double l2 = *regularizer_ == "l2norm" ? *regularizerConstant_ : 0;
-    return pass.weight({.name = weightName,
-                        .shape = shape,
-                        .initializer = *weightInitializer_,
-                        .decay = *weightDecay,
-                        .l2 = l2});
+    return {.name = weightName,
+            .shape = shape,
+            .initializer = *weightInitializer_,
+            .decay = *weightDecay,
+            .l2 = l2};
+  }
+  WeightSpec biasSpec(const std::string& biasName, const Dims& shape) const {
+    return {.name = biasName, .shape = shape, .initializer = *biasInitializer_, .decay = *biasDecay};
   }
 
-  Tensor addBias(Pass& pass, const Tensor& y, const Dims& shape) const {
-    if (*disableBias_) return y;
-    return y +
-           cast(pass.weight(
-                    {.name = "bias", .shape = shape, .initializer = *biasInitializer_, .decay = *biasDecay}),
-                y.dtype());
+  Tensor weight(Pass& pass, const std::string& weightName, const Dims& shape) const {
+    return pass.weight(weightSpec(weightName, shape));
+  }
+  /// No tensor if biases are disabled.
+  Tensor bias(Pass& pass, const WeightSpec& spec) const {
+    return *disableBias_ ? Tensor() : pass.weight(spec);
+  }
+  static Tensor plus(const Tensor& y, const Tensor& bias) { return bias ? y + cast(bias, y.dtype()) : y; }
+  Tensor addBias(Pass& pass, const Tensor& y, const Dims& shape, const std::string& biasName = "bias") const {
+    return plus(y, bias(pass, biasSpec(biasName, shape)));
   }
 
  private:

@@ -38,6 +38,20 @@ std::vector<Variable*> slotsOf(Model& model) {
   return slots;
 }
 
+/// nntrainer keeps moments for the base weights of LoRA too, though it does not train them.
+bool hasMoments(Model& model, const Weight& weight) {
+  return weight.spec.hasGradient && *model.runner().network.graph().vertices[weight.layer].layer->trainable;
+}
+
+std::vector<Variable*> momentsOf(Model& model) {
+  std::vector<Variable*> moments;
+  for (const Weight* weight : model.runner().network.weights()) {
+    if (!usesAdam(model) || !hasMoments(model, *weight)) continue;
+    for (const char* name : {"m", "v"}) moments.push_back(model.runner().state.slot(*weight, name).get());
+  }
+  return moments;
+}
+
 void saveBin(Model& model, const fs::path& path) {
   Runner& runner = model.runner();
   BinFile file;
@@ -46,8 +60,7 @@ void saveBin(Model& model, const fs::path& path) {
   if (const int64_t step = stepOf(runner); step > 0) {
     file.progress.emplace(runner.epoch, std::min<int64_t>(step, UINT32_MAX));
     file.adamMarker = usesAdam(model);
-    for (Variable* slot : usesAdam(model) ? slotsOf(model) : std::vector<Variable*>{})
-      file.moments.push_back(runner.read(*slot));
+    for (Variable* slot : momentsOf(model)) file.moments.push_back(runner.read(*slot));
   }
   writeBin(path, file);
 }
@@ -58,13 +71,13 @@ Loaded loadBin(Model& model, const fs::path& path) {
   std::vector<bool> trained;
   for (const Weight* weight : weights) {
     shapes.push_back(weight->spec.shape);
-    trained.push_back(weight->trained);
+    trained.push_back(hasMoments(model, *weight));
   }
   BinFile file = readBin(path, shapes, trained);
   Loaded loaded;
   for (size_t i = 0; i < weights.size(); ++i)
     loaded.values.emplace_back(weights[i]->variable.get(), std::move(file.weights[i]));
-  const std::vector<Variable*> slots = slotsOf(model);
+  const std::vector<Variable*> slots = momentsOf(model);
   for (size_t i = 0; usesAdam(model) && i < file.moments.size(); ++i)
     loaded.values.emplace_back(slots[i], std::move(file.moments[i]));
   if (file.progress) std::tie(loaded.epoch, loaded.step) = *file.progress;

@@ -41,6 +41,7 @@ void LayerGraph::connect(int number) {
   Vertex& vertex = vertices[number];
   const Layer& layer = *vertex.layer;
   layer.checkRequired();
+  if (layer.inputCount().most == 0 && !layer.inputLayers.has()) return;
   if (layer.inputLayers.has()) {
     for (const Connection& from : *layer.inputLayers)
       vertex.inputs.push_back({find(from.layer, layer.inputLayers), from.output});

@@ -7,6 +7,7 @@ sources += files(
   'model.cpp',
   'network.cpp',
   'optimizer.cpp',
+  'rmsprop.cpp',
   'runner.cpp',
   'schedule.cpp',
   'sgd.cpp',

@@ -92,6 +92,7 @@ std::vector<Array> Model::inferenceNamed(std::vector<NamedArray> inputs) {
       plan.fetch(i, outputs[i].bytes().subspan(first * sampleBytes, indices.size() * sampleBytes));
     }
   }
+  runner_->checkIds();
   return outputs;
 }
 

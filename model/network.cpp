@@ -3,6 +3,7 @@
 #include "engine/engine.h"
 #include "engine/variable.h"
 #include "graph/ops/elementwise.h"
+#include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 #include "graph/random.h"
 #include "layers/initializer.h"
@@ -41,9 +42,9 @@ void checkInputShapes(const Layer& layer, const Tensors& inputs) {
 
 /// Runs the layer on the rows of a B:1:H:W input as if they were B * H samples.
 Tensors distributed(const Layer& layer, Pass& pass, const Tensors& inputs) {
-  const Tensor& x = inputs[0];
-  if (inputs.size() != 1 || x.size(1) != 1)
+  if (inputs.size() != 1 || inputs[0].size(1) != 1)
     throw layer.distribute.error("this needs a single input with C = 1");
+  const Tensor& x = inputs[0];
   const Tensor y = layer.forward(pass, {reshape(x, {x.size(0) * x.size(2), 1, 1, x.size(3)})}).at(0);
   return {reshape(y, {x.size(0), 1, x.size(2), sampleShape(y).count()})};
 }
@@ -52,22 +53,28 @@ Tensors distributed(const Layer& layer, Pass& pass, const Tensors& inputs) {
 
 class Network::LayerPass final : public Pass {
  public:
-  LayerPass(Network& network, int layer, bool training, std::vector<Update>& updates)
-      : network_(network), layer_(layer), training_(training), updates_(updates) {}
+  LayerPass(Network& network, int layer, Trace& trace) : network_(network), layer_(layer), trace_(trace) {}
 
-  bool training() const override { return training_; }
+  bool training() const override { return trace_.training; }
+  int64_t batchSize() const override { return trace_.inputs.at(0).size(0); }
   Tensor weight(const WeightSpec& spec) override { return network_.declare(layer_, spec).variable->tensor(); }
 
   void update(const Tensor& weight, const Tensor& value) override {
     const std::shared_ptr<Variable>& variable = weight.node().variable;
     if (!variable) throw InputError("only a weight can be updated");
-    // Layers that share statistics update them in turn.
-    const auto earlier = std::ranges::find(updates_, variable, &Update::variable);
-    if (earlier == updates_.end()) {
-      updates_.push_back({variable, value});
-    } else {
-      earlier->value = value;
-    }
+    trace_.updates[variable->name] = {variable, value};  // Of layers that share statistics, the last counts.
+  }
+
+  Tensor ids(const Tensor& x, int64_t count) override {
+    const auto limit = static_cast<double>(count);
+    if (network_.declaring_) network_.noteIds(layer_, x, count, trace_.inputs);
+    const Tensor bad = mapAs(
+        {DType::i64, x.shape()},
+        [&](Scalar id) { return select(id > -1, select(id < limit, 0, layer_ + 1), layer_ + 1); }, x);
+    Update& flag =
+        trace_.updates.try_emplace("", Update{network_.badIds_, network_.badIds_->tensor()}).first->second;
+    flag.value = map(maximum, flag.value, reshape(max(bad, allAxes(x.rank())), {}));
+    return cast(x, DType::i64);
   }
 
   Tensor mapRandom(const std::function<Scalar(Scalar, Scalar)>& formula, const Tensor& x) override {
@@ -82,8 +89,7 @@ class Network::LayerPass final : public Pass {
  private:
   Network& network_;
   int layer_;
-  bool training_;
-  std::vector<Update>& updates_;
+  Trace& trace_;
   int draws_ = 0;
 };
 
@@ -93,6 +99,7 @@ Network::Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelS
   findInputs();
   const SiteScope scope(home_);
   step_ = std::make_shared<Variable>("step", TensorType{DType::i64, {}});
+  badIds_ = std::make_shared<Variable>("the layer that met a bad id", TensorType{DType::i64, {}});
 
   Tensors inputs;
   for (const Field& field : inputFields_) {
@@ -120,7 +127,11 @@ void Network::placeLayers() {
 
 void Network::findInputs() {
   std::vector<int> layers = graph_.order;
-  std::erase_if(layers, [&](int layer) { return !graph_.vertices[layer].inputs.empty(); });
+  std::erase_if(layers, [&](int layer) {
+    const LayerGraph::Vertex& vertex = graph_.vertices[layer];
+    return !vertex.inputs.empty() || vertex.layer->inputCount().most == 0;
+  });
+  if (layers.empty()) throw InputError("the model has no input; give a layer an input_shape");
   for (const int number : graph_.reorder(layers, settings_.inputLayers)) {
     const Layer& layer = *graph_.vertices[number].layer;
     for (const Dims& shape : *layer.inputShape) {
@@ -199,13 +210,14 @@ const Weight& Network::declare(int layer, const WeightSpec& spec) {
       const SiteScope scope(Site{});
       const Tensor first =
           initialValues(weight.spec.initializer, weight.spec.shape, *settings_.seed, weight.variable->name);
-      std::ranges::copy(
-          evaluate({first}, {}, {.threads = static_cast<int>(settings_.threads.valueOr(0))})[0].bytes(),
-          values);
+      std::ranges::copy(evaluate({first * weight.spec.scale}, {},
+                                 {.threads = static_cast<int>(settings_.threads.valueOr(0))})[0]
+                            .bytes(),
+                        values);
     };
     const SiteScope scope(sites_[ownerNumber]);
     weight = {spec, std::make_shared<Variable>(name, TensorType{DType::f32, spec.shape}, initialize),
-              ownerNumber, spec.hasGradient && *owner.trainable,
+              ownerNumber, spec.hasGradient && *owner.trainable && !spec.frozen,
               settings_.clipGradByNorm.valueOr(*owner.clipGradByNorm)};
   }
   if (weight.spec.shape != spec.shape) {
@@ -220,7 +232,29 @@ const Weight& Network::declare(int layer, const WeightSpec& spec) {
   return weight;
 }
 
-void Network::traceLayer(int layer, Tensors inputs, bool training, Trace& trace) {
+void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& inputs) {
+  idCounts_[layer] = count;
+  // Through views and concatenation, and no further: ids that were computed say nothing about the input.
+  for (Tensors pending{x}; !pending.empty();) {
+    const Tensor next = std::move(pending.back());
+    pending.pop_back();
+    const Op* op = next.node().op;
+    if (op != nullptr && (op->view != nullptr || op == &concatOp))
+      pending.insert(pending.end(), next.node().inputs.begin(), next.node().inputs.end());
+    const auto input = std::ranges::find(inputs, next.id(), &Tensor::id);
+    if (input == inputs.end()) continue;
+    int64_t& known = inputFields_[input - inputs.begin()].idCount;
+    known = known == 0 ? count : std::min(known, count);
+  }
+}
+
+InputError Network::badIdError(int64_t flag) const {
+  const int layer = static_cast<int>(flag - 1);
+  return graph_.vertices[layer].layer->error(
+      fmt::format("met an id in the data that is not from 0 to {}", idCounts_.at(layer) - 1));
+}
+
+void Network::traceLayer(int layer, Tensors inputs, Trace& trace) {
   const Layer& own = *graph_.vertices[layer].layer;
   for (const LayerGraph::Edge& edge : graph_.vertices[layer].inputs) {
     const Layer& source = *graph_.vertices[edge.layer].layer;
@@ -231,11 +265,11 @@ void Network::traceLayer(int layer, Tensors inputs, bool training, Trace& trace)
     }
     inputs.push_back(outputs[source.repeatsOutput() ? 0 : edge.output]);
   }
-  checkInputShapes(own, inputs);
+  if (!inputs.empty()) checkInputShapes(own, inputs);
 
-  LayerPass pass(*this, layer, training, trace.updates);
+  LayerPass pass(*this, layer, trace);
   Tensors outputs = *own.distribute ? distributed(own, pass, inputs) : own.forward(pass, inputs);
-  const auto isBatch = [&](const Tensor& y) { return y.rank() == 4 && y.size(0) == inputs.at(0).size(0); };
+  const auto isBatch = [&](const Tensor& y) { return y.rank() == 4 && y.size(0) == pass.batchSize(); };
   if (outputs.empty() || !std::ranges::all_of(outputs, isBatch))
     throw InputError("must give B:C:H:W outputs");
   trace.raw[layer] = dynamic_cast<const Loss*>(&own) != nullptr ? inputs[0] : outputs[0];
@@ -248,12 +282,12 @@ void Network::traceLayer(int layer, Tensors inputs, bool training, Trace& trace)
 
 Trace Network::trace(const Tensors& inputs, bool training) {
   const size_t count = graph_.vertices.size();
-  Trace trace{std::vector<Tensors>(count), Tensors(count)};
+  Trace trace{training, inputs, std::vector<Tensors>(count), Tensors(count)};
   std::vector<Tensors> fed(count);
   for (size_t i = 0; i < inputs.size(); ++i) fed[inputLayers_[i]].push_back(inputs[i]);
   for (const int layer : graph_.order) {
     const SiteScope scope(sites_[layer]);
-    inLayer(*graph_.vertices[layer].layer, [&] { traceLayer(layer, fed[layer], training, trace); });
+    inLayer(*graph_.vertices[layer].layer, [&] { traceLayer(layer, fed[layer], trace); });
   }
   return trace;
 }

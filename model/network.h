@@ -29,11 +29,14 @@ struct Head {
 
 /// One forward pass.
 struct Trace {
+  bool training = false;
+  Tensors inputs;
   /// Each layer's, after its activation.
   std::vector<Tensors> outputs;
   /// Each layer's first, before its activation.
   Tensors raw;
-  std::vector<Update> updates;
+  /// By the variable's name.
+  std::map<std::string, Update> updates;
 };
 
 class Network {
@@ -68,6 +71,9 @@ class Network {
   const std::vector<const Weight*>& weights() const { return fileOrder_; }
   /// i64: the number of batches trained on.
   Variable& step() const { return *step_; }
+  /// i64 that steps set if an id is out of range; null if no layer takes ids.
+  Variable* badIds() const { return idCounts_.empty() ? nullptr : badIds_.get(); }
+  InputError badIdError(int64_t flag) const;
 
  private:
   class LayerPass;
@@ -77,7 +83,8 @@ class Network {
   void findHeads();
   int ownerOfWeights(int layer) const;
   const Weight& declare(int layer, const WeightSpec& spec);
-  void traceLayer(int layer, Tensors inputs, bool training, Trace& trace);
+  void noteIds(int layer, const Tensor& x, int64_t count, const Tensors& inputs);
+  void traceLayer(int layer, Tensors inputs, Trace& trace);
 
   const ModelSettings& settings_;
   LayerGraph graph_;
@@ -91,6 +98,8 @@ class Network {
   std::map<std::string, Weight> weights_;
   std::vector<const Weight*> fileOrder_;
   std::shared_ptr<Variable> step_;
+  std::shared_ptr<Variable> badIds_;
+  std::map<int, int64_t> idCounts_;
   bool declaring_ = true;
 };
 

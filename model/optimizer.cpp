@@ -12,7 +12,11 @@ Tensor Optimizer::rate(const Tensor& count) const {
     if (scheduler_) return scheduler_->rate(step);
     return decaying ? exponentialRate(*learningRate, *decayRate, *decaySteps, step) : *learningRate;
   };
-  return mapAs({DType::f32, {}}, formula, count);
+  const auto warm = [&](Scalar step) {
+    if (*warmupSteps == 0) return formula(step);
+    return formula(step) * minimum((step + 1).to(DType::f32) / static_cast<double>(*warmupSteps), 1);
+  };
+  return mapAs({DType::f32, {}}, warm, count);
 }
 
 Registry<Optimizer>& optimizerTypes() {

@@ -41,6 +41,10 @@ class Optimizer : public Configurable {
   Property<int64_t> decaySteps{this, "decay_steps", unset, "Steps per factor of decay_rate.",
                                kinds::integer(1)};
 
+  Property<int64_t> warmupSteps{
+      this, "warmup_steps", "0",
+      "The rate rises in a straight line over this many steps, whatever the schedule.", kinds::integer(0)};
+
  private:
   std::shared_ptr<LearningRateScheduler> scheduler_;
 };

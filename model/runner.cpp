@@ -55,6 +55,14 @@ bool Runner::weightsAreFinite() {
   return fetch(check, 0, {DType::f32, {}}).values<float>()[0] == 0;
 }
 
+void Runner::checkIds() {
+  if (network.badIds() == nullptr) return;
+  const int64_t flag = read(*network.badIds()).values<int64_t>()[0];
+  if (flag == 0) return;
+  clear(*network.badIds());
+  throw network.badIdError(flag);
+}
+
 Array Runner::read(Variable& variable) { return trestle::read(runtime, variable); }
 void Runner::write(Variable& variable, const Array& values) { trestle::write(runtime, variable, values); }
 void Runner::clear(Variable& variable) { write(variable, Array(variable.type.dtype, variable.type.shape)); }

@@ -26,6 +26,8 @@ class Runner {
   Plan& trainingPlan(const BatchType& batch, const Optimizer& optimizer);
 
   bool weightsAreFinite();
+  /// Throws if a step since the last call has met an id that is out of range.
+  void checkIds();
   /// These wait for the device.
   Array read(Variable& variable);
   void write(Variable& variable, const Array& values);

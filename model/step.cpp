@@ -32,7 +32,9 @@ Trace forward(Program& program, Network& network, const BatchType& batch, bool t
     const SiteScope scope(network.site(network.inputLayers()[i]));
     inputs.push_back(receive(program, batch, network.inputFields()[i]));
   }
-  return network.trace(inputs, training);
+  Trace trace = network.trace(inputs, training);
+  for (const auto& entry : trace.updates) program.updates.push_back(entry.second);
+  return trace;
 }
 
 Tensor total(const Tensors& terms) {
@@ -152,7 +154,7 @@ Program trainingStep(Network& network, TrainingState& state, const Optimizer& op
   const SiteScope scope(network.home());
   Program program;
   const Trace trace = forward(program, network, batch, true);
-  program.updates = trace.updates;
+
   const Tensor loss = measure(program, network, state, batch, trace).loss;
 
   std::vector<const Weight*> weights = network.weights();

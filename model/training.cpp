@@ -30,6 +30,7 @@ struct Sweep {
     RunStats taken{.accuracy = 0};
     double correct = 0;
     const auto soFar = [&] {
+      runner.checkIds();
       const double loss = taken.loss + runner.read(*runner.state.loss).values<float>()[0];
       const double right = correct + runner.read(*runner.state.correct).values<float>()[0];
       return std::pair(loss, right);

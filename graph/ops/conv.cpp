@@ -32,6 +32,13 @@ Tensor gradFilter(const Tensor& x, const Tensor& dy, const Tensor& filter, const
   return makeNode(conv2dGradFilterOp, {x, dy}, attrs, {filter.type()})[0];
 }
 
+Tensors inProductType(const Tensor& x, const Tensor& filter) {
+  const Tensor image = castForProduct(x);
+  const Tensor weights = castForProduct(filter);
+  const DType dtype = promote(image.dtype(), weights.dtype());
+  return {cast(image, dtype), cast(weights, dtype)};
+}
+
 }  // namespace
 
 const Op conv2dOp{
@@ -64,6 +71,11 @@ const Op conv2dGradInputOp{
       return {fold(matmul(transpose(filterRows(in[1])), planes(in[0])), attrs.dims("image"),
                    Window::from(attrs))};
     },
+    .gradient = [](const Backward& b) -> Tensors {
+      const Attrs window = Window::from(b.attrs).attrs();
+      return {apply(conv2dOp, {b.upstream[0], b.inputs[1]}, window)[0],
+              gradFilter(b.upstream[0], b.inputs[0], b.inputs[1], window)};
+    },
 };
 
 const Op conv2dGradFilterOp{
@@ -77,10 +89,23 @@ const Op conv2dGradFilterOp{
 };
 
 Tensor conv2d(const Tensor& x, const Tensor& filter, const Window& window) {
-  const Tensor image = castForProduct(x);
-  const Tensor weights = castForProduct(filter);
-  const DType dtype = promote(image.dtype(), weights.dtype());
-  return apply(conv2dOp, {cast(image, dtype), cast(weights, dtype)}, window.attrs())[0];
+  return apply(conv2dOp, inProductType(x, filter), window.attrs())[0];
+}
+
+Tensor conv2dTranspose(const Tensor& x, const Tensor& filter, const Window& window) {
+  if (x.rank() != 4 || filter.rank() != 4 ||
+      filter.shape().slice(1, 4) != Dims{x.size(1), window.size[0], window.size[1]}) {
+    throw InputError("conv2d_transpose: the filter {} does not fit the input {}", toString(filter.shape()),
+                     toString(x.shape()));
+  }
+  Dims image = x.shape().with(1, filter.size(0));
+  for (const int axis : {0, 1}) {
+    image[2 + axis] = (x.size(2 + axis) - 1) * window.stride[axis] + window.extent(axis) -
+                      window.padBefore[axis] - window.padAfter[axis];
+    if (image[2 + axis] < 1) throw InputError("conv2d_transpose: the padding leaves no output");
+  }
+  return apply(conv2dGradInputOp, inProductType(x, permute(filter, {1, 0, 2, 3})),
+               window.attrs().with("image", image))[0];
 }
 
 }  // namespace trestle

@@ -15,5 +15,8 @@ extern const Op conv2dGradFilterOp;
 
 /// Cross-correlation: [B, C, H, W] with [F, C, KH, KW] -> [B, F, OH, OW].
 Tensor conv2d(const Tensor& x, const Tensor& filter, const Window& window);
+/// Its transpose: pixel i and tap r add to pixel i * stride + r * dilation - padBefore. The shapes are as
+/// above.
+Tensor conv2dTranspose(const Tensor& x, const Tensor& filter, const Window& window);
 
 }  // namespace trestle

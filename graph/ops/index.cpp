@@ -37,6 +37,25 @@ Tensor gather(const Tensor& x, const Tensor& index, int axis) {
   return indexed(gatherOp, x, index, checkAxis("gather", x, axis), index.count());
 }
 
+Tensor takeAlong(const Tensor& x, const Tensor& index, int axis) {
+  axis = checkAxis("take_along", x, axis);
+  if (index.rank() != x.rank())
+    throw InputError("take_along: the index {} does not fit {}", toString(index.shape()),
+                     toString(x.shape()));
+  const Dims shape = x.shape().with(axis, index.size(axis));
+  const Dims strides = denseStrides(x.shape());
+  const Tensor flat = mapAs(
+      {DType::i64, shape},
+      [&](Scalar given) {
+        const Scalar place = given.to(DType::i64);
+        const Scalar inside = (place >= 0) & (place < static_cast<double>(x.size(axis)));
+        return select(inside, position(strides.with(axis, 0)) + place * static_cast<double>(strides[axis]),
+                      -1);
+      },
+      index);
+  return reshape(gather(reshape(x, {x.count()}), reshape(flat, {flat.count()}), 0), shape);
+}
+
 Tensor scatterAdd(const Tensor& x, const Tensor& index, int axis, int64_t size) {
   axis = checkAxis("scatter_add", x, axis);
   if (index.count() != x.size(axis)) {

@@ -67,16 +67,18 @@ void checkCase(const json& row, const std::filesystem::path& folder, const std::
   Program program;
   for (const Dims& shape : shapes) program.inputs.push_back(placeholder({DType::f32, shape}));
   const Trace trace = runner.network.trace(program.inputs, !row["inference_mode"].get<bool>());
-  const Tensor output = trace.outputs[0][0];
+  const Tensors& outputs = trace.outputs[0];
+  Tensors seeds;
+  for (const Tensor& output : outputs) seeds.push_back(full(output.type(), 2));
   Tensors wrt;
   for (size_t i = 0; i < weights.size(); ++i) {
     if (row["weights"][i]["trainable"]) wrt.push_back(weights[i]->variable->tensor());
   }
   const size_t trained = wrt.size();
   wrt.insert(wrt.end(), program.inputs.begin(), program.inputs.end());
-  program.outputs = gradients({output}, {full(output.type(), 2)}, wrt);
-  program.outputs.push_back(output);
-  program.updates = trace.updates;
+  program.outputs = gradients(outputs, seeds, wrt);
+  program.outputs.insert(program.outputs.end(), outputs.begin(), outputs.end());
+  for (const auto& entry : trace.updates) program.updates.push_back(entry.second);
 
   Plan plan(runner.runtime, program);
   for (size_t i = 0; i < shapes.size(); ++i) plan.feed(i, Array(shapes[i], records.next()).bytes());
@@ -86,7 +88,7 @@ void checkCase(const json& row, const std::filesystem::path& folder, const std::
     if (!skipped)
       expectMatch(fetch(plan, number, program.outputs[number].type()), expected, row["dropout_match"]);
   };
-  compare(wrt.size(), false);
+  for (size_t i = 0; i < outputs.size(); ++i) compare(wrt.size() + i, false);
   for (size_t i = 0; i < trained; ++i) compare(i, row["skip_gradient"]);
   for (const Weight* weight : weights) expectMatch(runner.read(*weight->variable), records.next(), false);
   for (size_t i = trained; i < wrt.size(); ++i) compare(i, row["skip_derivative"]);
@@ -106,7 +108,7 @@ TEST_P(Goldens, EveryCaseOfARegisteredLayerMatches) {
     checkCase(row, folder, engine());
     ++checked;
   }
-  EXPECT_EQ(checked, 31);
+  EXPECT_EQ(checked, 61);
 }
 
 }  // namespace
