@@ -72,7 +72,7 @@ def resnet18() -> nn.Module:
 
 
 # name: (model, input shape, classes)
-WORKLOADS = {
+WORKLOADS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int]] = {
     "lenet": (
         lambda: nn.Sequential(
             nn.Conv2d(1, 6, 5),

@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "cli/options.h"
 #include "cli/output.h"
@@ -30,8 +31,11 @@ std::unique_ptr<Model> openModel(const Options& options) {
   std::unique_ptr<Model> model = createModel();
   model->loadFromConfig(options.model, overrides);
   model->compile();
-  if (*model->engine == "auto" || *model->engine == "gpu") {
-    const Context& context = Engine::Global().getRegisteredContext(*model->engine);
+  std::set<std::string> chosen;
+  for (const LayerGraph::Vertex& vertex : model->runner().network.graph().vertices) {
+    const std::string name = vertex.layer->engine.valueOr(*model->engine);
+    if ((name != "auto" && name != "gpu") || !chosen.insert(name).second) continue;
+    const Context& context = Engine::Global().getRegisteredContext(name);
     note(fmt::format("engine: {} ({})", context.name, context.detail()));
   }
   return model;
@@ -42,7 +46,7 @@ std::unique_ptr<Model> openTrainedModel(const Options& options) {
   std::unique_ptr<Model> model = openModel(options);
   if (!options.weights.empty()) {
     model->load(options.weights);
-  } else if (model->savePath.has() && fs::exists(*model->savePath)) {
+  } else if (!isCheckpoint(options) && model->savePath.has() && fs::exists(*model->savePath)) {
     note("weights: " + model->savePath->string());
     model->load(*model->savePath);
   } else if (!isCheckpoint(options) && !model->weightNames().empty()) {
@@ -51,11 +55,23 @@ std::unique_ptr<Model> openTrainedModel(const Options& options) {
   return model;
 }
 
-Json accuracyOf(const RunStats& stats) { return stats.accuracy ? Json(*stats.accuracy) : Json(nullptr); }
+/// The figures as fields, with `prefix` before each name.
+Json fieldsOf(const std::string& prefix, const RunStats& stats) {
+  Json fields{{prefix + "loss", stats.loss},
+              {prefix + "accuracy", stats.accuracy ? Json(*stats.accuracy) : Json(nullptr)}};
+  if (stats.meanAbsoluteError)
+    fields.update(
+        {{prefix + "mae", *stats.meanAbsoluteError}, {prefix + "rmse", *stats.rootMeanSquaredError}});
+  fields[prefix + "samples"] = stats.samples;
+  return fields;
+}
 
 std::string describe(const std::string& prefix, const RunStats& stats) {
-  const std::string loss = fmt::format("{}loss {:.4g}", prefix, stats.loss);
-  return stats.accuracy ? fmt::format("{}  {}accuracy {:.2f}%", loss, prefix, 100 * *stats.accuracy) : loss;
+  std::string text = fmt::format("{}loss {:.4g}", prefix, stats.loss);
+  if (stats.accuracy) text += fmt::format("  {}accuracy {:.2f}%", prefix, 100 * *stats.accuracy);
+  if (stats.meanAbsoluteError)
+    text += fmt::format("  MAE {:.4g}  RMSE {:.4g}", *stats.meanAbsoluteError, *stats.rootMeanSquaredError);
+  return text;
 }
 
 void printEpoch(const EpochStats& stats, int64_t epochs, bool json) {
@@ -64,8 +80,7 @@ void printEpoch(const EpochStats& stats, int64_t epochs, bool json) {
               {"loss", stats.train.loss},
               {"samples", stats.train.samples},
               {"seconds", stats.train.seconds}};
-    if (stats.valid)
-      line.update({{"valid_loss", stats.valid->loss}, {"valid_accuracy", accuracyOf(*stats.valid)}});
+    if (stats.valid) line.update(fieldsOf("valid_", stats.valid.value()));
     printJson(line);
   } else {
     print(fmt::format("epoch {}/{}  {}{}  {:.2f} s", stats.epoch, epochs, describe("", stats.train),
@@ -80,16 +95,30 @@ void prepareRun(Model& model, const Options& options) {
   if (options.resume && !model.savePath.has() && options.weights.empty()) {
     throw InputError("--resume needs the checkpoint to go on from; give it with --save FILE");
   }
-  if (resume && model.savePath.has() && fs::exists(*model.savePath)) {
-    model.load(*model.savePath);
-    note(fmt::format("resuming {} after epoch {}", model.savePath->string(), model.runner().epoch));
-    model.setProperty({"continue_train=true"});
-    return;
+  const bool wasSaved = resume && model.savePath.has() && fs::exists(*model.savePath);
+  if (wasSaved || !options.weights.empty())
+    model.load(wasSaved ? *model.savePath : fs::path(options.weights));
+  if (!resume) return;
+  model.setProperty({"continue_train=true"});
+  const int64_t epoch = model.runner().epoch;
+  note(epoch > 0 ? fmt::format("resuming after epoch {}", epoch)
+                 : "there is nothing to resume yet, so this run starts from epoch 1");
+}
+
+/// Throws unless writing there loses nothing but an earlier result.
+void checkOutput(const std::string& path, const std::vector<std::string>& others) {
+  checkWritable(path);
+  std::error_code ignored;
+  const auto isSame = [&](const std::string& other) {
+    return fs::equivalent(other, path, ignored) ||
+           fs::absolute(other).lexically_normal() == fs::absolute(path).lexically_normal();
+  };
+  if (std::ranges::any_of(others, isSame))
+    throw InputError("--output {} would replace another file of this command; choose another name", path);
+  if (fs::is_regular_file(path) && fs::file_size(path) > 0 &&
+      !MappedFile(path).text().starts_with("\x93NUMPY")) {
+    throw InputError("--output {} would replace a file that is not a .npy array; choose another name", path);
   }
-  if (!options.weights.empty()) model.load(options.weights);
-  if (resume && !model.savePath.has()) model.setProperty({"continue_train=true"});
-  if (resume && model.savePath.has())
-    note(fmt::format("{} is not there yet, so there is nothing to resume", model.savePath->string()));
 }
 
 int64_t peakResidentBytes() {
@@ -141,8 +170,7 @@ void train(const Options& options) {
   if (tests) {
     const RunStats stats = model->evaluate(DatasetMode::test);
     if (options.json) {
-      printJson(
-          {{"test_loss", stats.loss}, {"test_accuracy", accuracyOf(stats)}, {"test_samples", stats.samples}});
+      printJson(fieldsOf("test_", stats));
     } else {
       print(describe("test ", stats));
     }
@@ -156,10 +184,9 @@ void eval(const Options& options) {
   const bool validates =
       model->dataset(DatasetMode::test) == nullptr && model->dataset(DatasetMode::valid) != nullptr;
   const RunStats stats = model->evaluate(validates ? DatasetMode::valid : DatasetMode::test);
-  if (!std::isfinite(stats.loss))
-    throw Error("the loss is NaN or infinite; look for such values in the data and the weights");
+  if (!std::isfinite(stats.loss)) throw Error("the model cannot be scored");
   if (options.json) {
-    printJson({{"loss", stats.loss}, {"accuracy", accuracyOf(stats)}, {"samples", stats.samples}});
+    printJson(fieldsOf("", stats));
   } else {
     print(fmt::format("{}  on {} samples", describe("", stats), grouped(stats.samples)));
   }
@@ -172,15 +199,8 @@ void predict(const Options& options) {
     throw InputError("the model has {} outputs, so give --output that many times, not {}", count,
                      options.outputs.size());
   std::vector<std::string> taken = options.inputs;
-  taken.insert(taken.end(), {options.model, options.weights});
   for (const std::string& path : options.outputs) {
-    checkWritable(path);
-    const auto isSame = [&](const std::string& other) {
-      return !other.empty() &&
-             fs::weakly_canonical(fs::absolute(other)) == fs::weakly_canonical(fs::absolute(path));
-    };
-    if (std::ranges::any_of(taken, isSame))
-      throw InputError("--output {} would replace another file of this command; choose another name", path);
+    checkOutput(path, taken);
     taken.push_back(path);
   }
   std::vector<NamedArray> inputs;
@@ -190,6 +210,10 @@ void predict(const Options& options) {
   for (size_t i = 0; i < count; ++i) {
     const Dims& shape = outputs[i].shape();
     writeNpy(options.outputs[i], outputs[i]);
+    if (!std::ranges::all_of(outputs[i].values<float>(), [](float value) { return std::isfinite(value); })) {
+      warn(options.outputs[i] +
+           " holds NaN or infinite values; look for such values in the inputs and the weights");
+    }
     if (options.json) {
       printJson({{"output", options.outputs[i]}, {"shape", std::vector(shape.begin(), shape.end())}});
     } else {

@@ -76,7 +76,10 @@ class Parser {
       try {
         Engine::Global().registerContext(library);
       } catch (const InputError& problem) {
-        warn(problem.what());  // Whatever needs it fails by name; the rest goes on.
+        // Whatever needs it fails by name and the rest goes on, but a check must not test an older copy
+        // instead.
+        if (action_ == checkEngine || !std::filesystem::exists(library)) throw;
+        warn(problem.what());
       }
     }
     action_(options_);

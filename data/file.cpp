@@ -1,6 +1,9 @@
 #include "formats/file.h"
 
+#include <numeric>
+
 #include "data/dataset.h"
+#include "data/fit.h"
 
 namespace trestle {
 namespace {
@@ -31,10 +34,26 @@ class RecordFile final : public Dataset {
       rows.push_back({{file, first}, record});
       first += column.sampleBytes();
     }
-    return samplesInMemory(size / record, std::move(columns), std::move(rows));
+    std::unique_ptr<Samples> samples = samplesInMemory(size / record, std::move(columns), std::move(rows));
+    checkFirstLabels(*samples, fields);
+    return samples;
   }
 
  private:
+  /// Records of another shape can divide the file too. Their "labels" then give them away, and early.
+  void checkFirstLabels(const Samples& samples, const std::vector<Field>& fields) const {
+    for (size_t i = 0; i < fields.size(); ++i) {
+      if (fields[i].role == Field::Role::input) continue;
+      const int64_t width = fields[i].shape.count();
+      std::vector<int64_t> first(
+          std::clamp<int64_t>((1 << 20) / width, 1, std::min<int64_t>(samples.size(), 1024)));
+      std::iota(first.begin(), first.end(), 0);
+      Array labels(DType::f32, {std::ssize(first), width});
+      samples.gather(first, i, labels.bytes().data());
+      checkProbabilities(path_->string(), labels.values<float>(), fields[i]);
+    }
+  }
+
   std::shared_ptr<const MappedFile> map() const {
     const std::filesystem::path& path = *path_;
     try {

@@ -87,13 +87,6 @@ void checkClassIds(const SharedArray& source, const Field& field) {
                    (bad - ids.begin()) / (field.shape.count() / classes), *bad, toString(field), classes - 1);
 }
 
-void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field) {
-  const auto bad = std::ranges::find_if(values, [](float value) { return value < 0 || value > 1; });
-  if (bad == values.end()) return;
-  throw InputError("{}: sample {} has the value {}, but {}, takes values from 0 to 1", name,
-                   (bad - values.begin()) / field.shape.count(), *bad, toString(field));
-}
-
 std::shared_ptr<const Array> toColumn(const std::shared_ptr<const Array>& array, const Reading& reading,
                                       const Column& column) {
   if (array->dtype() == column.dtype && !reading.channelsLast) return array;
@@ -106,6 +99,14 @@ std::shared_ptr<const Array> toColumn(const std::shared_ptr<const Array>& array,
 }
 
 }  // namespace
+
+void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field) {
+  if (field.role != Role::binary && (field.role != Role::classes || field.shape[-1] == 1)) return;
+  const auto bad = std::ranges::find_if(values, [](float value) { return value < 0 || value > 1; });
+  if (bad == values.end()) return;
+  throw InputError("{}: sample {} has the value {}, but {}, takes values from 0 to 1", name,
+                   (bad - values.begin()) / field.shape.count(), *bad, toString(field));
+}
 
 std::unique_ptr<Samples> fitArrays(const std::vector<SharedArray>& arrays, const std::vector<Field>& fields,
                                    Batching batching) {
@@ -131,10 +132,7 @@ std::unique_ptr<Samples> fitArrays(const std::vector<SharedArray>& arrays, const
     }
     const Column& column = columns.emplace_back(Column::of(field, reading.encoding));
     const std::shared_ptr<const Array> array = toColumn(source.array, reading, column);
-    const bool probabilities =
-        field.role == Role::binary || (field.role == Role::classes && field.shape[-1] > 1);
-    if (probabilities && column.encoding == Encoding::plain)
-      checkProbabilities(source.name, array->values<float>(), field);
+    if (column.encoding == Encoding::plain) checkProbabilities(source.name, array->values<float>(), field);
     rows.push_back({{array, array->bytes().data()}, column.sampleBytes()});
   }
   return samplesInMemory(size, std::move(columns), std::move(rows));

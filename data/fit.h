@@ -18,6 +18,9 @@ struct SharedArray {
 /// Whether the arrays must have a batch axis with at least one sample on it.
 enum class Batching : uint8_t { required, optional };
 
+/// Throws if the field is the label of a softmax or a sigmoid, and a value is not from 0 to 1.
+void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field);
+
 /// Takes an array for each field. One that is already in its column's form is shared, not copied.
 std::unique_ptr<Samples> fitArrays(const std::vector<SharedArray>& arrays, const std::vector<Field>& fields,
                                    Batching batching);

@@ -35,6 +35,13 @@ BinFile readBin(const std::filesystem::path& path, const std::vector<Dims>& shap
   file.adamMarker = extra > 0 && mapped.text().substr(weightBytes).starts_with(marker);
   if (file.adamMarker) extra -= markerBytes;
   const bool hasMoments = file.adamMarker && extra == momentBytes + progressBytes;
+  // The marker shows that the weights fit; the moments are then of a run with other layers frozen.
+  if (file.adamMarker && !hasMoments && extra > progressBytes && extra % progressBytes == 0) {
+    warn(fmt::format(
+        "{}: only the weights are loaded, because Adam's state is for another set of trainable layers",
+        path.string()));
+    extra = 0;
+  }
   if (extra != 0 && extra != progressBytes && !hasMoments) {
     throw InputError(
         "{}: the file has {} bytes, but this model's FP32 weights take {} ({} with the epoch, {} with Adam's "

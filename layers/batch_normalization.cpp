@@ -38,8 +38,8 @@ class BatchNormalization final : public NormLayer {
     const auto blend = [&](Scalar moving, Scalar current) {
       return *momentum_ * moving + (1 - *momentum_) * current;
     };
-    pass.update(mean, map(blend, mean, batch.mean));
-    pass.update(variance, map(blend, variance, batch.variance));
+    pass.update(mean, [&](const Tensor& moving) { return map(blend, moving, batch.mean); });
+    pass.update(variance, [&](const Tensor& moving) { return map(blend, moving, batch.variance); });
     return {batch.y};
   }
 };

@@ -37,8 +37,8 @@ class Pass {
   virtual int64_t batchSize() const = 0;
   /// An f32 weight, created the first time. Weight files follow the order of these calls.
   virtual Tensor weight(const WeightSpec& spec) = 0;
-  /// Gives a weight that has no gradient its value for the next step.
-  virtual void update(const Tensor& weight, const Tensor& value) = 0;
+  /// Changes a weight that has no gradient, for the next step. Layers that share it change it in turn.
+  virtual void update(const Tensor& weight, const std::function<Tensor(const Tensor& value)>& change) = 0;
   /// Maps over x with a number between 0 and 1 for each element, new at each step.
   virtual Tensor mapRandom(const std::function<Scalar(Scalar x, Scalar uniform)>& formula,
                            const Tensor& x) = 0;

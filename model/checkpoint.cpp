@@ -226,6 +226,15 @@ void loadCheckpoint(Model& model, const fs::path& path) {
       loaded.step > 0 && loaded.values.size() < runner.network.weights().size() + slotsOf(model).size();
 }
 
+bool holdsBest(const fs::path& path, const Best& best) {
+  try {
+    return std::isfinite(best.loss) &&
+           metadata(readSafetensors(path), path, "best_loss", kinds::number(), HUGE_VAL) == best.loss;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 Description readDescription(const fs::path& path) {
   TensorFile file = readSafetensors(path);
   if (versionOf(file, path) == 0 || !file.metadata.contains("description")) {

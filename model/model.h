@@ -18,8 +18,11 @@ enum class DatasetMode : uint8_t { train, valid, test };
 struct RunStats {
   /// The mean over samples.
   double loss = 0;
-  /// From 0 to 1. Not measured in training, nor for a single output that is no probability.
+  /// Of the first label, and not in training. If it holds classes there is an accuracy, from 0 to 1;
+  /// otherwise there are the two errors.
   std::optional<double> accuracy;
+  std::optional<double> meanAbsoluteError;
+  std::optional<double> rootMeanSquaredError;
   int64_t samples = 0;
   double seconds = 0;
 };
@@ -45,6 +48,8 @@ class Model : public ModelSettings {
 
   /// Reads an INI file, or a checkpoint with its weights. Each override is "SECTION.KEY=VALUE".
   void loadFromConfig(const std::filesystem::path& path, const std::vector<std::string>& overrides = {});
+  /// The same from sections that are already read.
+  void apply(const Description& description);
   /// A layer without `input_layers` reads the one added before it.
   void addLayer(std::shared_ptr<Layer> layer);
   void setOptimizer(std::shared_ptr<Optimizer> optimizer);
@@ -84,9 +89,8 @@ class Model : public ModelSettings {
   Runner& runner();
 
  private:
-  void apply(const Description& description);
   std::unique_ptr<Samples> open(DatasetMode mode);
-  void checkTrainable();
+  void startRun(const Samples* validation);
 
   std::vector<std::shared_ptr<Layer>> layers_;
   std::shared_ptr<Optimizer> optimizer_;

@@ -59,10 +59,11 @@ class Network::LayerPass final : public Pass {
   int64_t batchSize() const override { return trace_.inputs.at(0).size(0); }
   Tensor weight(const WeightSpec& spec) override { return network_.declare(layer_, spec).variable->tensor(); }
 
-  void update(const Tensor& weight, const Tensor& value) override {
+  void update(const Tensor& weight, const std::function<Tensor(const Tensor&)>& change) override {
     const std::shared_ptr<Variable>& variable = weight.node().variable;
     if (!variable) throw InputError("only a weight can be updated");
-    trace_.updates[variable->name] = {variable, value};  // Of layers that share statistics, the last counts.
+    Tensor& value = trace_.updates.try_emplace(variable->name, Update{variable, weight}).first->second.value;
+    value = change(value);
   }
 
   Tensor ids(const Tensor& x, int64_t count) override {
@@ -71,9 +72,8 @@ class Network::LayerPass final : public Pass {
     const Tensor bad = mapAs(
         {DType::i64, x.shape()},
         [&](Scalar id) { return select(id > -1, select(id < limit, 0, layer_ + 1), layer_ + 1); }, x);
-    Update& flag =
-        trace_.updates.try_emplace("", Update{network_.badIds_, network_.badIds_->tensor()}).first->second;
-    flag.value = map(maximum, flag.value, reshape(max(bad, allAxes(x.rank())), {}));
+    update(network_.badIds_->tensor(),
+           [&](const Tensor& flag) { return map(maximum, flag, reshape(max(bad, allAxes(x.rank())), {})); });
     return cast(x, DType::i64);
   }
 
@@ -152,9 +152,16 @@ void Network::findHeads() {
       if (!vertex.consumers.empty() || head.link != "none" || *layer.flatten || *layer.distribute) {
         throw layer.error("is a loss, so nothing can follow it: no layer, activation, flatten or distribute");
       }
-      head.link = head.loss->link();
-      if (head.link == "none" && !vertex.inputs.empty())
-        head.link = graph_.vertices[vertex.inputs[0].layer].layer->activation.valueOr("none");
+      const std::string before =
+          vertex.inputs.empty() ? "none"
+                                : graph_.vertices[vertex.inputs[0].layer].layer->activation.valueOr("none");
+      head.link = head.loss->link() == "none" ? before : head.loss->link();
+      if (before != "none" && before == head.loss->link()) {
+        warn(layer
+                 .error(fmt::format(
+                     "applies {} itself, so that is done twice; remove the activation before it", before))
+                 .what());
+      }
     } else if (!vertex.consumers.empty() || *settings_.loss == "none") {
       continue;
     } else if (*settings_.loss == "mse" ||

@@ -54,8 +54,8 @@ struct Objective {
   Tensor loss;
 };
 
-/// Also adds the loss, regularizers included, to the state's sum.
-Objective measure(Program& program, const Network& network, TrainingState& state, const BatchType& batch,
+/// Also adds the loss, regularizers included, to the sums.
+Objective measure(Program& program, const Network& network, const Sums& sums, const BatchType& batch,
                   const Trace& trace) {
   Objective objective;
   Tensors terms;
@@ -71,25 +71,8 @@ Objective measure(Program& program, const Network& network, TrainingState& state
     if (weight->spec.l2 > 0)
       terms.push_back(sumOfSquares(*weight, weight->variable->tensor()) * (weight->spec.l2 / 2));
   }
-  program.updates.push_back(
-      {state.loss, state.loss->tensor() + total(terms) * static_cast<double>(batch.size)});
+  sums.addMean(program, Sums::loss, total(terms), batch.size);
   return objective;
-}
-
-/// How many samples are right. A sample with several softmax rows counts by its share of right ones.
-Tensor countCorrect(const Head& head, Tensor prediction, Tensor label) {
-  const int64_t samples = label.size(0);
-  if (head.link != "softmax") {
-    prediction = reshape(prediction, {samples, label.count() / samples});
-    label = reshape(label, prediction.shape());
-  }
-  const TensorType perRow{DType::f32, label.shape().with(-1, 1)};
-  const Tensor hits =
-      label.size(-1) == 1
-          ? mapAs(
-                perRow, [](Scalar p, Scalar t) { return equal(p >= 0.5, t >= 0.5); }, prediction, label)
-          : mapAs(perRow, equal, argmax(prediction), argmax(label));
-  return sumAll(hits) * (static_cast<double>(samples) / static_cast<double>(hits.count()));
 }
 
 /// Scales the gradients of the clipped weights by their joint norm.
@@ -111,23 +94,12 @@ void clip(const std::vector<const Weight*>& weights, Tensors& gradients) {
 
 }  // namespace
 
-TrainingState::TrainingState(const Network& network) {
-  const SiteScope scope(network.home());
-  loss = std::make_shared<Variable>("the loss", TensorType{DType::f32, {}});
-  correct = std::make_shared<Variable>("the right answers", TensorType{DType::f32, {}});
-}
-
 const std::shared_ptr<Variable>& TrainingState::slot(const Weight& weight, const std::string& name) {
   const std::string fullName = weight.variable->name + ":" + name;
   std::shared_ptr<Variable>& slot = slots_[fullName];
   const SiteScope scope(weight.variable->site);
   if (!slot) slot = std::make_shared<Variable>(fullName, weight.variable->type);
   return slot;
-}
-
-bool hasAccuracy(const Network& network) {
-  const Head& head = network.heads().at(0);
-  return head.link == "sigmoid" || network.shape(head.layer).count() > 1;
 }
 
 Program inferenceStep(Network& network, const BatchType& batch) {
@@ -140,12 +112,9 @@ Program evaluationStep(Network& network, TrainingState& state, const BatchType& 
   const SiteScope scope(network.home());
   Program program;
   const Trace trace = forward(program, network, batch, false);
-  const Objective objective = measure(program, network, state, batch, trace);
-  if (hasAccuracy(network)) {
-    const Head& head = network.heads()[0];
-    const Tensor correct = countCorrect(head, trace.outputs[head.layer][0], objective.labels[0]);
-    program.updates.push_back({state.correct, state.correct->tensor() + correct});
-  }
+  const Objective objective = measure(program, network, state.evaluation, batch, trace);
+  const Head& head = network.heads()[0];
+  state.evaluation.addScores(program, head, trace.outputs[head.layer][0], objective.labels[0]);
   return program;
 }
 
@@ -155,7 +124,7 @@ Program trainingStep(Network& network, TrainingState& state, const Optimizer& op
   Program program;
   const Trace trace = forward(program, network, batch, true);
 
-  const Tensor loss = measure(program, network, state, batch, trace).loss;
+  const Tensor loss = measure(program, network, state.training, batch, trace).loss;
 
   std::vector<const Weight*> weights = network.weights();
   std::erase_if(weights, [](const Weight* weight) { return !weight->trained; });

@@ -2,9 +2,9 @@
 #include <chrono>
 
 #include "engine/variable.h"
-#include "formats/file.h"
 #include "model/model.h"
 #include "model/runner.h"
+#include "model/saver.h"
 
 namespace trestle {
 namespace {
@@ -19,116 +19,87 @@ constexpr auto reportInterval = std::chrono::milliseconds(100);
 /// One pass over a data set.
 struct Sweep {
   Runner& runner;
+  const Sums& sums;
   const Samples& samples;
   LoaderOptions options;
   std::function<Plan&(const BatchType&)> planFor;
   std::function<void(const RunStats&)> report;
 
+  /// `taken` plus what is on the device.
+  Sums::Values total(Sums::Values taken) const {
+    runner.checkIds();
+    for (size_t i = 0; i < sums.variables.size(); ++i)
+      taken[i] += runner.read(*sums.variables[i]).values<float>()[0];
+    return taken;
+  }
+
   RunStats run() const {
     const auto began = Clock::now();
     auto reported = began;
-    RunStats taken{.accuracy = 0};
-    double correct = 0;
+    Sums::Values taken{};
+    int64_t count = 0;
     const auto soFar = [&] {
-      runner.checkIds();
-      const double loss = taken.loss + runner.read(*runner.state.loss).values<float>()[0];
-      const double right = correct + runner.read(*runner.state.correct).values<float>()[0];
-      return std::pair(loss, right);
-    };
-    const auto stats = [&] {
-      const auto [loss, right] = soFar();
-      const auto count = static_cast<double>(taken.samples);
-      return RunStats{loss / count, right / count, taken.samples,
-                      std::chrono::duration<double>(Clock::now() - began).count()};
+      const Sums::Values values = total(taken);
+      RunStats stats{.loss = values[Sums::loss] / static_cast<double>(count),
+                     .samples = count,
+                     .seconds = std::chrono::duration<double>(Clock::now() - began).count()};
+      if (sums.variables.size() == Sums::count) score(stats, runner.network, values);
+      return stats;
     };
 
     Loader loader(samples, options);
     Plan* plan = nullptr;
     for (int64_t step = 0; const Batch* batch = loader.next(); ++step) {
       if (step % stepsPerSum == 0) {
-        if (step > 0) std::tie(taken.loss, correct) = soFar();
-        runner.clear(*runner.state.loss);
-        runner.clear(*runner.state.correct);
+        if (step > 0) taken = total(taken);
+        for (const auto& variable : sums.variables) runner.clear(*variable);
       }
       if (plan == nullptr || batch->size != options.batchSize)
         plan = &planFor({batch->size, samples.columns()});
       feed(*plan, *batch);
       plan->run();
-      taken.samples += batch->size;
+      count += batch->size;
       if (report && Clock::now() - reported >= reportInterval) {
-        report(stats());
+        report(soFar());
         reported = Clock::now();
         plan = nullptr;  // The callback may have used the model, and other plans with it.
       }
     }
-    return stats();
+    return soFar();
   }
 };
 
-LoaderOptions loaderOptions(const Model& model, DatasetMode mode, int64_t epoch) {
-  const Dataset& dataset = *model.dataset(mode);
+LoaderOptions loaderOptions(const Model& model, const Dataset& dataset, bool training) {
   return {.batchSize = *model.batchSize,
-          .shuffle = dataset.shuffle.valueOr(mode == DatasetMode::train),
+          .shuffle = dataset.shuffle.valueOr(training),
           .seed = static_cast<uint64_t>(*model.seed),
-          .epoch = epoch,
           .prefetch = *dataset.bufferSize};
 }
 
-RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
+RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples, const Dataset& dataset) {
   Runner& runner = model.runner();
-  RunStats stats = Sweep{
-      runner, samples, loaderOptions(model, mode, 0), [&](const BatchType& batch) -> Plan& {
-        return runner.evaluationPlan(batch);
-      }}.run();
-  if (!hasAccuracy(runner.network)) stats.accuracy.reset();
+  const auto planFor = [&](const BatchType& batch) -> Plan& { return runner.evaluationPlan(batch); };
+  RunStats stats =
+      Sweep{runner, runner.state.evaluation, samples, loaderOptions(model, dataset, false), planFor}.run();
+  if (std::isfinite(stats.loss)) return stats;
+  warn(fmt::format("the loss on [{}] is NaN or infinite; look for such values in its data and in the weights",
+                   sectionName(mode)));
+  stats.accuracy.reset();
   return stats;
 }
 
-/// Moves another run's file out of the way: model.bin becomes model.1.bin, or the first such name that is
-/// free.
-void setAside(const fs::path& path) {
-  if (!fs::is_regular_file(path)) return;
-  const fs::path file = fs::is_symlink(path) ? fs::canonical(path) : path;
-  for (int number = 1;; ++number) {
-    const fs::path aside =
-        fs::path(file).replace_extension(fmt::format(".{}{}", number, file.extension().string()));
-    if (fs::exists(aside)) continue;
-    fs::rename(file, aside);
-    warn(fmt::format("{} was already there, and is now {}", path.string(), aside.string()));
-    return;
+/// The result on the validation set of the weights in a file; none if they do not fit the model.
+Best resultOf(const fs::path& weights, Model& model, const Samples& validation) {
+  Model twin;
+  twin.apply(model.description());
+  try {
+    twin.load(weights);
+  } catch (const InputError&) {
+    return {};
   }
+  const RunStats stats = evaluateOn(twin, DatasetMode::valid, validation, *model.dataset(DatasetMode::valid));
+  return std::isfinite(stats.loss) ? Best{stats.accuracy.value_or(0), stats.loss} : Best{};
 }
-
-/// Saves a run's checkpoints without ever replacing a file that is not the run's own.
-class Saver {
- public:
-  Saver(Model& model, std::vector<fs::path>& ownFiles) : model_(model), ownFiles_(ownFiles) {}
-
-  void save(const Property<fs::path>& key) {
-    if (!key.has()) return;
-    std::error_code ignored;
-    if (std::ranges::none_of(ownFiles_,
-                             [&](const fs::path& own) { return fs::equivalent(own, *key, ignored); })) {
-      setAside(*key);
-      ownFiles_.push_back(*key);
-    }
-    model_.save(*key);
-    if (&key == &model_.savePath) saved_ = model_.runner().epoch;
-  }
-
-  [[noreturn]] void diverge(int64_t epoch, const std::string& what) const {
-    throw Error(
-        "training stopped in epoch {}: {} NaN or infinite. Look for such values in the data, or lower the "
-        "learning rate{}",
-        epoch, what,
-        saved_ > 0 ? fmt::format(". {} still holds epoch {}", model_.savePath->string(), saved_) : "");
-  }
-
- private:
-  Model& model_;
-  std::vector<fs::path>& ownFiles_;
-  int64_t saved_ = 0;
-};
 
 }  // namespace
 
@@ -143,19 +114,27 @@ std::unique_ptr<Samples> Model::open(DatasetMode mode) {
   return dataset(mode)->open(fields, *seed + static_cast<uint64_t>(mode));
 }
 
-RunStats Model::evaluate(DatasetMode mode) { return evaluateOn(*this, mode, *open(mode)); }
+RunStats Model::evaluate(DatasetMode mode) {
+  const std::unique_ptr<Samples> samples = open(mode);
+  return evaluateOn(*this, mode, *samples, *dataset(mode));
+}
 
-void Model::checkTrainable() {
+void Model::startRun(const Samples* validation) {
+  Runner& state = runner();
   if (!optimizer_) throw InputError("the model has no [optimizer]; give it one, such as type = adam");
-  for (const Property<fs::path>* key : {&savePath, &saveBestPath}) {
-    if (key->has() && toLower((*key)->extension().string()) == ".ini")
-      throw key->error("weights go in a .safetensors or .bin file");
-    if (key->has()) checkWritable(**key);
-  }
-  if (saveBestPath.has() && dataset(DatasetMode::valid) == nullptr)
+  if (saveBestPath.has() && validation == nullptr)
     warn(saveBestPath.error("never written, because there is no [valid_set]").what());
-  if (*continueTrain && runner().lacksOptimizerState)
+  if (!*continueTrain) {
+    state.restart();
+    ownFiles_.clear();
+  } else if (state.lacksOptimizerState) {
     warn("the loaded file has no state for this optimizer, so that starts afresh");
+  }
+  state.lacksOptimizerState = false;
+  // A .bin file does not say what the best result was, so the best weights are scored again.
+  if (state.epoch > 0 && !std::isfinite(state.best.loss) && validation != nullptr && saveBestPath.has()) {
+    state.best = resultOf(*saveBestPath, *this, *validation);
+  }
 }
 
 std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
@@ -164,24 +143,22 @@ std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
   const std::unique_ptr<Samples> samples = open(DatasetMode::train);
   const std::unique_ptr<Samples> validation =
       dataset(DatasetMode::valid) != nullptr ? open(DatasetMode::valid) : nullptr;
-  checkTrainable();
-  Runner& state = runner();
-  if (!*continueTrain) {
-    state.restart();
-    ownFiles_.clear();
-  } else if (saveBestPath.has() && std::isfinite(state.best.loss)) {
-    ownFiles_.push_back(*saveBestPath);
-  }
-  state.lacksOptimizerState = false;
-
+  startRun(validation.get());
   Saver saver(*this, ownFiles_);
+  Runner& state = runner();
+  const auto diverge = [&](const std::string& what) {
+    throw Error(
+        "training stopped in epoch {}: {} NaN or infinite. Look for such values in the data, or lower the "
+        "learning rate{}",
+        state.epoch + 1, what, saver.whatRemains());
+  };
+
   std::vector<EpochStats> history;
   while (state.epoch < *epochs) {
     EpochStats stats{state.epoch + 1};
     const auto record = [&](const RunStats& soFar) {
-      if (!std::isfinite(soFar.loss)) saver.diverge(stats.epoch, "the loss is");
+      if (!std::isfinite(soFar.loss)) diverge("the loss is");
       stats.train = soFar;
-      stats.train.accuracy.reset();
     };
     const auto report = [&](const RunStats& soFar) {
       record(soFar);
@@ -190,13 +167,15 @@ std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
     const auto planFor = [&](const BatchType& batch) -> Plan& {
       return state.trainingPlan(batch, *optimizer_);
     };
-    record(
-        Sweep{state, *samples, loaderOptions(*this, DatasetMode::train, state.epoch), planFor, report}.run());
-    if (!state.weightsAreFinite()) saver.diverge(stats.epoch, "some weights are");
+    LoaderOptions options = loaderOptions(*this, *dataset(DatasetMode::train), true);
+    options.epoch = state.epoch;
+    record(Sweep{state, state.state.training, *samples, options, planFor, report}.run());
+    if (!state.weightsAreFinite()) diverge("some weights are");
     state.epoch = stats.epoch;
 
     if (validation) {
-      const RunStats& valid = stats.valid.emplace(evaluateOn(*this, DatasetMode::valid, *validation));
+      const RunStats& valid = stats.valid.emplace(
+          evaluateOn(*this, DatasetMode::valid, *validation, *dataset(DatasetMode::valid)));
       const Best result{valid.accuracy.value_or(0), valid.loss};
       if (std::isfinite(result.loss) &&
           std::pair(result.accuracy, -result.loss) > std::pair(state.best.accuracy, -state.best.loss)) {

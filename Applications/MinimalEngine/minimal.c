@@ -6,9 +6,7 @@
 /* ---- Memory. A buffer is a disguised pointer, so the host crashes if it ever reads one without a copy. ----
  */
 
-static void* disguise(void* pointer) {
-  return (void*)~(uintptr_t)pointer;
-} /* NOLINT(performance-no-int-to-ptr) */
+static void* disguise(void* pointer) { return (void*)~(uintptr_t)pointer; } /* NOLINT(*-int-to-ptr) */
 static char* bytes_at(TrestleMemory memory) { return (char*)disguise(memory.buffer) + memory.offset; }
 
 static void* allocate(void* device, int64_t bytes) {

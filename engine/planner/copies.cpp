@@ -16,7 +16,7 @@ bool isRelayout(const Schedule& schedule, const Task& task) {
 }  // namespace
 
 void foldCopies(Schedule& schedule) {
-  const Uses uses(schedule);
+  Uses uses(schedule);
   for (Task& copy : schedule.tasks) {
     if (!isRelayout(schedule, copy)) continue;
     const int buffer = copy.inputs[0].buffer;
@@ -28,6 +28,7 @@ void foldCopies(Schedule& schedule) {
         continue;
       writer.call.outputs[i] = copy.call.outputs[0];
       writer.outputs[i] = copy.outputs[0];
+      uses.writers[copy.outputs[0].buffer] = uses.writers[buffer];  // Another copy may follow this one.
       copy.call.op = nullptr;
     }
   }

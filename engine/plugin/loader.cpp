@@ -83,8 +83,9 @@ void loadPlugin(Engine& engine, const fs::path& library) {
     throw Error("its types were built for Trestle {}, and this is {}; rebuild it",
                 table.release_name != nullptr ? table.release_name : "of no version", TRESTLE_VERSION);
   }
-  if (table.engine != nullptr) engine.registerContext(table.engine, providerOf(table));
+  const Engine::Provider provider = table.engine != nullptr ? providerOf(table) : Engine::Provider{};
   if (table.add_types != nullptr) callPlugin(table.add_types);
+  if (table.engine != nullptr) engine.registerContext(table.engine, provider);
 }
 
 std::vector<fs::path> findPlugins() {

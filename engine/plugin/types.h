@@ -6,13 +6,17 @@
 #include "engine/plugin/trestle_plugin.hpp"
 #include "graph/version.h"
 
-#define TRESTLE_PLUGIN_TYPES()                                                         \
-  static void addTrestleTypes();                                                       \
-  const TrestlePlugin* trestle_plugin() {                                              \
-    static const TrestlePlugin table = trestle::plugin::typesTable<addTrestleTypes>(); \
-    return &table;                                                                     \
-  }                                                                                    \
-  static void addTrestleTypes()
+#define TRESTLE_PLUGIN_TYPES()                                                           \
+  namespace {                                                                            \
+  struct TrestleTypes {                                                                  \
+    static void add();                                                                   \
+  };                                                                                     \
+  }                                                                                      \
+  const TrestlePlugin* trestle_plugin() {                                                \
+    static const TrestlePlugin table = trestle::plugin::typesTable<TrestleTypes::add>(); \
+    return &table;                                                                       \
+  }                                                                                      \
+  void TrestleTypes::add()
 
 namespace trestle::plugin {
 

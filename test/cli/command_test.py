@@ -90,6 +90,21 @@ def test_a_run_resumed_in_a_new_process_has_the_same_bytes(trestle, model, preci
     ).read_bytes()
 
 
+def test_a_checkpoint_resumes_into_another_file(trestle, model):
+    trestle.run("train", model, "--save", "a.safetensors")
+    rest = trestle.json(
+        "train", "a.safetensors", "--resume", "--save", "b.safetensors", "--set=model.epochs=4"
+    )
+    assert [epoch["epoch"] for epoch in rest] == [4]
+
+
+def test_a_nan_outside_the_training_set_is_pointed_out(trestle, model):
+    np.save(trestle.folder / "nan.npy", np.full((100, 4), np.nan, np.float32))
+    assert "[valid_set] is NaN" in trestle.run("train", model, "--set=valid_set.path=nan.npy").stderr
+    assert "[valid_set] is NaN" in trestle.run("eval", model, "--set=valid_set.path=nan.npy", status=1).stderr
+    assert "p.npy holds NaN" in trestle.run("predict", model, "--input=nan.npy", "--output=p.npy").stderr
+
+
 def test_a_file_saved_on_windows_gives_the_same_run(trestle, model):
     (trestle.folder / "my models/w.ini").write_bytes(MODEL.replace("\n", "\r\n").encode("utf-8-sig"))
     losses = [[epoch["loss"] for epoch in trestle.json("train", ini)] for ini in (model, "my models/w.ini")]
@@ -120,6 +135,7 @@ def test_no_engine_is_taken_silently(trestle, model):
     assert (
         f"engine: {'cuda' if has_gpu else 'cpu'}" in trestle.run("summary", model, "--engine", "auto").stderr
     )
+    assert "engine: " in trestle.run("summary", model, "--set=fc.engine=auto").stderr
     for name in [] if has_gpu else ["cuda", "gpu"]:
         assert engines["cuda"]["detail"] in trestle.run("train", model, "--engine", name, status=2).stderr
 
@@ -151,6 +167,9 @@ def test_a_cpu_run_loads_no_cuda_library(trestle, model):
         (["eval", "{}", "--weights", "{}"], "m.ini"),
         (["predict", "{}", "--input", "my models/y.npy", "--output", "p.npy"], "1:1:4"),
         (["predict", "{}", "--input", "my models/y.npy", "--output", "my models/y.npy"], "replace"),
+        (["predict", "{}", "--input", "my models/données x.npy", "--output", "{}"], "not a .npy"),
+        (["train", "{}", "--save", "m.pt"], ".safetensors"),
+        (["engines", "--plugin", "missing.so"], "missing.so"),
         (["keys", "con2d"], "conv2d"),
         ([], "Usage"),
     ],

@@ -101,6 +101,25 @@ TEST(Planner, ReusesMemoryAlongAChain) {
   EXPECT_EQ(layout.sizes.begin()->second, 2 * w.type().bytes());
 }
 
+TEST(Planner, FoldsAChainOfCopiesIntoAKernelThatWritesAnyLayout) {
+  static const Op columnsOp{.name = "columns",
+                            .definition = [](const Tensors& in, const Attrs&) { return in; }};
+  const auto columnMajor = [](Call& call) {
+    call.inputs[0].require({1, 0});
+    call.outputs[0].require({1, 0});
+    return true;
+  };
+  Engine::Global().getRegisteredContext("cpu").factory.add(columnsOp,
+                                                           {.claim = columnMajor, .anyOutputLayout = true});
+  const Tensor x = placeholder({DType::f32, {4, 6}});
+  // Each reshape needs a row-major copy, and the second kernel a column-major copy of that.
+  const Tensor y = apply(columnsOp, {reshape(reshape(apply(columnsOp, {x})[0], {24}), {4, 6})})[0];
+  std::vector<std::string_view> ops;
+  const Schedule schedule = makeSchedules({{x}, {y}}).step;
+  for (const Task& task : schedule.tasks) ops.push_back(task.call.op->name);
+  EXPECT_THAT(ops, ElementsAre("map", "columns", "columns"));
+}
+
 TEST(Planner, ALongChainDoesNotOverflowTheStack) {
   Tensor x = placeholder({DType::f32, {2, 3}});
   for (int i = 0; i < 300000; ++i) x = transpose(x);

@@ -141,6 +141,73 @@ TEST_P(Layers, DropoutDrawsTheSameMasksOnEveryEngineAndNewOnesEachStep) {
   EXPECT_NEAR(droppedTwice, 1250, 140);
 }
 
+TEST_P(Layers, IdsAreNotPixelsAndOneOutOfRangeIsAnError) {
+  const auto model =
+      modelOf({"engine=" + engine()}, {"input|input_shape=2", "embedding|name=words|in_dim=3|out_dim=1"});
+  model->setWeight("words:embedding", floats({3}, {10, 20, 30}));
+  for (const float bad : {3.0F, -1.0F, NAN}) {
+    EXPECT_TRUE(refuses([&] { model->inference({floats({1, 2}, {0, bad})}); }, {"[words]", "from 0 to 2"}));
+  }
+  EXPECT_THAT(model->inference({Array({1, 2}, std::vector<uint8_t>{2, 1})})[0].toVector(),
+              ElementsAre(30, 20));
+}
+
+TEST(Gather, PicksAlongAnAxis) {
+  const auto model = modelOf({}, {"gather|axis=3|input_shape=1:2:3,1:2:2"});
+  EXPECT_THAT(model->inference({floats({1, 2, 3}, {1, 2, 3, 4, 5, 6}), floats({1, 2, 2}, {2, 0, 1, 1})})[0]
+                  .toVector(),
+              ElementsAre(3, 1, 5, 5));
+}
+
+/// The distinct outputs of a layer in training, over many copies of one sample for each input.
+std::map<std::vector<float>, int> trainingOutputs(const std::string& layer, const Array& sample) {
+  constexpr int64_t copies = 2000;
+  const auto model = modelOf({}, {layer});
+  Network& network = model->runner().network;
+  const Tensor x = placeholder(sample.type());
+  const Tensors inputs(network.inputFields().size(), broadcastTo(x, sample.shape().with(0, copies)));
+  const std::vector<float> y =
+      evaluate({network.trace(inputs, true).outputs[0][0]}, {{x, sample}})[0].toVector();
+  std::map<std::vector<float>, int> counts;
+  for (auto first = y.begin(); first != y.end(); first += sample.count())
+    ++counts[{first, first + sample.count()}];
+  return counts;
+}
+
+TEST(Augmentation, FlipsEachWayAsOftenAndOnlyInTraining) {
+  const Array square = floats({1, 1, 2, 2}, {1, 2, 3, 4});
+  auto counts = trainingOutputs("preprocess_flip|input_shape=1:2:2", square);
+  for (const auto& flipped :
+       std::vector<std::vector<float>>{{1, 2, 3, 4}, {2, 1, 4, 3}, {3, 4, 1, 2}, {4, 3, 2, 1}})
+    EXPECT_NEAR(counts[flipped], 500, 80);
+  EXPECT_NEAR(
+      (trainingOutputs("preprocess_flip|input_shape=1:2:2|flip_direction=horizontal", square)[{2, 1, 4, 3}]),
+      1000, 90);
+  EXPECT_EQ(apply("cpu", "preprocess_flip|input_shape=1:2:2", square), square.toVector());
+}
+
+TEST(Augmentation, TranslatesUniformlyAndReflects) {
+  std::vector<float> shifts;
+  for (const auto& [row, count] : trainingOutputs("preprocess_translate|input_shape=8|random_translate=0.25",
+                                                  floats({1, 1, 1, 8}, {0, 1, 2, 3, 4, 5, 6, 7}))) {
+    const float shift = row[3] - 3;
+    EXPECT_NEAR(row[4], 4 + shift, 1e-5);
+    EXPECT_NEAR(row[0], std::max({shift, 0.0F, -1 - shift}), 1e-5);
+    shifts.insert(shifts.end(), count, shift);
+  }
+  EXPECT_NEAR(meanAndDeviation(shifts).first, 0, 0.1);
+  EXPECT_NEAR(meanAndDeviation(shifts).second, 2 / std::sqrt(3), 0.05);
+}
+
+TEST(Zoneout, KeepsOldStatesAtItsRate) {
+  const std::string keys = "|input_shape=1,1,1|unit=1|name=cell";
+  const Array state = floats({1, 1, 1, 1}, {0.5});
+  auto counts = trainingOutputs("zoneout_lstmcell|hidden_state_zoneout_rate=0.25" + keys, state);
+  EXPECT_NEAR(counts[{0.5}], 500, 80);
+  counts.erase({0.5});
+  EXPECT_THAT(counts.begin()->first, isNear(trainingOutputs("lstmcell" + keys, state).begin()->first));
+}
+
 TEST(Initializers, HaveNntrainersSpreads) {
   const double in = 40 * 9;
   const double out = 100 * 9;

@@ -104,6 +104,38 @@ TEST_F(Checkpoint, TheBestIsTheMostAccurateThenTheLowestLoss) {
   EXPECT_EQ(model->evaluate(DatasetMode::valid).loss, best.valid->loss);
 }
 
+TEST_F(Checkpoint, AResumedRunKeepsItsBestAndNoOneElsesFile) {
+  for (const std::string ending : {".safetensors", ".bin"}) {
+    const auto run = [&](const std::string& rate, const std::string& best, int epochs) {
+      const auto model = net(fmt::format("epochs={}|continue_train=true|save_path={}|save_best_path={}",
+                                         epochs, path("m" + ending).string(), path(best + ending).string()));
+      model->setOptimizer(createOptimizer("sgd", {"learning_rate=" + rate}));
+      const Array x = randomFloats({8, 5}, 1);
+      const Array y({8}, std::vector{0, 0, 0, 0, 0, 0, 0, 0});
+      model->setDataset(DatasetMode::valid, createDataset({x}, {y}));
+      model->setDataset(DatasetMode::train,
+                        createDataset({x}, {rate == "9" ? Array({8}, std::vector(8, 1)) : y}));
+      if (exists(*model->savePath)) model->load(*model->savePath);
+      model->train();
+    };
+    run("0.1", "best", 2);
+    folder.write("other" + ending, "precious");
+    run("0.1", "other", 3);
+    EXPECT_EQ(readFile(path("other.1" + ending), 100), "precious");
+    const std::string best = readFile(path("other" + ending), 1 << 20);
+    run("9", "other", 4);
+    EXPECT_EQ(readFile(path("other" + ending), 1 << 20), best);
+  }
+}
+
+TEST_F(Checkpoint, ABinWithAdamsStateLoadsIntoAPartlyFrozenModel) {
+  const auto source = net("seed=1");
+  source->train({"save_path=" + path("m.bin").string()});
+  const auto frozen = net("seed=2", "name=head|unit=3|trainable=false");
+  frozen->load(path("m.bin"));
+  EXPECT_EQ(allWeights(*frozen), allWeights(*source));
+}
+
 TEST_F(Checkpoint, APathThatCannotBeWrittenFailsBeforeTraining) {
   const auto model = net("save_path=" + path("missing/m.bin").string());
   EXPECT_TRUE(refuses([&] { model->train(); }, {"missing"}));

@@ -55,6 +55,13 @@ LOSSES = {
     "softmax": (lambda x, t: -(t * x.log_softmax(-1)).sum() / len(x), lambda x: x.softmax(-1)),
     "sigmoid": (F.binary_cross_entropy_with_logits, torch.sigmoid),
     "mse": (F.mse_loss, lambda x: x),
+    "huber": (lambda x, t: F.huber_loss(x, t, delta=0.4), lambda x: x),
+    "smoothed": (
+        lambda x, t: F.cross_entropy(
+            x[:, 0, 0], t[:, 0, 0], torch.tensor([1, 3, 0.5]).double(), label_smoothing=0.2
+        ),
+        lambda x: x.softmax(-1),
+    ),
 }
 
 ACTIVATIONS = {
@@ -203,6 +210,25 @@ RUNS = {
         clip=0.4,
         decay={"a:weight": 0.1, "a:bias": 0.2},
         l2={"b:weight": 0.05},
+    ),
+    "rmsprop_with_warm_up": perceptron(
+        settings="[optimizer] type=rmsprop learning_rate=0.01 rho=0.8 epsilon=1e-3 warmup_steps=4",
+        optimizer=lambda weights: torch.optim.RMSprop(weights, alpha=0.8, eps=1e-3),
+        rate=lambda i: 0.01 * min(1, (i + 1) / 4),
+    ),
+    "adagrad": perceptron(
+        settings="[optimizer] type=adagrad epsilon=1e-3",
+        optimizer=lambda weights: torch.optim.Adagrad(weights, eps=1e-3),
+    ),
+    "huber_and_weighted_smoothed_classes": Run(
+        """[model] label_layers=huber,classes [in] type=input input_shape=4
+        [a] type=fully_connected unit=2 [huber] type=huber delta=0.4
+        [b] type=fully_connected unit=3 input_layers=in
+        [classes] type=cross_softmax label_smoothing=0.2 class_weights=1,3,0.5""",
+        [(1, 1, 4)],
+        [(1, 1, 2), (1, 1, 3)],
+        lambda w, x, _: [dense(w, "a", x[0]), dense(w, "b", x[0])],
+        ["huber", "smoothed"],
     ),
     "constant": scheduled("type=constant learning_rate=0.2", lambda i: 0.2),
     "exponential": scheduled(

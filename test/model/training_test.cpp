@@ -104,7 +104,9 @@ TEST_P(Training, SumsStayExactOverManySteps) {
                                                      {Array(DType::f32, {1500, 2})}));
   const RunStats stats = model->evaluate(DatasetMode::test);
   EXPECT_EQ(stats.loss, 9);
-  EXPECT_EQ(stats.accuracy, 1);
+  EXPECT_EQ(stats.meanAbsoluteError, 3);
+  EXPECT_EQ(stats.rootMeanSquaredError, 3);
+  EXPECT_FALSE(stats.accuracy);
 }
 
 TEST_P(Training, OneSigmoidOutputIsScoredAtAHalf) {
@@ -159,6 +161,54 @@ TEST_P(Training, RepeatsWhatNntrainerComputed) {
                 isNear(allWeights(*open(from / "trained.bin"))));
     EXPECT_EQ(file_size(folder.path() / "ours.bin"), file_size(from / "checkpoint.bin"));
   }
+}
+
+TEST(Accuracy, FollowsWhatTheLabelsAre) {
+  const auto accuracy = [](const std::vector<float>& labels) {
+    const auto model = modelOf({"loss=cross"}, {"input|input_shape=2|activation=sigmoid"});
+    model->setDataset(DatasetMode::test,
+                      createDataset({floats({3, 2}, {1, 2, -1, -2, 3, -3})}, {floats({3, 2}, labels)}));
+    return model->evaluate(DatasetMode::test).accuracy;
+  };
+  EXPECT_EQ(accuracy({0, 1, 1, 0, 1, 0}), 1) << "one-hot: the largest output";
+  EXPECT_EQ(accuracy({1, 1, 0, 0, 1, 1}), 2.0 / 3) << "several labels: every output at 0.5";
+  EXPECT_FALSE(accuracy({0.2, 1, 0, 0, 1, 0})) << "not classes";
+}
+
+TEST(Callbacks, MayEvaluateInTheMiddleOfAnEpoch) {
+  const auto model = modelOf({"loss=mse"}, {"input|input_shape=1"});
+  model->setOptimizer(createOptimizer("sgd"));
+  constexpr int count = 1 << 22;  // Long enough for progress to be reported.
+  model->setDataset(DatasetMode::train, createDataset({floats({count, 1}, std::vector<float>(count, 2))},
+                                                      {Array(DType::f32, {count, 1})}));
+  model->setDataset(DatasetMode::test, createDataset({floats({1, 1}, {1000})}, {floats({1, 1}, {0})}));
+  int reports = 0;
+  const auto progress = [&](const EpochStats& soFar, int64_t /*samples*/) {
+    EXPECT_EQ(soFar.train.loss, 4);
+    EXPECT_EQ(model->evaluate(DatasetMode::test).loss, 1e6);
+    if (++reports == 2) throw Error("enough");
+  };
+  EXPECT_TRUE(refuses<Error>([&] { model->train({}, {progress}); }, {"enough"}));
+}
+
+TEST(SharedWeights, StatisticsAreUpdatedByEachUserInTurn) {
+  const auto model = modelOf(
+      {"loss=mse|batch_size=2"},
+      {"input|name=x|input_shape=1", "batch_normalization|name=a|momentum=0.5",
+       "batch_normalization|name=b|momentum=0.5|shared_from=a|input_layers=x", "addition|input_layers=a,b"});
+  model->setOptimizer(createOptimizer("sgd"));
+  model->setDataset(DatasetMode::train, createDataset({floats({2, 1}, {5, 5})}, {floats({2, 1}, {0, 0})}));
+  model->train();
+  EXPECT_EQ(model->getWeight("a:moving_mean").toVector()[0], 3.75);
+}
+
+TEST(Labels, InRawRecordsAreCheckedToo) {
+  const TempDir folder;
+  const std::vector<float> records{0.5, 7, 0};
+  const auto file = folder.write("data", {reinterpret_cast<const char*>(records.data()), 12});
+  const auto model = modelOf({"loss=cross"}, {"fully_connected|input_shape=1|unit=2|activation=softmax"});
+  model->setDataset(DatasetMode::test, createDataset("file", {"path=" + file.string()}));
+  EXPECT_TRUE(refuses([&] { model->evaluate(DatasetMode::test); }, {"the value 7", "from 0 to 1"}));
 }
 
 TEST(Labels, ThatDoNotFitAreRefusedWithBothShapes) {

@@ -21,9 +21,9 @@ RESIDUAL = """[model] loss=cross
     [sum] type=addition input_layers=stem,bn [wave] type=snake
     [pool] type=pooling2d pooling=global_average flatten=true
     [out] type=fully_connected unit=4 activation=softmax"""
-SHORT_RUN = """--set=model.batch_size=4 --set=model.epochs=2 --set=train_set.type=random --set=train_set.samples=6
+SHORT_RUN = """--set=model.batch_size=4 --set=model.epochs=2 --set=train_set.type=random
     --set=optimizer.type=sgd --set=optimizer.momentum=0.9 --set=learningratescheduler.type=constant
-    --set=learningratescheduler.learning_rate=0.05"""
+    --set=learningratescheduler.learning_rate=0.05 --set=train_set.samples=6"""
 
 
 @pytest.fixture(params=["installed", "installed_static"])

@@ -1,0 +1,58 @@
+#include "model/scores.h"
+
+#include "engine/variable.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
+
+namespace trestle {
+
+Sums::Sums(const Network& network, int kept) {
+  const SiteScope scope(network.home());
+  for (int i = 0; i < kept; ++i)
+    variables.push_back(std::make_shared<Variable>("a sum over samples", TensorType{DType::f32, {}}));
+}
+
+void Sums::addMean(Program& program, Name name, const Tensor& terms, int64_t samples) const {
+  const std::shared_ptr<Variable>& sum = variables.at(name);
+  // One factor, which is 1 where there is a term for each sample: counts stay exact.
+  program.updates.push_back({sum, sum->tensor() + sumAll(terms) * (static_cast<double>(samples) /
+                                                                   static_cast<double>(terms.count()))});
+}
+
+void Sums::addScores(Program& program, const Head& head, const Tensor& prediction,
+                     const Tensor& label) const {
+  // A softmax is scored row by row, and anything else sample by sample.
+  const int64_t samples = label.size(0);
+  const Dims rows = head.link == "softmax" ? label.shape() : Dims{samples, label.count() / samples};
+  const Tensor p = reshape(cast(prediction, DType::f32), rows);
+  const Tensor t = reshape(label, rows);
+  const auto add = [&](Name name, const Tensor& terms) { addMean(program, name, terms, samples); };
+  add(topHits, mapAs({DType::f32, rows.with(-1, 1)}, equal, argmax(p), argmax(t)));
+  if (head.link == "softmax") return;
+
+  const Tensor fractional = max(map([](Scalar t) { return 1 - maximum(equal(t, 0), equal(t, 1)); }, t), {-1});
+  add(notBinary, fractional);
+  add(notOneHot, map([](Scalar fractional, Scalar ones) { return maximum(fractional, 1 - equal(ones, 1)); },
+                     fractional, sum(t, {-1})));
+  add(thresholdHits, min(map([](Scalar p, Scalar t) { return equal(p >= 0.5, t >= 0.5); }, p, t), {-1}));
+  add(absoluteError, map([](Scalar p, Scalar t) { return abs(p - t); }, p, t));
+  add(squaredError, (p - t) * (p - t));
+}
+
+void score(RunStats& stats, const Network& network, const Sums::Values& sums) {
+  const Head& head = network.heads().at(0);
+  const auto mean = [&](Sums::Name name) { return sums[name] / static_cast<double>(stats.samples); };
+  const bool single = network.shape(head.layer).count() == 1;
+  if (head.link == "softmax" || (!single && sums[Sums::notOneHot] == 0)) {
+    stats.accuracy = mean(Sums::topHits);
+  } else if (head.link == "sigmoid" &&
+             (sums[Sums::notBinary] == 0 || (single && head.loss->link() == "sigmoid"))) {
+    stats.accuracy = mean(Sums::thresholdHits);
+  } else {
+    stats.meanAbsoluteError = mean(Sums::absoluteError);
+    stats.rootMeanSquaredError = std::sqrt(mean(Sums::squaredError));
+  }
+}
+
+}  // namespace trestle

@@ -1,0 +1,195 @@
+"""Single layers against float64 PyTorch: outputs, and every gradient under a random loss.
+
+Each input passes through a trained offset, so one sgd step at rate 1 shows every gradient.
+"""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.numpy import load_file, save_file
+
+BATCH = 3
+
+
+def linear(x, w, weight, bias):
+    return x @ w[weight][0, 0] + w[bias]
+
+
+def heads(x, w, role):
+    return linear(x, w, f"{role}_weight", f"{role}_bias")[:, 0].unflatten(2, (2, -1)).transpose(1, 2)
+
+
+def multi_head(w, q, k, v, mask):
+    y = F.scaled_dot_product_attention(heads(q, w, "query"), heads(k, w, "key"), heads(v, w, "value"), mask)
+    return linear(y.transpose(1, 2).flatten(2)[:, None], w, "output_weight", "output_bias")
+
+
+def mixture(w, query, value, state):
+    step, scale, share = (linear(query, w, "fc_w", "fc_bias").tanh() @ w["fc_proj_w"]).chunk(3, -1)
+    rows = torch.arange(1, value.shape[2] + 1)[:, None] - (state + step.exp())
+    mass = torch.sigmoid((rows + 0.5) / (scale.exp() + 1e-8)) - torch.sigmoid(
+        (rows - 0.5) / (scale.exp() + 1e-8)
+    )
+    return (share.softmax(-1) * mass).sum(-1)[:, :, None] @ value
+
+
+def cell(function, order):
+    """PyTorch's own cell, with the gates moved into its order."""
+
+    def run(w, x, *states):
+        parts = [
+            torch.cat([w[name][0, 0].chunk(len(order), 1)[i] for i in order], 1)
+            for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        ]
+        states = [state[:, 0, 0] for state in states]
+        y = function(
+            x[:, 0, 0],
+            states if len(states) > 1 else states[0],
+            parts[0].T,
+            parts[1].T,
+            parts[2][0],
+            parts[3][0],
+        )
+        return (y[0] if len(states) > 1 else y)[:, None, None]
+
+    return run
+
+
+def angles(x):
+    return torch.arange(x.shape[2])[:, None] * 10000.0 ** (
+        -torch.arange(0, x.shape[3], 2).double() / x.shape[3]
+    )
+
+
+def rotary(w, x):
+    return torch.view_as_real(
+        torch.view_as_complex(x.unflatten(3, (-1, 2))) * torch.exp(1j * angles(x))
+    ).flatten(3)
+
+
+IMAGE, ROW = (4, 3, 6), (1, 1, 5)
+LAYERS = {
+    "conv1d filters=3 kernel_size=3 dilation=2 padding=causal": (
+        [(2, 1, 7)],
+        lambda w, x: F.conv2d(F.pad(x, (4, 0)), w["filter"], dilation=2) + w["bias"],
+    ),
+    "conv2dtranspose filters=3 kernel_size=3,2 stride=2,3 padding=1,0": (
+        [IMAGE],
+        lambda w, x: (
+            F.conv_transpose2d(x, w["filter"].transpose(0, 1), stride=(2, 3), padding=(1, 0)) + w["bias"]
+        ),
+    ),
+    "upsample2d upsample=bilinear kernel_size=3,2": (
+        [IMAGE],
+        lambda w, x: F.interpolate(x, scale_factor=(3, 2), mode="bilinear"),
+    ),
+    "upsample2d upsample=nearest kernel_size=1,3": ([IMAGE], lambda w, x: x.repeat_interleave(3, 3)),
+    "fully_connected unit=4 lora_rank=2 lora_alpha=6": (
+        [ROW],
+        lambda w, x: x @ w["weight"].detach() + w["bias"].detach() + 3 * x @ w["lora_a"] @ w["lora_b"],
+    ),
+    "batch_normalization freeze_statistics=true": (
+        [IMAGE],
+        lambda w, x: (
+            (x - w["moving_mean"].detach()) / (w["moving_variance"].detach() + 1e-3).sqrt() * w["gamma"]
+            + w["beta"]
+        ),
+    ),
+    "prelu": ([IMAGE], lambda w, x: F.prelu(x, w["slope"].flatten())),
+    "attention scaled_dot_product=true causal_mask=true": (
+        [IMAGE] * 3,
+        lambda w, q, v, k: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+    ),
+    "multi_head_attention num_heads=2 projected_value_dim=5": (
+        [(1, 3, 6), (1, 4, 7), (1, 4, 2), (2, 3, 4)],
+        multi_head,
+    ),
+    "mol_attention unit=4 mol_k=2": ([ROW, (1, 6, 5), (1, 1, 2)], mixture),
+    "rnncell unit=5": ([(1, 1, 3), ROW], cell(torch.rnn_tanh_cell, [0])),
+    "grucell unit=5": ([(1, 1, 3), ROW], cell(torch.gru_cell, [1, 0, 2])),
+    "lstmcell unit=5": ([(1, 1, 3), ROW, ROW], cell(torch.lstm_cell, [0, 1, 2, 3])),
+    "positional_encoding": (
+        [IMAGE],
+        lambda w, x: x + torch.stack([angles(x).sin(), angles(x).cos()], 2).flatten(1),
+    ),
+    "rotary_embedding": ([IMAGE], rotary),
+    "preprocess_l2norm": ([ROW], lambda w, x: x / (x.norm(dim=3, keepdim=True) + 1e-3)),
+    "swiglu": ([IMAGE] * 2, lambda w, a, b: F.silu(a) * b),
+    "add": ([IMAGE, (1, 3, 1)], lambda w, a, b: a + b),
+    "subtract": ([IMAGE, (4, 1, 1)], lambda w, a, b: a - b),
+    "multiply": ([IMAGE, (1, 1, 6)], lambda w, a, b: a * b),
+    "divide": ([IMAGE] * 2, lambda w, a, b: a / b),
+    "matmul": ([IMAGE, (4, 6, 2)], lambda w, a, b: a @ b),
+    "pow exponent=2.5": ([ROW], lambda w, x: x**2.5),
+    "sqrt": ([ROW], lambda w, x: x.sqrt()),
+    "sin": ([ROW], lambda w, x: x.sin()),
+    "cos": ([ROW], lambda w, x: x.cos()),
+    "tan": ([ROW], lambda w, x: x.tan()),
+    "negative": ([ROW], lambda w, x: -x),
+    "cast": ([ROW], lambda w, x: x),
+    "identity": ([ROW], lambda w, x: x),
+    "reduce_sum axis=2": ([IMAGE], lambda w, x: x.sum(2, keepdim=True)),
+    "reduce_mean axis=1": ([IMAGE], lambda w, x: x.mean(1, keepdim=True)),
+    "permute direction=3,1,2": ([IMAGE], lambda w, x: x.permute(0, 3, 1, 2)),
+    "transpose": ([IMAGE], lambda w, x: x.transpose(1, 2)),
+    "split axis=3 split_number=3": ([IMAGE], lambda w, x: x[..., :2]),
+    "slice axis=3 start_index=2 end_index=5": ([IMAGE], lambda w, x: x[..., 1:4]),
+    "channel_shuffle split_number=2": ([(6, 2, 2)], lambda w, x: F.channel_shuffle(x, 2)),
+}
+POSITIVE = ("divide", "pow", "sqrt")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_values_and_gradients_match_pytorch(trestle, layer):
+    (shapes, function), folder, random = LAYERS[layer], trestle.folder, np.random.default_rng(1)
+    numbers = range(len(shapes))
+    sections = [f"[model] loss=mse batch_size={BATCH} input_layers={','.join(f'x{i}' for i in numbers)}"]
+    sections += ["[optimizer] type=sgd learning_rate=1"]
+    for i, shape in enumerate(shapes):
+        dim = ":".join(map(str, shape))
+        sections += [f"[x{i}] type=input input_shape={dim} [d{i}] type=weight dim={dim}"]
+        sections += [f"[s{i}] type=add input_layers=x{i},d{i}"]
+    sections += [f"[it] type={layer} input_layers={','.join(f's{i}' for i in numbers)} [first] type=identity"]
+    (folder / "m.ini").write_text("\n".join(" ".join(sections).split()))
+
+    def draw(shape, low):
+        return random.uniform(low, 0.6, shape).astype(np.float32)
+
+    trestle.run(
+        "train",
+        "m.ini",
+        "--set=train_set.type=random",
+        "--set=optimizer.learning_rate=0",
+        "--save=shapes.safetensors",
+    )
+    low = 0.2 if layer.startswith(POSITIVE) else -0.6
+    start = {
+        key: draw(value.shape, 0.2 if "variance" in key else low)
+        for key, value in load_file(folder / "shapes.safetensors").items()
+    }
+    save_file(start, folder / "start.safetensors")
+    inputs = [draw((BATCH, *shape), low) for shape in shapes]
+    w = {key: torch.tensor(value).double().requires_grad_() for key, value in start.items()}
+    own = {key.removeprefix("it:"): value for key, value in w.items()}
+    y = function(own, *(torch.tensor(x) + w[f"d{i}:weight"] for i, x in enumerate(inputs)))
+    label = draw(y.shape, -0.6)
+    loss = F.mse_loss(y, torch.tensor(label).double())
+    loss.backward()
+
+    for name, array in [*((f"x{i}", x) for i, x in enumerate(inputs)), ("t", label)]:
+        np.save(folder / f"{name}.npy", array)
+    data = ["type=npy", "labels=t.npy", f"path={','.join(f'x{i}.npy' for i in numbers)}"]
+    [epoch] = trestle.json(
+        "train",
+        "m.ini",
+        *(f"--set=train_set.{key}" for key in data),
+        "--weights=start.safetensors",
+        "--save=end.safetensors",
+    )
+    assert math.isclose(epoch["loss"], loss.item(), rel_tol=1e-5)
+    for key, end in load_file(folder / "end.safetensors").items():
+        expected = 0 * start[key] if w[key].grad is None else w[key].grad.numpy()
+        np.testing.assert_allclose(start[key] - end, expected, atol=2e-6, rtol=1e-4, err_msg=key)
