@@ -2,20 +2,40 @@
 
 #include <nvrtc.h>
 
-#include <array>
 #include <condition_variable>
+#include <filesystem>
+#include <fstream>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "contexts/codegen/cache.h"
+#include "contexts/cuda/options.h"
 #include "graph/error.h"
 
 namespace trestle::cuda {
 namespace {
 
+constexpr bool fastMath = TRESTLE_CUDA_FAST_MATH;
+constexpr std::string_view ptxFolder{TRESTLE_CUDA_PTX_FOLDER};  // NOLINT(*-redundant-string-init)
+
 void check(nvrtcResult status) {
   if (status != NVRTC_SUCCESS) throw Error("NVRTC failed: {}", nvrtcGetErrorString(status));
+}
+
+/// Writes the source and its PTX under one name.
+void writeOut(nvrtcProgram program, const std::string& text, int architecture) {
+  size_t size = 0;
+  check(nvrtcGetPTXSize(program, &size));
+  std::string ptx(size, '\0');
+  check(nvrtcGetPTX(program, ptx.data()));
+  ptx.pop_back();
+  std::filesystem::create_directories(ptxFolder);
+  const std::string stem = fmt::format("{}/{:016x}_sm{}", ptxFolder, std::hash<std::string>()(text), architecture);
+  if (!(std::ofstream(stem + ".cu") << text << std::flush) || !(std::ofstream(stem + ".ptx") << ptx << std::flush)) {
+    throw Error("cannot write {}.ptx", stem);
+  }
 }
 
 /// Waits for a core, and holds it.
@@ -47,14 +67,16 @@ std::string compile(const std::string& text, int architecture) {
   check(nvrtcCreateProgram(&program, text.c_str(), "generated.cu", 0, nullptr, nullptr));
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program, nvrtcDestroyProgram);
   const std::string target = fmt::format("--gpu-architecture=sm_{}", architecture);
-  const std::array options{target.c_str(), "--disable-warnings"};
+  std::vector options{target.c_str(), "--disable-warnings"};
+  if (fastMath) options.push_back("--use_fast_math");
   size_t size = 0;
-  if (nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
+  if (nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data()) != NVRTC_SUCCESS) {
     check(nvrtcGetProgramLogSize(program, &size));
     std::string log(size, '\0');
     check(nvrtcGetProgramLog(program, log.data()));
     throw Error("NVRTC cannot compile a kernel for sm_{}: {}", architecture, log.c_str());
   }
+  if (!ptxFolder.empty()) writeOut(program, text, architecture);
   check(nvrtcGetCUBINSize(program, &size));
   std::string code(size, '\0');
   check(nvrtcGetCUBIN(program, code.data()));
@@ -65,8 +87,8 @@ std::string compileCached(const std::string& text, int architecture) {
   int major = 0;
   int minor = 0;
   check(nvrtcVersion(&major, &minor));
-  const std::string key = fmt::format("NVRTC {}.{} sm_{}\n{}", major, minor, architecture, text);
-  if (std::optional<std::string> code = codegen::loadCached(key)) return *std::move(code);
+  const std::string key = fmt::format("NVRTC {}.{} sm_{} fast math {}\n{}", major, minor, architecture, fastMath, text);
+  if (std::optional<std::string> code = codegen::loadCached(key); code && ptxFolder.empty()) return *std::move(code);
   const Turn turn;
   std::string code = compile(text, architecture);
   codegen::storeCached(key, code);

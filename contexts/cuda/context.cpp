@@ -7,7 +7,10 @@ namespace {
 
 class CudaContext final : public Context {
  public:
-  CudaContext() { addRules(factory, device_.target); }
+  explicit CudaContext(int number) : device_(Device::open(number)) {
+    check(cudaGetDeviceCount(&count_), "counting the GPUs");
+    addRules(factory, device_.target);
+  }
 
   std::string detail() const override {
     return fmt::format("{}, {:.0f} GiB, compute capability {}.{}", device_.name,
@@ -16,6 +19,7 @@ class CudaContext final : public Context {
   }
 
   void* allocate(int64_t bytes) override {
+    const DeviceScope scope(device_);
     void* memory = nullptr;
     const cudaError_t status = cudaMalloc(&memory, bytes);
     if (status != cudaErrorMemoryAllocation) check(status, "allocating memory");
@@ -25,17 +29,20 @@ class CudaContext final : public Context {
   void release(void* memory) noexcept override { freeDeviceMemory(memory); }
 
   std::unique_ptr<Stream> createStream(const RunOptions& options) override {
+    const DeviceScope scope(device_);
     return std::make_unique<CudaStream>(device_, options);
   }
+  int deviceCount() const override { return count_; }
   bool isHost() const override { return false; }
   bool isConcurrent() const override { return true; }
 
  private:
-  Device device_ = Device::first();
+  Device device_;
+  int count_ = 1;
 };
 
 }  // namespace
 }  // namespace trestle::cuda
 
 /// What register.cpp looks up.
-extern "C" trestle::Context* trestleCreateCudaContext() { return new trestle::cuda::CudaContext; }
+extern "C" trestle::Context* trestleCreateCudaContext(int number) { return new trestle::cuda::CudaContext(number); }

@@ -4,10 +4,10 @@
 
 namespace trestle::cuda {
 
-Device Device::first() {
+Device Device::open(int number) {
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0), "opening the GPU");
-  Device device{properties.name,
+  check(cudaGetDeviceProperties(&properties, number), "opening the GPU");
+  Device device{number, properties.name,
                 (properties.major * 10) + properties.minor,
                 static_cast<int64_t>(properties.totalGlobalMem),
                 {.processors = properties.multiProcessorCount}};
@@ -16,6 +16,16 @@ Device Device::first() {
                 properties.minor);
   }
   return device;
+}
+
+// A failure here shows in the call that follows.
+DeviceScope::DeviceScope(const Device& device) noexcept : own_(device.number) {
+  cudaGetDevice(&outer_);
+  if (outer_ != own_) cudaSetDevice(own_);
+}
+
+DeviceScope::~DeviceScope() {
+  if (outer_ != own_) cudaSetDevice(outer_);
 }
 
 void check(cudaError_t status, std::string_view action) {

@@ -11,14 +11,29 @@
 namespace trestle::cuda {
 
 struct Device {
-  /// The first that CUDA_VISIBLE_DEVICES allows. Throws if it cannot be used.
-  static Device first();
+  /// Counted among those that CUDA_VISIBLE_DEVICES allows. Throws if it cannot be used.
+  static Device open(int number);
 
+  int number = 0;
   std::string name;
   /// The compute capability: 90 for 9.0.
   int architecture = 0;
   int64_t memoryBytes = 0;
   codegen::Target target;
+};
+
+/// The runtime allocates and launches on the thread's current device. This makes it ours for a while,
+/// and every way in from the executor holds one.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const Device& device) noexcept;
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  int own_;
+  int outer_ = 0;
 };
 
 /// Throws Error unless the status is success.

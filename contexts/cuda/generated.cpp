@@ -13,12 +13,12 @@ class Module {
  public:
   static std::shared_ptr<Module> of(const std::string& text, int architecture) {
     static std::mutex mutex;
-    static std::map<std::string, std::weak_ptr<Module>> modules;
+    static std::map<std::pair<int, std::string>, std::weak_ptr<Module>> modules;
     const std::scoped_lock lock(mutex);
-    if (std::shared_ptr<Module> known = modules[text].lock()) return known;
+    if (std::shared_ptr<Module> known = modules[{architecture, text}].lock()) return known;
     std::erase_if(modules, [](const auto& entry) { return entry.second.expired(); });
     const auto module = std::make_shared<Module>(text, architecture);
-    modules[text] = module;
+    modules[{architecture, text}] = module;
     return module;
   }
 
@@ -103,6 +103,7 @@ class GeneratedKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> createGenerated(const codegen::Routine& routine, CudaStream& stream) {
+  const DeviceScope scope(stream.device);
   return std::make_unique<GeneratedKernel>(routine, stream);
 }
 

@@ -56,3 +56,7 @@ cuda_sources = files(
   'replay.cpp',
   'rules.cpp', 'stream.cpp', 'tuning.cpp',
 )
+
+cuda_options = configuration_data({'TRESTLE_CUDA_FAST_MATH': get_option('cuda-fast-math').to_string()})
+cuda_options.set_quoted('TRESTLE_CUDA_PTX_FOLDER', get_option('cuda-write-ptx') ? meson.project_build_root() / 'cuda-ptx' : '')
+configure_file(output: 'options.h', configuration: cuda_options)

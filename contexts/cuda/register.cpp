@@ -33,15 +33,15 @@ Library loadModule() {
   }
 }
 
-std::unique_ptr<Context> createContext() {
+std::unique_ptr<Context> createContext(int number) {
   if (!isBuilt) throw Error("built without CUDA; configure with -Denable-cuda=true");
   checkForDevice();
-  auto* const create = loadModule().find<Context*()>("trestleCreateCudaContext");
+  auto* const create = loadModule().find<Context*(int)>("trestleCreateCudaContext");
   if (create == nullptr) throw Error("libtrestle_cuda.so is not from this build");
-  return std::unique_ptr<Context>(create());
+  return std::unique_ptr<Context>(create(number));
 }
 
-const bool registered = Engine::Global().registerContext("cuda", {createContext, 100, true});
+const bool registered = Engine::Global().registerContext("cuda", {[] { return createContext(0); }, 100, true, createContext});
 
 }  // namespace
 }  // namespace trestle

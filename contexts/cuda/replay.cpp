@@ -86,7 +86,10 @@ class GraphReplay final : public Replay {
         launches_(std::move(launches)),
         graph_(capture(stream.queue(), [this] { enqueue(); })) {}
 
-  void run() override { check(cudaGraphLaunch(graph_.get(), stream_.queue()), "launching a step"); }
+  void run() override {
+    const DeviceScope scope(stream_.device);
+    check(cudaGraphLaunch(graph_.get(), stream_.queue()), "launching a step");
+  }
 
   /// One run of a short kernel cannot be timed, so each is repeated, unless that would change a variable
   /// twice.
@@ -129,6 +132,7 @@ std::unique_ptr<Replay> recordGraph(CudaStream& stream, std::vector<Launch> laun
 }
 
 double timeLaunch(CudaStream& stream, const Launch& launch, int runs) {
+  const DeviceScope scope(stream.device);
   const Event began = createEvent(cudaEventDefault);
   const Event ended = createEvent(cudaEventDefault);
   const Executable graph = capture(stream.queue(), [&] {

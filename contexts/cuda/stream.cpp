@@ -26,6 +26,7 @@ CudaStream::CudaStream(const Device& device, const RunOptions& options)
     : Stream(options), device(device), queue_(createQueue()), bus_(createQueue()) {}
 
 CudaStream::~CudaStream() {
+  const DeviceScope scope(device);
   cudaStreamSynchronize(queue());
   const std::scoped_lock lock(captureMutex());  // The libraries free memory.
   cudnn_.reset();
@@ -56,6 +57,7 @@ CudaStream::Slot& CudaStream::nextSlot(int64_t bytes) {
 }
 
 void CudaStream::upload(void* to, const void* host, int64_t bytes) {
+  const DeviceScope scope(device);
   constexpr int64_t largestPiece = int64_t{16} << 20;
   for (int64_t done = 0; done < bytes; done += largestPiece) {
     const int64_t piece = std::min(bytes - done, largestPiece);
@@ -73,6 +75,7 @@ void CudaStream::upload(void* to, const void* host, int64_t bytes) {
 }
 
 void CudaStream::download(void* host, const void* from, int64_t bytes) {
+  const DeviceScope scope(device);
   check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, queue()), "a download");
   synchronize();
 }
@@ -80,6 +83,7 @@ void CudaStream::download(void* host, const void* from, int64_t bytes) {
 void CudaStream::synchronize() { check(cudaStreamSynchronize(queue()), "a step"); }
 
 std::unique_ptr<Replay> CudaStream::record(std::vector<Launch> launches) {
+  const DeviceScope scope(device);
   return recordGraph(*this, std::move(launches));
 }
 

@@ -182,3 +182,33 @@ def test_a_custom_layer_and_optimizer_run_on_every_engine(trestle, built, engine
     for key in expected:
         np.testing.assert_allclose(ours[key], expected[key], atol=1e-4)
     assert "softsign" in trestle.run("summary", f"{engine}.safetensors", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "engines", [("cpu", "opencl", "minimal", "reference"), ("cpu", "cuda", "opencl", "ptx")], ids="-".join
+)
+def test_one_model_on_four_engines_matches_the_cpu(trestle, built, source, engines):
+    plugin = ["--plugin", built("minimal")]
+    present = statuses(trestle, *plugin)
+    for name in engines:
+        if not present.get(name, {}).get("available"):
+            pytest.skip(f"{name} is not available: {present.get(name, {}).get('detail', 'it was not built')}")
+    text = (source / "benchmarks/ini/lenet.ini").read_text() + "[train_set]\ntype = random\nsamples = 64\n"
+    (trestle.folder / "cpu.ini").write_text(text)
+    for number, layer in enumerate(["in", "c1", "p1", "c2", "p2", "flat", "out"]):
+        text = text.replace(f"[{layer}]", f"[{layer}]\nengine = {engines[(number + 1) % 4]}")
+    (trestle.folder / "mixed.ini").write_text(text)
+    assert {layer["engine"] for layer in trestle.json("summary", "mixed.ini", *plugin)[0]["layers"]} == set(
+        engines
+    )
+
+    run = [
+        "--set=model.epochs=5",
+        "--set=optimizer.epsilon=1e-3",
+        "--set=learningratescheduler.learning_rate=0.01",
+    ]
+    for name in "cpu", "mixed":
+        trestle.run("train", f"{name}.ini", *plugin, *run, "--save", f"{name}.safetensors")
+    ours, expected = (load_file(trestle.folder / f"{name}.safetensors") for name in ("mixed", "cpu"))
+    for key in expected:
+        np.testing.assert_allclose(ours[key], expected[key], atol=2e-5, err_msg=key)
