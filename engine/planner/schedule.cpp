@@ -55,7 +55,14 @@ void addTogether(std::vector<Task>& tasks, std::vector<Task> parts) {
       append(whole.outputs, part.outputs);
       addLayers(whole.layers, part.layers);
     }
-    if (whole.context->factory.claim(whole.call)) parts = {std::move(whole)};
+    if (!whole.context->factory.claim(whole.call)) {
+      // A device may limit how many operands a kernel has.
+      const auto middle = parts.begin() + (std::ssize(parts) / 2);
+      addTogether(tasks, {parts.begin(), middle});
+      addTogether(tasks, {middle, parts.end()});
+      return;
+    }
+    parts = {std::move(whole)};
   }
   std::ranges::move(parts, std::back_inserter(tasks));
 }

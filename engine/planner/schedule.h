@@ -67,7 +67,7 @@ void fuse(Schedule& schedule);
 /// Has a loop compute a cheap value again instead of loading it, where that moves fewer bytes.
 void recompute(Schedule& schedule);
 
-/// Appends independent tasks of one context: as a single call if it claims that, else one by one.
+/// Appends independent tasks of one context: as a single call if it claims that, else in halves.
 void addTogether(std::vector<Task>& tasks, std::vector<Task> parts);
 /// Adds the names that `layers` does not have yet.
 void addLayers(std::vector<std::string>& layers, const std::vector<std::string>& more);
