@@ -115,6 +115,7 @@ const bool added = addCases({
     product({3, 2, 64, 56}, {3, 2, 56, 72}),
     product({3, 1, 64, 56}, {1, 2, 56, 72}),
     product({2, 1, 1, 1, 1, 2, 3, 5}, {5, 4}),
+    product({3, 2, 2, 2, 2, 2, 3, 5}, {3, 1, 2, 1, 2, 1, 5, 4}),
     product({130, 1024}, {1024, 10}),
     perceptron(136, {96, 88, 96, 104}),
     {"matmul_large_residual",

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "contexts/codegen/generator.h"
 #include "contexts/codegen/sums.h"
 #include "contexts/codegen/writer.h"
@@ -84,12 +86,40 @@ Nest productNest(const Call& call) {
   return call.op == &conv2dGradInputOp ? inputGradientNest(call, window) : filterGradientNest(call, window);
 }
 
+/// The nest of a matmul of the highest rank would have an axis too many, so each place along its shortest
+/// batch axis gets a launch of its own.
+void addSlices(Routine& routine, const Call& call, const Target& target, int boldness) {
+  const Dims& shape = call.outputs[0].shape;
+  const auto axis = std::min_element(shape.begin(), shape.end() - 2) - shape.begin();
+  const auto without = [&](Dims dims) {
+    std::rotate(dims.begin(), dims.begin() + axis, dims.begin() + axis + 1);
+    return dims.slice(1, dims.size());
+  };
+  Call slice{call.op, {}, call.inputs, call.outputs};
+  Dims steps;
+  for (Operand* x : {slice.inputs.data(), &slice.inputs[1], slice.outputs.data()}) {
+    steps.push_back(x->shape[axis] == 1 ? 0 : byteSize(x->dtype, x->strides[axis]));
+    *x = {x->dtype, without(x->shape), without(x->strides), std::gcd(x->alignment, steps[-1])};
+  }
+  Nest nest = matmulNest(slice);
+  for (int64_t place = 0; place < shape[axis]; ++place) {
+    for (const int i : {0, 1}) nest.inputs[i].offset = place * steps[i];
+    nest.outputs[0].offset = place * steps[2];
+    addStep(routine, nest, tileProduct(nest, target, boldness), target);
+  }
+  if (call.epilogue() != nullptr) routine.steps.push_back(generateEpilogue(call, target).steps[0]);
+}
+
 }  // namespace
 
 Routine generateProduct(const Call& call, const Target& target, int boldness) {
-  const Nest nest = productNest(call);
   Routine routine(call);
   routine.name += "_direct";
+  if (call.outputs[0].shape.size() == Dims::maxRank) {
+    addSlices(routine, call, target, boldness);
+    return routine;
+  }
+  const Nest nest = productNest(call);
   addStep(routine, nest, tileProduct(nest, target, boldness), target);
   return routine;
 }
