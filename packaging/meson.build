@@ -5,6 +5,7 @@ found = run_command('sh', '-c', 'cd "$0" && find "$@" -name "*.h" -o -name "*.hp
 foreach header : found.stdout().split()
   install_headers('..' / header, install_dir: include_root / fs.parent(header))
 endforeach
+install_headers('../contexts/codegen/trestle_codegen.h', install_dir: include_root / 'engine/plugin')
 
 up = []
 foreach part : get_option('libdir').split('/')

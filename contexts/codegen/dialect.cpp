@@ -50,15 +50,23 @@ INLINE f32 round_f16(f32 x) { return widen_f16(narrow_f16(x)); }
 template <class T> INLINE i64 truncated(T x) { return x != x ? 0 : (i64)x; }
 )cuda";
 
+const char* const commonText =
+    "#define VECTOR(T, n) typedef struct ALIGNED(sizeof(T) * n) { T e[n]; } T##x##n;\n"
+    "#define TO_2(T) VECTOR(T, 1) VECTOR(T, 2)\n"
+    "#define TO_4(T) TO_2(T) VECTOR(T, 4)\n"
+    "#define TO_8(T) TO_4(T) VECTOR(T, 8)\n"
+    "TO_2(f64) TO_2(i64) TO_4(f32) TO_4(i32) TO_4(u32) TO_8(f16) TO_8(bf16) TO_8(i8) TO_8(u8)\n";
+
+std::string kernelText(const Routine& routine, const Source& step) {
+  return fmt::format(
+      "#undef THREADS\n#define THREADS {}\n#undef ARGUMENTS\n#define ARGUMENTS {}\nKERNEL "
+      "{{\nENTER();\n{}}}\n",
+      step.threads, routine.arguments(), step.body);
+}
+
 std::string programText(std::string_view prelude, const Routine& routine, const Source& step) {
-  constexpr std::string_view vectors =
-      "#define VECTOR(T, n) typedef struct ALIGNED(sizeof(T) * n) { T e[n]; } T##x##n;\n"
-      "#define TO_2(T) VECTOR(T, 1) VECTOR(T, 2)\n"
-      "#define TO_4(T) TO_2(T) VECTOR(T, 4)\n"
-      "#define TO_8(T) TO_4(T) VECTOR(T, 8)\n"
-      "TO_2(f64) TO_2(i64) TO_4(f32) TO_4(i32) TO_4(u32) TO_8(f16) TO_8(bf16) TO_8(i8) TO_8(u8)\n";
-  return fmt::format("#define ARGUMENTS {}\n#define THREADS {}\n{}{}KERNEL {{\nENTER();\n{}}}\n",
-                     routine.arguments(), step.threads, prelude, vectors, step.body);
+  return fmt::format("#define ARGUMENTS {}\n{}{}{}", routine.arguments(), prelude, commonText,
+                     kernelText(routine, step));
 }
 
 }  // namespace trestle::codegen

@@ -47,7 +47,8 @@ Routine generateScatter(const Call& call, const Target& target, bool determinist
   // With them, it takes some of the index.
   const int64_t inner = x.shape.slice(axis + 1, x.shape.size()).count();
   const int64_t columns = x.shape.with(axis, 1).count();
-  const int64_t sharers = std::min(ceilDivide(int64_t{target.processors} * 2048, columns),
+  const int threads = std::min(mapThreads, target.threads);
+  const int64_t sharers = std::min(ceilDivide(int64_t{target.processors} * threads * 8, columns),
                                    deterministic ? y.shape[axis] : x.shape[axis]);
   const auto shares = static_cast<int64_t>(std::bit_floor<uint64_t>(sharers));
   routine.steps.push_back(
@@ -73,7 +74,7 @@ Routine generateScatter(const Call& call, const Target& target, bool determinist
                    fmt::arg("foreign", deterministic ? fmt::format(" || place % {} != share", shares) : ""),
                    fmt::arg("term", widened(fmt::format("x[i * {}]", inner), x.dtype)),
                    fmt::arg("add", deterministic ? "*total += term" : "ATOMIC_ADD(total, term)")),
-       ceilDivide(columns * shares, mapThreads), mapThreads});
+       ceilDivide(columns * shares, threads), threads});
 
   if (narrows) {
     Nest narrow{Loop({&mapOp, copyAttrs(totals.dtype), {totals}, {y}})};

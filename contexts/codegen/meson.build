@@ -1,4 +1,4 @@
 sources += files(
   'cache.cpp', 'dialect.cpp', 'indexing.cpp', 'loops.cpp', 'nest.cpp', 'pooling.cpp', 'products.cpp', 'rms_norm.cpp',
-  'sums.cpp', 'text.cpp', 'tiling.cpp', 'values.cpp', 'writer.cpp',
+  'serial_tiling.cpp', 'service.cpp', 'sums.cpp', 'text.cpp', 'tiling.cpp', 'values.cpp', 'writer.cpp',
 )

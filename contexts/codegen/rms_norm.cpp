@@ -25,6 +25,7 @@ Tiling tileRows(const Operand& x, int64_t share, const Target& target) {
 
 /// A row too wide for registers is left to the op's definition, whose loops read it twice.
 bool claimNorm(Call& call, const Target& target) {
+  if (target.warp == 1 || target.threads < 512) return false;
   const Operand& x = call.outputs[0];
   const auto sameArithmetic = [&](const Operand& other) {
     return computeType(other.dtype) == computeType(x.dtype);

@@ -17,6 +17,10 @@ struct Target {
   int64_t sharedBytes = int64_t{48} << 10;
   /// How many addresses a kernel can take.
   size_t arguments = 4000;
+  /// The most that a block can have: a power of two from 256 up, or 1, which gives the tilings for a CPU.
+  int threads = 512;
+  /// Whether a block can read what another has written in the same launch, and ATOMIC_ADD exists.
+  bool coherent = true;
 };
 
 /// One launch. The text is C, with the macros of dialect.h for all that differs between GPU languages.

@@ -7,8 +7,6 @@
 namespace trestle::codegen {
 namespace {
 
-constexpr int64_t mostThreads = 512;
-
 int64_t powerAbove(int64_t n) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(n)); }
 int64_t powerBelow(int64_t n) {
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(n, 1)));
@@ -114,6 +112,7 @@ Tiling tileLoneMap(const Nest& nest, const Target& target) {
 }  // namespace
 
 Tiling tileMap(const Nest& nest, int64_t elements, const Target& target) {
+  if (target.threads == 1) return tileSerialLoop(nest, target);
   Tiling tiling{.tile = vectorTile(nest, elements, target), .lanes = mapThreads, .backwards = true};
   const int64_t spare =
       elements / tiling.tile.count() / (int64_t{target.processors} * (hasBroadcast(nest) ? 224 : 512));
@@ -123,6 +122,7 @@ Tiling tileMap(const Nest& nest, int64_t elements, const Target& target) {
 }
 
 Tiling tileLoop(const Nest& nest, const Target& target) {
+  if (target.threads == 1) return tileSerialLoop(nest, target);
   if (!nest.reduced.contains(0) && std::ranges::max(nest.stages()) == 0) return tileLoneMap(nest, target);
   Tiling tiling{.tile = vectorTile(nest, nest.shape.count(), target), .rowsAdjacent = nest.reduced[-1] == 0};
   constexpr int64_t shortRow = 9;
@@ -140,7 +140,7 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   int64_t lanes = std::min(powerAbove(ceilDivide(busy, rows)), powerAbove(length));
   if (!tiling.rowsAdjacent)
     lanes = std::max({lanes, powerAbove(ceilDivide(length, repeats)), std::min(powerAbove(length), 4L)});
-  tiling.lanes = static_cast<int>(std::min(lanes, mostThreads / fewestRows));
+  tiling.lanes = static_cast<int>(std::min(lanes, std::min(target.threads, 512) / fewestRows));
   tiling.repeats = static_cast<int>(std::min(repeats, ceilDivide(length, tiling.lanes)));
   chooseRows(nest, target, fewestRows, tiling);
   // Smaller blocks, if there would be too few of them even at one round each.
@@ -152,6 +152,7 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
 }
 
 Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
+  if (target.threads == 1) return tileSerialProduct(nest, target);
   const int64_t busy = int64_t{target.processors} * 256;
   const int64_t largest = (boldness > 2 ? 320 : 128) / byteSize(computeType(nest.inputs[0].dtype), 1);
   const int64_t area = std::min(powerBelow((nest.shape.count() << boldness) / (busy * 32)), largest);

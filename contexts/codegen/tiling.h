@@ -18,6 +18,9 @@ struct Tiling {
   int repeats = 1;
   /// How many blocks share a row. The last of them to finish combines their results.
   int64_t splits = 1;
+  /// If not 0, a block takes this many tiles of a row in one stretch, rather than taking turns with the
+  /// others.
+  int64_t stretch = 0;
   /// Whether the blocks start at the end of memory, which the kernel before is likeliest to have left in
   /// cache.
   bool backwards = false;
@@ -32,13 +35,17 @@ struct Tiling {
 
 constexpr int mapThreads = 256;
 
-/// For a nest with no reductions, in a launch of `elements` in all. It has mapThreads threads.
+/// For a nest with no reductions, in a launch of `elements` in all. Its threads depend only on the target.
 Tiling tileMap(const Nest& nest, int64_t elements, const Target& target);
 /// For a nest whose time goes into moving memory.
 Tiling tileLoop(const Nest& nest, const Target& target);
 /// For a sum of products of inputs 0 and 1, with the reduced axes first. Each `boldness` up from 0 doubles
 /// the results per thread, which saves loads and leaves fewer threads.
 Tiling tileProduct(const Nest& nest, const Target& target, int boldness);
+
+/// What those three give for a target whose blocks have one thread.
+Tiling tileSerialLoop(const Nest& nest, const Target& target);
+Tiling tileSerialProduct(const Nest& nest, const Target& target);
 
 /// Whether the nest needs several passes over rows so few and long that most of the device would be idle.
 bool isStarved(const Nest& nest, const Tiling& tiling, const Target& target);

@@ -36,6 +36,9 @@ int64_t finishersOf(const Nest& nest, const Tiling& tiling, const Exchange& exch
   return exchange.cells > 0 && nest.passes() == 1 && points <= tiling.lanes ? points : 1;
 }
 
+/// Where blocks cannot see one another's writes, a split row takes two launches.
+enum class Phase : uint8_t { whole, publish, finish };
+
 class Writer {
  public:
   /// A `part` is a map that takes `block`, `first` (its first argument) and `length` (its tiles) from the
@@ -61,7 +64,8 @@ class Writer {
     }
   }
 
-  std::string write() {
+  std::string write(Phase phase = Phase::whole) {
+    phase_ = phase;
     declare();
     const Corner corner = lastCorner();
     std::vector<int> outputs;
@@ -80,6 +84,7 @@ class Writer {
     // Loading what the last stage needs now hides its latency, if there are registers to spare.
     if (lastValues_.deltas(false).size() <= 8) load();
     for (int pass = 0; pass < nest_.passes(); ++pass) writePass(pass);
+    if (phase == Phase::publish) return std::move(code_.text);
     code_.open(fmt::format("if (lane < {}{})", finishers_, active_.empty() ? "" : " && " + active_));
     load();
     for (const int output : outputs) lastValues_.store(output, corner, "");
@@ -214,18 +219,24 @@ class Writer {
       outputs.push_back(i);
       roots.push_back(nest_.body.results[i]);
     }
+    if (phase_ == Phase::finish) {
+      combineLanes(reductions);
+      return;
+    }
     const std::vector<bool> needed = neededBy(roots);
 
     const int64_t perBlock = int64_t{tiling_.lanes} * tiling_.repeats;
     const std::string start = fmt::format("split * {} + lane", perBlock);
-    const bool looping = tiling_.rounds(nest_) > 1;
+    const bool looping = tiling_.rounds(nest_) > 1 || tiling_.stretch > 0;
     if (looping) {
       for (int i = 0; i < std::ssize(needed); ++i) {
         if (needed[i] && !varies_[i]) compute(i, row_, false);
       }
       code_.line("#pragma unroll 1");
-      code_.open(fmt::format("for (idx start = {}; start < {}; start += {})", start,
-                             nest_.count(true, tiling_.tile), perBlock * tiling_.splits));
+      code_.open(tiling_.stretch > 0
+                     ? stretchLoop()
+                     : fmt::format("for (idx start = {}; start < {}; start += {})", start,
+                                   nest_.count(true, tiling_.tile), perBlock * tiling_.splits));
     }
     const std::vector<Repeat> repeats = repeatsFrom(looping ? "start" : start, looping);
     // All loads come before any store: they overlap, and an output may be one of the inputs.
@@ -237,6 +248,11 @@ class Writer {
     for (const Repeat& repeat : repeats) consume(repeat, reductions, outputs);
     if (looping) code_.close();
     if (!reductions.empty()) combineLanes(reductions);
+  }
+
+  std::string stretchLoop() const {
+    return fmt::format("for (idx start = split * {0}; start < (split + 1) * {0} && start < {1}; ++start)",
+                       tiling_.stretch, part_ ? "length" : std::to_string(nest_.count(true, tiling_.tile)));
   }
 
   void consume(const Repeat& repeat, const std::vector<int>& reductions, const std::vector<int>& outputs) {
@@ -280,6 +296,7 @@ class Writer {
     code_.close();
     code_.line("BARRIER();");
     if (tiling_.splits > 1) combineBlocks(reductions);
+    if (phase_ == Phase::publish) return;
     fold(reductions, "table", tiling_.splits > 1 ? exchange_.readers : exchange_.warps, "table", 1);
     code_.line("BARRIER();");
     forEachTotal(reductions, lastValues_, [&](int i, const std::string& total, const std::string& column) {
@@ -320,21 +337,27 @@ class Writer {
                  perRowBlock);
       code_.line("GLOBAL {0}* const own{1} = all{1} + split * {2};", typeOf(i), i, exchange_.columns);
     }
-    fold(reductions, "table", exchange_.warps, "own", 1);
+    if (phase_ != Phase::finish) fold(reductions, "table", exchange_.warps, "own", 1);
+    if (phase_ == Phase::publish) return;
+    if (phase_ == Phase::whole) awaitOthers();
+    fold(reductions, "all", tiling_.splits, "table", exchange_.readers);
+    code_.line("BARRIER();");
+  }
+
+  void awaitOthers() {
     code_.line(
         "SHARED bool isLast;\nBARRIER();\nif (THREAD == 0) {{\nFENCE();\n"
         "isLast = COUNT_UP((GLOBAL u32*)ARGUMENT({0}) + {1} + rowBlock, {2}) == {2};\nFENCE();\n}}\n"
         "BARRIER();\nif (!isLast) return;",
         routine_.countersArgument(), routine_.counters, tiling_.splits - 1);
     routine_.counters += tiling_.rowBlocks(nest_);
-    fold(reductions, "all", tiling_.splits, "table", exchange_.readers);
-    code_.line("BARRIER();");
   }
 
   Routine& routine_;
   const Nest& nest_;
   const Tiling& tiling_;
   bool part_;
+  Phase phase_ = Phase::whole;
   Exchange exchange_;
   std::vector<int> stages_;
   /// For each instruction, whether it changes within a row.
@@ -368,8 +391,19 @@ std::string findPart(std::span<const Part> parts) {
 void addStep(Routine& routine, const Nest& nest, Tiling tiling, const Target& target) {
   while (sharedBytes(nest, tiling, target) > target.sharedBytes && tiling.lanes > 1) tiling.lanes /= 2;
 
-  routine.steps.push_back({Writer(routine, nest, tiling, target, false).write(),
-                           tiling.rowBlocks(nest) * tiling.splits, tiling.threads()});
+  const auto add = [&](Phase phase, int64_t splits) {
+    routine.steps.push_back({Writer(routine, nest, tiling, target, false).write(phase),
+                             tiling.rowBlocks(nest) * splits, tiling.threads()});
+  };
+  if (target.coherent || tiling.splits == 1 || std::ranges::max(nest.stages()) == 0) {
+    add(Phase::whole, tiling.splits);
+    return;
+  }
+  // Both launches reserve the same part of the workspace.
+  const int64_t reserved = routine.workspaceBytes;
+  add(Phase::publish, tiling.splits);
+  routine.workspaceBytes = reserved;
+  add(Phase::finish, 1);
 }
 
 void addStep(Routine& routine, const Nest& nest, const Target& target) {
@@ -384,7 +418,7 @@ void addMaps(Routine& routine, const std::vector<Nest>& maps, const Target& targ
     elements += map.shape.count();
     firstOutput += map.inputs.size();
   }
-  Source step{.blocks = 0, .threads = mapThreads};
+  Source step{.blocks = 0, .threads = std::min(mapThreads, target.threads)};
   std::vector<Part> parts;
   std::map<std::string, size_t> kinds;
   for (const Nest& map : maps) {

@@ -13,15 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A struct of another age at this release's size: what it lacks is null, and what it has in excess is
-/// dropped.
-template <class T>
-T resized(const void* from, size_t size) {
-  T result{};
-  std::memcpy(&result, from, std::min(size, sizeof result));
-  return result;
-}
-
 TrestlePlugin readTable(const fs::path& path) {
   const auto entry = Library(path).find<decltype(trestle_plugin)>("trestle_plugin");
   if (entry == nullptr) throw Error("it has no entry point trestle_plugin");
@@ -46,16 +37,10 @@ Engine::Provider providerOf(const TrestlePlugin& table) {
                                         {"release", table.release != nullptr},
                                         {"upload", table.upload != nullptr},
                                         {"download", table.download != nullptr},
-                                        {"rules", table.rules != nullptr && table.rule_count > 0}}) {
+                                        {"rule_size", table.rule_size > 0}}) {
     if (!present) throw Error("its table has no '{}'", member);
   }
-  std::vector<TrestleRule> rules;
-  for (size_t i = 0; i < table.rule_count; ++i) {
-    rules.push_back(resized<TrestleRule>(reinterpret_cast<const char*>(table.rules) + i * table.rule_size,
-                                         table.rule_size));
-    if (rules.back().op == nullptr || rules.back().run == nullptr)
-      throw Error("its rule {} needs 'op' and 'run'", i);
-  }
+  const std::vector<TrestleRule> rules = readRules(table.rules, table.rule_count, table.rule_size);
   constexpr int betweenCpuAndCuda = 50;
   return {.create = [=] { return openPluginContext(table, rules, 0); },
           .rank = betweenCpuAndCuda,

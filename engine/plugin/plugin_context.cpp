@@ -8,15 +8,15 @@
 namespace trestle {
 namespace {
 
-std::map<std::string, const void*, std::less<>>& services() {
-  static std::map<std::string, const void*, std::less<>> tables;
+std::map<std::string, const void* (*)(), std::less<>>& services() {
+  static std::map<std::string, const void* (*)(), std::less<>> tables;
   return tables;
 }
 
 const TrestleHost host{sizeof(TrestleHost), TRESTLE_ABI_MAJOR, TRESTLE_ABI_MINOR,
                        [](const char* name) -> const void* {
                          const auto found = services().find(name);
-                         return found == services().end() ? nullptr : found->second;
+                         return found == services().end() ? nullptr : found->second();
                        }};
 
 /// The executor adds offsets to addresses, but a plugin's buffer may be a handle. So each buffer gets a
@@ -176,11 +176,14 @@ std::unique_ptr<Replay> PluginStream::record(std::vector<Launch> launches) {
 
 class PluginContext final : public Context {
  public:
-  PluginContext(const TrestlePlugin& table, std::vector<TrestleRule> rules, int number)
-      : table_(table), rules_(std::move(rules)) {
+  PluginContext(const TrestlePlugin& table, const std::vector<TrestleRule>& rules, int number)
+      : table_(table) {
     device_.size = sizeof device_;
     callPlugin(table.open, &host, number, &device_);
     device_.detail[sizeof device_.detail - 1] = '\0';
+    rules_ = readRules(device_.rules, device_.rule_count, table.rule_size);
+    rules_.insert(rules_.end(), rules.begin(), rules.end());
+    if (rules_.empty()) throw Error("it has no rules");
     for (const TrestleRule& rule : rules_) {
       const auto claim = [this, &rule](Call& call) {
         if (rule.claim == nullptr) return true;
@@ -226,12 +229,22 @@ class PluginContext final : public Context {
 
 }  // namespace
 
+std::vector<TrestleRule> readRules(const TrestleRule* first, size_t count, size_t size) {
+  std::vector<TrestleRule> rules;
+  for (size_t i = 0; first != nullptr && i < count; ++i) {
+    rules.push_back(resized<TrestleRule>(reinterpret_cast<const char*>(first) + i * size, size));
+    if (rules.back().op == nullptr || rules.back().run == nullptr)
+      throw Error("its rule {} needs 'op' and 'run'", i);
+  }
+  return rules;
+}
+
 std::unique_ptr<Context> openPluginContext(const TrestlePlugin& table, const std::vector<TrestleRule>& rules,
                                            int number) {
   return std::make_unique<PluginContext>(table, rules, number);
 }
 
-bool addPluginService(const std::string& name, const void* table) {
+bool addPluginService(const std::string& name, const void* (*table)()) {
   return services().emplace(name, table).second;
 }
 

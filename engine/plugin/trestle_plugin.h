@@ -281,6 +281,10 @@ typedef struct TrestleDevice {
   int64_t count;    /* How many devices the engine has; 0 means 1. */
   uint64_t flags;
   uint64_t lacks; /* Bit d is set if it cannot store the dtype d. It is then never given one. */
+  /* Rules that are known only now, such as one for each op of the kernel generator. They must outlast the
+   * device. For an op that has a rule in the plugin's table too, that one counts. */
+  const TrestleRule* rules;
+  uint64_t rule_count;
 } TrestleDevice;
 
 typedef struct TrestleOptions {

@@ -17,6 +17,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "trestle_plugin.h"
 
@@ -58,6 +59,7 @@ class Device : public Object {
   int64_t count = 1;
   uint64_t flags = 0;
   uint64_t lacks = 0;
+  std::vector<TrestleRule> rules;
 };
 
 /// Constructed from the stream and the call. It may also have `static bool claim(Device&, TrestleCall&)`.
@@ -145,6 +147,8 @@ TrestlePlugin table(const char* engine, std::span<const TrestleRule> rules) {
       out->count = device->count;
       out->flags = device->flags;
       out->lacks = device->lacks;
+      out->rules = device->rules.data();
+      out->rule_count = device->rules.size();
     });
   };
   made.allocate = [](void* device, int64_t bytes) { return static_cast<Device*>(device)->allocate(bytes); };
