@@ -16,8 +16,8 @@ private_prefix = meson.project_source_root() / '.venv'
 
 fmt = dependency('fmt', include_type: 'system')
 threads = dependency('threads')
-# All that an engine plugin needs: the C header, and its C++ helper.
-trestle_plugin = declare_dependency(include_directories: 'engine/plugin')
+# All that an engine plugin needs: the C headers, and the C++ helper.
+trestle_plugin = declare_dependency(include_directories: ['engine/plugin', 'contexts/codegen'])
 # In C, a kernel cannot leave out a parameter's name, and a rule leaves out most members.
 add_project_arguments('-Wno-unused-parameter', '-Wno-missing-field-initializers', language: 'c')
 libm = meson.get_compiler('c').find_library('m', required: false)
@@ -68,6 +68,7 @@ endif
 
 # The engines that ship as plugins. Each adds its module to this list.
 plugins = []
+subdir('contexts/opencl')
 with_ptx = get_option('ptx').require(
   host_machine.system() == 'linux' and host_machine.cpu_family() in ['x86_64', 'aarch64'],
   error_message: 'the ptx engine is for Linux on x86-64 or AArch64',

@@ -19,7 +19,7 @@ foreach name, suite_sources : suites
     cpp_args: test_arguments,
     override_options: ['optimization=0'],
   )
-  test(name, program, protocol: 'gtest', timeout: 900, is_parallel: false, depends: [cuda_module, plugin_folder])
+  test(name, program, protocol: 'gtest', timeout: 2400, is_parallel: false, depends: [cuda_module, plugin_folder])
 endforeach
 
 # A program of its own, since it links the module that the others only load.

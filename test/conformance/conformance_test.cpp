@@ -1,5 +1,4 @@
 // Every engine against the reference engine, and the reference engine's gradients against finite differences.
-#include <cctype>
 #include <random>
 
 #include "conformance/case.h"
@@ -12,11 +11,6 @@ namespace {
 
 using conformance::Case;
 using conformance::Variant;
-
-std::string testName(std::string name) {
-  std::ranges::replace_if(name, [](char letter) { return std::isalnum(letter) == 0; }, '_');
-  return name;
-}
 
 struct Row {
   std::string engine;
@@ -45,7 +39,16 @@ INSTANTIATE_TEST_SUITE_P(Ops, Conformance, ::testing::ValuesIn(rowsOn(engineName
 TEST_P(Conformance, MatchesTheReference) {
   const auto& [engine, which] = GetParam();
   if (const std::string reason = whyUnavailable(engine); !reason.empty()) GTEST_SKIP() << reason;
-  for (const Variant variant : conformance::variants) {
+  std::span<const Variant> variants = conformance::variants;
+  if (isSampled(engine)) {
+    std::seed_seq seed(which->name.begin(), which->name.end());
+    const size_t pick = std::mt19937(seed)() % (2 * variants.size());
+    if (pick >= variants.size())
+      GTEST_SKIP()
+          << "kernels compile slowly here, so half the cases run, in one variant; TRESTLE_FULL=1 runs all";
+    variants = variants.subspan(pick, 1);
+  }
+  for (const Variant variant : variants) {
     if (variant == Variant::f64 && !Engine::Global().getRegisteredContext(engine).stores(DType::f64))
       continue;
     EXPECT_EQ(conformance::check(*which, variant, engine).value_or(""), "") << toString(variant);

@@ -2,9 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
+#include "engine/context.h"
 #include "engine/engine.h"
 
 namespace trestle::test {
@@ -23,6 +27,18 @@ inline std::string whyUnavailable(const std::string& engine) {
   return engine + " is not registered";
 }
 
+/// Whether to run only a sample on this available engine, since every kernel takes it long to compile.
+inline bool isSampled(const std::string& engine) {
+  const char* full = std::getenv("TRESTLE_FULL");
+  return (full == nullptr || std::string(full) != "1") && engine.starts_with("opencl") &&
+         !Engine::Global().getRegisteredContext(engine).isGpu();
+}
+
+inline std::string testName(std::string name) {
+  std::ranges::replace_if(name, [](char letter) { return std::isalnum(letter) == 0; }, '_');
+  return name;
+}
+
 /// A fixture that runs each test on every registered engine, and skips on those that are not available.
 class OnEveryEngine : public ::testing::TestWithParam<std::string> {
  protected:
@@ -36,7 +52,7 @@ class OnEveryEngine : public ::testing::TestWithParam<std::string> {
 #define TRESTLE_ON_EVERY_ENGINE(Suite)                                    \
   class Suite : public OnEveryEngine {};                                  \
   INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::ValuesIn(engineNames()), \
-                           [](const auto& info) { return info.param; })
+                           [](const auto& info) { return testName(info.param); })
 
 // NOLINTEND(bugprone-macro-parentheses)
 
