@@ -13,10 +13,12 @@ int64_t widthOf(const Nest& nest, int axis, int64_t limit) {
   return nest.shape.count() < small ? 1 : std::min(nest.shape[axis] & -nest.shape[axis], limit);
 }
 
-/// Gives every core a few blocks, if the rows are long enough to pay for a second launch.
+/// Keeps sums short, and gives every core a few blocks if the rows are long enough to pay for a second
+/// launch.
 void splitRows(const Nest& nest, const Target& target, Tiling& tiling) {
   const int64_t length = nest.count(true, tiling.tile);
-  const int64_t splits = std::min(int64_t{2} * target.processors / tiling.rowBlocks(nest), length / 4096);
+  const int64_t forCores = std::min(int64_t{2} * target.processors / tiling.rowBlocks(nest), length / 4096);
+  const int64_t splits = std::max(forCores, ceilDivide(nest.count(true), longestSum));
   if (splits < 2 || nest.passes() > 1) return;
   tiling.stretch = ceilDivide(length, splits);
   tiling.splits = ceilDivide(length, tiling.stretch);

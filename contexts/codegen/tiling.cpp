@@ -185,6 +185,7 @@ Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
 }
 
 bool isStarved(const Nest& nest, const Tiling& tiling, const Target& target) {
+  if (target.threads == 1 && nest.passes() > 1 && nest.count(true) > longestSum) return true;
   return nest.passes() > 1 && tiling.rounds(nest) > 2 && tiling.rowBlocks(nest) * 2 < target.processors;
 }
 

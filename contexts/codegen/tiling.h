@@ -43,11 +43,14 @@ Tiling tileLoop(const Nest& nest, const Target& target);
 /// the results per thread, which saves loads and leaves fewer threads.
 Tiling tileProduct(const Nest& nest, const Target& target, int boldness);
 
+/// The most terms that a lone thread adds up. Longer sums lose too many bits.
+constexpr int64_t longestSum = int64_t{1} << 14;
 /// What those three give for a target whose blocks have one thread.
 Tiling tileSerialLoop(const Nest& nest, const Target& target);
 Tiling tileSerialProduct(const Nest& nest, const Target& target);
 
-/// Whether the nest needs several passes over rows so few and long that most of the device would be idle.
+/// Whether the nest needs several passes over rows so few and long that most of the device would be idle,
+/// or that a lone thread would have too much to add up.
 bool isStarved(const Nest& nest, const Tiling& tiling, const Target& target);
 
 }  // namespace trestle::codegen
