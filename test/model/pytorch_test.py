@@ -137,7 +137,7 @@ class NntrainerAdam(torch.optim.Adam):
 
 RUNS = {
     "convolutional": Run(
-        """[model] loss=cross
+        """[model] loss=cross seed=1
         [stem] type=conv2d input_shape=3:10:12 filters=8 kernel_size=3,3 stride=2,2 padding=same
             activation=relu
         [wide] type=conv2d filters=8 kernel_size=3,3 dilation=2,2 padding=2 disable_bias=true
