@@ -8,6 +8,12 @@
 namespace trestle {
 namespace {
 
+void checkOneValuePerKey(const Tensor& key, const Tensor& value) {
+  if (key.size(2) != value.size(2))
+    throw InputError("needs a row of the value for each row of the key, not {} and {}", sampleText(value),
+                     sampleText(key));
+}
+
 class Attention final : public Layer {
   Property<bool> scaled_{this, "scaled_dot_product", "false", "Divides the scores by the root of W.",
                          kinds::boolean()};
@@ -18,6 +24,10 @@ class Attention final : public Layer {
   Tensors forward(Pass& /*pass*/, const Tensors& inputs) const override {
     const Tensor& query = inputs[0];
     const Tensor& key = inputs.back();
+    checkOneValuePerKey(key, inputs[1]);
+    if (query.size(3) != key.size(3))
+      throw InputError("needs the query and the key equally wide, not {} and {}", sampleText(query),
+                       sampleText(key));
     if (*causal_ && query.size(2) != key.size(2))
       throw causal_.error(fmt::format("there are {} queries but {} keys", query.size(2), key.size(2)));
     const double scale = *scaled_ ? 1 / std::sqrt(static_cast<double>(query.size(3))) : 1;
@@ -62,6 +72,7 @@ class MultiHeadAttention final : public WeightedLayer {
 
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
     const Dims& shape = inputs[0].shape();
+    checkOneValuePerKey(inputs[1], inputs[2]);
     if (!keyWidth_.has() && shape[3] % *heads_ != 0)
       throw heads_.error(
           fmt::format("it must divide the query's W, {}, unless projected_key_dim is set", shape[3]));
@@ -71,7 +82,8 @@ class MultiHeadAttention final : public WeightedLayer {
     const Tensor value = perHead(pass, "value", inputs[2], valueWidth_.valueOr(keyWidth));
 
     Tensor scores = matmul(query, transpose(key)) * (1 / std::sqrt(static_cast<double>(keyWidth)));
-    if (inputs.size() == 4) scores = mapAs(scores.type(), std::plus(), scores, inputs[3]);
+    // In f32: in bf16 the usual mask, the lowest float, would round to minus infinity.
+    if (inputs.size() == 4) scores = mapAs({DType::f32, scores.shape()}, std::plus(), scores, inputs[3]);
     const Tensor before = softmax(scores);
     const Tensor after = dropout(pass, before, *dropoutRate_);
     const Tensor joined =
@@ -118,7 +130,7 @@ class MixtureAttention final : public WeightedLayer {
       scores = mapAs(
           scores.type(),
           [](Scalar score, Scalar length) { return select(indexAlong(-2) < length, score, 0); }, scores,
-          inputs[3]);
+          pass.ids(inputs[3], value.size(2) + 1));
     return {matmul(transpose(scores), value), centre};
   }
 };

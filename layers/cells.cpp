@@ -109,6 +109,8 @@ class ZoneoutLstmCell final : public LstmCell {
   Property<int64_t> longest_{this, "max_timestep", unset, "Has no effect; accepted for nntrainer's files.",
                              kinds::integer(1)};
   Property<int64_t> timestep_{this, "timestep", unset, "Likewise.", kinds::integer(0)};
+  Property<std::string> test_{this, "test", "false", "nntrainer's fixed masks are not supported.",
+                              kinds::oneOf({"false"})};
 
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
     Tensors states = LstmCell::forward(pass, inputs);

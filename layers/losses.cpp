@@ -39,13 +39,13 @@ class CrossSoftmax final : public Loss {
 
   Tensor targets(const Tensor& label) const {
     const int64_t classes = label.size(3);
-    const Tensor smooth =
-        *smoothing_ == 0 ? label
-                         : map(
-                               [&](Scalar t) {
-                                 return t * (1 - *smoothing_) + *smoothing_ / static_cast<double>(classes);
-                               },
-                               label);
+    Tensor smooth = *smoothing_ == 0
+                        ? label
+                        : map(
+                              [&](Scalar t) {
+                                return t * (1 - *smoothing_) + *smoothing_ / static_cast<double>(classes);
+                              },
+                              label);
     if (!classWeights_.has()) return smooth;
     if (std::ssize(*classWeights_) != classes)
       throw classWeights_.error(fmt::format("expected one for each of the {} classes", classes));

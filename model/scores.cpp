@@ -28,7 +28,10 @@ void Sums::addScores(Program& program, const Head& head, const Tensor& predictio
   const Tensor p = reshape(cast(prediction, DType::f32), rows);
   const Tensor t = reshape(label, rows);
   const auto add = [&](Name name, const Tensor& terms) { addMean(program, name, terms, samples); };
-  add(topHits, mapAs({DType::f32, rows.with(-1, 1)}, equal, argmax(p), argmax(t)));
+  // A label of zeros, as pads a sequence, adds nothing to the loss and is not scored either.
+  const Tensor present = map([](Scalar largest) { return largest > 0; }, max(t, {-1}));
+  add(labelled, present);
+  add(topHits, mapAs(present.type(), equal, argmax(p), argmax(t)) * present);
   if (head.link == "softmax") return;
 
   const Tensor fractional = max(map([](Scalar t) { return 1 - maximum(equal(t, 0), equal(t, 1)); }, t), {-1});
@@ -45,7 +48,7 @@ void score(RunStats& stats, const Network& network, const Sums::Values& sums) {
   const auto mean = [&](Sums::Name name) { return sums[name] / static_cast<double>(stats.samples); };
   const bool single = network.shape(head.layer).count() == 1;
   if (head.link == "softmax" || (!single && sums[Sums::notOneHot] == 0)) {
-    stats.accuracy = mean(Sums::topHits);
+    if (sums[Sums::labelled] > 0) stats.accuracy = sums[Sums::topHits] / sums[Sums::labelled];
   } else if (head.link == "sigmoid" &&
              (sums[Sums::notBinary] == 0 || (single && head.loss->link() == "sigmoid"))) {
     stats.accuracy = mean(Sums::thresholdHits);

@@ -13,6 +13,7 @@ class Sums {
   enum Name : uint8_t {
     loss,
     topHits,
+    labelled,
     thresholdHits,
     notOneHot,
     notBinary,

@@ -28,7 +28,7 @@ class ModelSettings : public Configurable {
   Property<int64_t> seed{this, "seed", "0", "Fixes the first weights, the shuffling and the dropout masks.",
                          kinds::integer(0)};
   Property<bool> deterministic{this, "deterministic", "false",
-                               "Makes a GPU run repeat bit for bit, as a CPU run always does.",
+                               "Makes a GPU run repeat bit for bit, as a CPU run does with the same threads.",
                                kinds::boolean()};
   Property<int64_t> threads{this, "threads", unset,
                             "For the cpu engine; by default the cores this process may use.",

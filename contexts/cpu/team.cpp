@@ -5,9 +5,11 @@
 
 #include <hwy/cache_control.h>
 #include <omp.h>
+#include <sched.h>
 
 #include <atomic>
 #include <chrono>
+#include <fstream>
 #include <thread>
 
 #ifdef __SSE__
@@ -36,6 +38,26 @@ struct Job {
   }
 };
 
+/// Under OMP_PROC_BIND, OpenMP pins the main thread to one core, and a new thread inherits that.
+void spreadOverPlaces() {
+  cpu_set_t cores;
+  CPU_ZERO(&cores);
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    for (const int id : ids) CPU_SET(id, &cores);
+  }
+  if (CPU_COUNT(&cores) > 0) sched_setaffinity(0, sizeof cores, &cores);
+}
+
+/// A container's share of the processor, rounded up to whole cores; 0 if it has no limit.
+int quotaInCores() {
+  int64_t quota = 0;
+  int64_t period = 0;
+  std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period;
+  return period > 0 ? static_cast<int>((quota + period - 1) / period) : 0;
+}
+
 /// What the caller and one helper share. The helper's thread keeps it alive, so nobody has to join that.
 class alignas(2 * cacheLine) Mailbox {
  public:
@@ -56,6 +78,7 @@ class alignas(2 * cacheLine) Mailbox {
   void awaitResult() const { awaitChange(State::taken); }
 
   void serve(int worker) {
+    spreadOverPlaces();
     for (State state = state_.load(); state != State::closed; state = state_.load()) {
       if (state == State::posted) {
         tryToRun(worker);
@@ -132,7 +155,10 @@ OpenMpScope::~OpenMpScope() {
   omp_set_num_threads(outerThreads_);
 }
 
-int availableCores() { return omp_get_num_procs(); }
+int availableCores() {
+  static const int quota = quotaInCores();
+  return quota > 0 ? std::min(quota, omp_get_num_procs()) : omp_get_num_procs();
+}
 
 int threadsOf(const Stream& stream) {
   return stream.options.threads > 0 ? stream.options.threads : availableCores();

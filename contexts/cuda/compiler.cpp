@@ -32,8 +32,10 @@ void writeOut(nvrtcProgram program, const std::string& text, int architecture) {
   check(nvrtcGetPTX(program, ptx.data()));
   ptx.pop_back();
   std::filesystem::create_directories(ptxFolder);
-  const std::string stem = fmt::format("{}/{:016x}_sm{}", ptxFolder, std::hash<std::string>()(text), architecture);
-  if (!(std::ofstream(stem + ".cu") << text << std::flush) || !(std::ofstream(stem + ".ptx") << ptx << std::flush)) {
+  const std::string stem =
+      fmt::format("{}/{:016x}_sm{}", ptxFolder, std::hash<std::string>()(text), architecture);
+  if (!(std::ofstream(stem + ".cu") << text << std::flush) ||
+      !(std::ofstream(stem + ".ptx") << ptx << std::flush)) {
     throw Error("cannot write {}.ptx", stem);
   }
 }
@@ -87,8 +89,10 @@ std::string compileCached(const std::string& text, int architecture) {
   int major = 0;
   int minor = 0;
   check(nvrtcVersion(&major, &minor));
-  const std::string key = fmt::format("NVRTC {}.{} sm_{} fast math {}\n{}", major, minor, architecture, fastMath, text);
-  if (std::optional<std::string> code = codegen::loadCached(key); code && ptxFolder.empty()) return *std::move(code);
+  const std::string key =
+      fmt::format("NVRTC {}.{} sm_{} fast math {}\n{}", major, minor, architecture, fastMath, text);
+  if (std::optional<std::string> code = codegen::loadCached(key); code && ptxFolder.empty())
+    return *std::move(code);
   const Turn turn;
   std::string code = compile(text, architecture);
   codegen::storeCached(key, code);

@@ -45,4 +45,6 @@ class CudaContext final : public Context {
 }  // namespace trestle::cuda
 
 /// What register.cpp looks up.
-extern "C" trestle::Context* trestleCreateCudaContext(int number) { return new trestle::cuda::CudaContext(number); }
+extern "C" trestle::Context* trestleCreateCudaContext(int number) {
+  return new trestle::cuda::CudaContext(number);
+}

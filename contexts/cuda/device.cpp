@@ -7,7 +7,8 @@ namespace trestle::cuda {
 Device Device::open(int number) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, number), "opening the GPU");
-  Device device{number, properties.name,
+  Device device{number,
+                properties.name,
                 (properties.major * 10) + properties.minor,
                 static_cast<int64_t>(properties.totalGlobalMem),
                 {.processors = properties.multiProcessorCount}};

@@ -126,7 +126,8 @@ bool claimProduct(Call& call) {
 
 std::unique_ptr<Kernel> createProduct(const Call& call, CudaStream& stream) {
   const DeviceScope scope(stream.device);
-  std::unique_ptr<Kernel> kernel = isDirect(call) ? nullptr : choose(call, libraryCandidates(call, stream), stream);
+  std::unique_ptr<Kernel> kernel =
+      isDirect(call) ? nullptr : choose(call, libraryCandidates(call, stream), stream);
   return kernel ? std::move(kernel) : choose(call, directCandidates(call, stream), stream);
 }
 

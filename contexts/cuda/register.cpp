@@ -41,7 +41,8 @@ std::unique_ptr<Context> createContext(int number) {
   return std::unique_ptr<Context>(create(number));
 }
 
-const bool registered = Engine::Global().registerContext("cuda", {[] { return createContext(0); }, 100, true, createContext});
+const bool registered =
+    Engine::Global().registerContext("cuda", {[] { return createContext(0); }, 100, true, createContext});
 
 }  // namespace
 }  // namespace trestle

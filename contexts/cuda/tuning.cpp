@@ -69,7 +69,6 @@ class Contest final : public Kernel {
       size_t fastest = cachedChoice(key_);
       if (!entries_.contains(fastest)) {
         fastest = findFastest();
-        codegen::storeCached(key_, std::to_string(fastest));
       }
       std::erase_if(entries_, [&](const auto& entry) { return entry.first != fastest; });
       name = entries_.at(fastest)->name;
@@ -78,8 +77,15 @@ class Contest final : public Kernel {
   }
 
   size_t findFastest() {
-    Scratch scratch(call_, workspaceBytes, stream_);
-    Launch& launch = scratch.launch;
+    const DeviceScope scope(stream_.device);
+    std::optional<Scratch> scratch;
+    try {
+      scratch.emplace(call_, workspaceBytes, stream_);
+    } catch (const Error&) {
+      return entries_.begin()
+          ->first;  // A model that only just fits has no room for a second set of operands.
+    }
+    Launch& launch = scratch->launch;
     std::pair best{HUGE_VAL, entries_.begin()->first};
     for (const auto& [number, kernel] : entries_) {
       launch.kernel = kernel.get();
@@ -89,6 +95,7 @@ class Contest final : public Kernel {
       const int runs = std::clamp(static_cast<int>(enough / once), 1, 20);
       best = std::min(best, {timeLaunch(stream_, launch, runs), number});
     }
+    codegen::storeCached(key_, std::to_string(best.second));
     return best.second;
   }
 

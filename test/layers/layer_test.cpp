@@ -152,6 +152,16 @@ TEST_P(Layers, IdsAreNotPixelsAndOneOutOfRangeIsAnError) {
               ElementsAre(30, 20));
 }
 
+TEST(Attention, AFullyMaskedRowStaysFiniteInBf16) {
+  const auto model =
+      modelOf({"precision=bf16"}, {"multi_head_attention|input_shape=1:2:2,1:2:2,1:2:2,1:2:2"});
+  const Array x = randomFloats({1, 1, 2, 2}, 1);
+  const float lowest = std::numeric_limits<float>::lowest();
+  for (const float y :
+       model->inference({x, x, x, floats({1, 1, 2, 2}, {0, lowest, lowest, lowest})})[0].toVector())
+    EXPECT_TRUE(std::isfinite(y));
+}
+
 TEST(Gather, PicksAlongAnAxis) {
   const auto model = modelOf({}, {"gather|axis=3|input_shape=1:2:3,1:2:2"});
   EXPECT_THAT(model->inference({floats({1, 2, 3}, {1, 2, 3, 4, 5, 6}), floats({1, 2, 2}, {2, 0, 1, 1})})[0]

@@ -51,7 +51,7 @@ TEST_F(Config, ARateInTheModelSectionIsUsedWhenNothingElseSetsOne) {
 }
 
 TEST_F(Config, TheOlderDataSetSectionGivesFileSets) {
-  folder.write("train.dat", std::string(8 * 3, '\0'));
+  folder.write("train.dat", std::string(24, '\0'));
   const auto model = load(
       "[Model]\nloss = mse\noptimizer = sgd\n[DataSet]\nBufferSize = 2\nTrainData = train.dat\nValidData = "
       "train.dat\nLabelData = x\n" +

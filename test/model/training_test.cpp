@@ -175,6 +175,13 @@ TEST(Accuracy, FollowsWhatTheLabelsAre) {
   EXPECT_FALSE(accuracy({0.2, 1, 0, 0, 1, 0})) << "not classes";
 }
 
+TEST(Accuracy, LeavesOutRowsWithNoLabel) {
+  const auto model = modelOf({"loss=cross"}, {"input|input_shape=4:2|activation=softmax"});
+  model->setDataset(DatasetMode::test, createDataset({floats({1, 4, 2}, {1, 0, 1, 0, 1, 0, 1, 0})},
+                                                     {floats({1, 4, 2}, {1, 0, 0, 1, 0, 0, 0, 0})}));
+  EXPECT_EQ(model->evaluate(DatasetMode::test).accuracy, 0.5);
+}
+
 TEST(Callbacks, MayEvaluateInTheMiddleOfAnEpoch) {
   const auto model = modelOf({"loss=mse"}, {"input|input_shape=1"});
   model->setOptimizer(createOptimizer("sgd"));
