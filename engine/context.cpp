@@ -1,8 +1,11 @@
 #include "engine/context.h"
 
+#include <sys/sysinfo.h>
+
 #include <chrono>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "graph/error.h"
 
@@ -42,6 +45,13 @@ class SerialReplay final : public Replay {
   Stream& stream_;
   std::vector<Launch> launches_;
 };
+
+/// A system that always overcommits grants more than it has, and then kills the process that uses it.
+bool exceedsHostMemory(int64_t bytes) {
+  struct sysinfo system{};
+  return sysinfo(&system) == 0 &&
+         std::cmp_greater(bytes / system.mem_unit, system.totalram + system.totalswap);
+}
 
 }  // namespace
 
@@ -90,8 +100,9 @@ std::unique_ptr<Stream> Context::createStream(const RunOptions& options) {
 }
 
 Memory::Memory(Context& context, int64_t bytes, std::string_view purpose)
-    : data_(static_cast<std::byte*>(context.allocate(std::max<int64_t>(bytes, 1))), Release{&context}),
-      bytes_(bytes) {
+    : data_(nullptr, Release{&context}), bytes_(bytes) {
+  if (!context.isHost() || !exceedsHostMemory(bytes))
+    data_.reset(static_cast<std::byte*>(context.allocate(std::max<int64_t>(bytes, 1))));
   if (!data_) {
     throw Error("out of memory on the engine '{}': {} needs {:.1f} MiB; try a smaller batch_size or model",
                 context.name, purpose, static_cast<double>(bytes) / 0x1p20);

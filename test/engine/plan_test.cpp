@@ -235,6 +235,17 @@ TEST(Registry, AnUnknownOrUnavailableEngineListsThosePresent) {
   EXPECT_EQ(&engine.getRegisteredContext("cpu"), &engine.getRegisteredContext("cpu"));
 }
 
+TEST(Memory, MoreThanTheHostHasIsRefusedEvenIfTheAllocatorWouldGrantIt) {
+  struct Generous final : Context {
+    std::string detail() const override { return ""; }
+    void* allocate(int64_t /*bytes*/) override { return this; }
+    void release(void* /*memory*/) noexcept override {}
+  } context;
+  EXPECT_NE(Memory(context, 1 << 20, "a weight").data(), nullptr);
+  EXPECT_TRUE(refuses<Error>([&] { return Memory(context, int64_t{1} << 50, "a weight"); },
+                             {"out of memory", "a weight"}));
+}
+
 TEST(Ops, ErrorsNameTheOpAndTheShapes) {
   const Tensor a = placeholder({DType::f32, {32, 784}});
   const Tensor b = placeholder({DType::f32, {768, 10}});
