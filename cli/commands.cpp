@@ -1,6 +1,7 @@
 // The commands that work on a model.
 #include <sys/resource.h>
 
+#include <csignal>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -101,8 +102,13 @@ void prepareRun(Model& model, const Options& options) {
   if (!resume) return;
   model.setProperty({"continue_train=true"});
   const int64_t epoch = model.runner().epoch;
-  note(epoch > 0 ? fmt::format("resuming after epoch {}", epoch)
-                 : "there is nothing to resume yet, so this run starts from epoch 1");
+  const int64_t position = model.runner().position;
+  if (position > 0) {
+    note(fmt::format("resuming epoch {} after {} samples", epoch + 1, grouped(position)));
+  } else {
+    note(epoch > 0 ? fmt::format("resuming after epoch {}", epoch)
+                   : "there is nothing to resume yet, so this run starts from epoch 1");
+  }
 }
 
 /// Throws unless writing there loses nothing but an earlier result.
@@ -118,6 +124,19 @@ void checkOutput(const std::string& path, const std::vector<std::string>& others
   if (fs::is_regular_file(path) && fs::file_size(path) > 0 &&
       !MappedFile(path).text().starts_with("\x93NUMPY")) {
     throw InputError("--output {} would replace a file that is not a .npy array; choose another name", path);
+  }
+}
+
+volatile std::sig_atomic_t interrupted = 0;
+
+/// The first Ctrl-C or SIGTERM only sets the flag; a second of the same kind ends the process as usual.
+void catchInterrupts() {
+  for (const int number : {SIGINT, SIGTERM}) {
+    const auto previous = std::signal(number, [](int caught) {
+      interrupted = 1;
+      std::signal(caught, SIG_DFL);
+    });
+    if (previous == SIG_IGN) std::signal(number, SIG_IGN);  // As a shell leaves it for a background job.
   }
 }
 
@@ -160,13 +179,16 @@ void train(const Options& options) {
                  static_cast<double>(run.samples) / static_cast<double>(samples),
                  fmt::format("loss {:.4f}  {} samples/s", run.loss, grouped(std::llround(rate))));
   };
-  const bool trained =
-      !model
-           ->train({}, {progress,
-                        [&](const EpochStats& stats) { printEpoch(stats, *model->epochs, options.json); }})
-           .empty();
-  if (!trained)
+  const auto epoch = [&](const EpochStats& stats) { printEpoch(stats, *model->epochs, options.json); };
+  if (model->savePath.has()) catchInterrupts();
+  const bool trained = !model->train({}, {progress, epoch, [] { return interrupted != 0; }}).empty();
+  if (interrupted != 0)
+    throw Error("interrupted. The run is saved in {}; go on with --resume", model->savePath->string());
+  if (const Runner& state = model->runner(); state.epoch < *model->epochs) {
+    note(fmt::format("stopped early: no validation result since epoch {} was better", state.best.epoch));
+  } else if (!trained) {
     note(fmt::format("all {} epochs are done; raise model.epochs to train further", *model->epochs));
+  }
   if (tests) {
     const RunStats stats = model->evaluate(DatasetMode::test);
     if (options.json) {

@@ -29,7 +29,7 @@ class Parser {
         ->add_option("--save", options_.save,
                      "Write a checkpoint here after each epoch (.safetensors or .bin)")
         ->type_name("FILE");
-    command->add_flag("--resume", options_.resume, "Go on from the last saved epoch");
+    command->add_flag("--resume", options_.resume, "Go on from where the saved run stopped");
 
     withWeights(withModel("eval", eval, "Print loss and accuracy on the test set, else the validation set"));
 

@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 struct Loaded {
   std::vector<std::pair<Variable*, Array>> values;
   int64_t epoch = 0;
+  int64_t position = 0;
   int64_t step = 0;
   Best best;
 };
@@ -124,9 +125,11 @@ void saveSafetensors(Model& model, const fs::path& path) {
                   {{"trestle_format", std::to_string(checkpointVersion)},
                    {"description", toJson(portable(model.description(), path))},
                    {"epoch", std::to_string(runner.epoch)},
+                   {"position", std::to_string(runner.position)},
                    {"step", std::to_string(step)}}};
   if (std::isfinite(runner.best.loss)) {
     file.metadata["best_accuracy"] = fmt::format("{}", runner.best.accuracy);
+    file.metadata["best_epoch"] = std::to_string(runner.best.epoch);
     file.metadata["best_loss"] = fmt::format("{}", runner.best.loss);
   }
   for (const Weight* weight : runner.network.weights())
@@ -160,9 +163,11 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
   Loaded loaded;
   if (versionOf(file, path) > 0) {
     loaded.epoch = metadata<int64_t>(file, path, "epoch", kinds::integer(0), 0);
+    loaded.position = metadata<int64_t>(file, path, "position", kinds::integer(0), 0);
     loaded.step = metadata<int64_t>(file, path, "step", kinds::integer(0), 0);
     loaded.best = {metadata(file, path, "best_accuracy", kinds::number(), Best{}.accuracy),
-                   metadata(file, path, "best_loss", kinds::number(), Best{}.loss)};
+                   metadata(file, path, "best_loss", kinds::number(), Best{}.loss),
+                   metadata(file, path, "best_epoch", kinds::integer(0), loaded.epoch)};
   }
   std::map<std::string, Array> arrays;
   for (NamedArray& tensor : file.tensors) arrays.emplace(tensor.name, std::move(tensor.array));
@@ -221,6 +226,7 @@ void loadCheckpoint(Model& model, const fs::path& path) {
   for (const auto& [variable, values] : loaded.values) runner.write(*variable, values);
   runner.write(runner.network.step(), Array({}, std::vector{loaded.step}));
   runner.epoch = loaded.epoch;
+  runner.position = loaded.position;
   runner.best = loaded.best;
   runner.lacksOptimizerState =
       loaded.step > 0 && loaded.values.size() < runner.network.weights().size() + slotsOf(model).size();

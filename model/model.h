@@ -34,10 +34,12 @@ struct EpochStats {
 };
 
 struct TrainCallbacks {
-  /// About ten times a second, with the epoch so far and the size of the training set.
+  /// About ten times a second, with the epoch so far and how many samples it will have.
   std::function<void(const EpochStats& soFar, int64_t samples)> progress;
   /// After each epoch has been saved and validated.
   std::function<void(const EpochStats&)> epoch;
+  /// Asked after each step. If it says yes, the run is saved where it stands and `train` returns.
+  std::function<bool()> stop;
 };
 
 /// One thread uses a model at a time. Different models may run in different threads.

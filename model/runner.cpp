@@ -69,6 +69,7 @@ void Runner::clear(Variable& variable) { write(variable, Array(variable.type.dty
 
 void Runner::restart() {
   epoch = 0;
+  position = 0;
   best = {};
   clear(network.step());
   for (const auto& entry : state.slots()) clear(*entry.second);

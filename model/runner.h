@@ -14,6 +14,7 @@ namespace trestle {
 struct Best {
   double accuracy = -1;
   double loss = HUGE_VAL;
+  int64_t epoch = 0;
 };
 
 class Runner {
@@ -39,8 +40,9 @@ class Runner {
   TrainingState state;
   /// Declared after the variables' owners and before the plans, which wait for it as they are destroyed.
   Runtime runtime;
-  /// Epochs finished.
+  /// Epochs finished, and samples done of the next.
   int64_t epoch = 0;
+  int64_t position = 0;
   Best best;
   /// Whether the loaded file had trained, but with no state for the model's optimizer.
   bool lacksOptimizerState = false;

@@ -41,6 +41,9 @@ class ModelSettings : public Configurable {
   Property<Path> saveBestPath{this, "save_best_path", unset,
                               "Written when the validation accuracy improves, ties going to the lower loss.",
                               kinds::outputPath()};
+  Property<int64_t> patience{this, "patience", unset,
+                             "Stops after this many epochs with no better validation result.",
+                             kinds::integer(1)};
   Property<bool> continueTrain{this, "continue_train", "false",
                                "Goes on from the loaded epoch, step and optimizer state.", kinds::boolean()};
   Property<Names> inputLayers{this, "input_layers", unset,

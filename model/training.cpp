@@ -24,6 +24,7 @@ struct Sweep {
   LoaderOptions options;
   std::function<Plan&(const BatchType&)> planFor;
   std::function<void(const RunStats&)> report;
+  std::function<bool()> stop;
 
   /// `taken` plus what is on the device.
   Sums::Values total(Sums::Values taken) const {
@@ -59,6 +60,7 @@ struct Sweep {
       feed(*plan, *batch);
       plan->run();
       count += batch->size;
+      if (stop && stop()) break;
       if (report && Clock::now() - reported >= reportInterval) {
         report(soFar());
         reported = Clock::now();
@@ -98,7 +100,8 @@ Best resultOf(const fs::path& weights, Model& model, const Samples& validation) 
     return {};
   }
   const RunStats stats = evaluateOn(twin, DatasetMode::valid, validation, *model.dataset(DatasetMode::valid));
-  return std::isfinite(stats.loss) ? Best{stats.accuracy.value_or(0), stats.loss} : Best{};
+  return std::isfinite(stats.loss) ? Best{stats.accuracy.value_or(0), stats.loss, twin.runner().epoch}
+                                   : Best{};
 }
 
 }  // namespace
@@ -124,6 +127,7 @@ void Model::startRun(const Samples* validation) {
   if (!optimizer_) throw InputError("the model has no [optimizer]; give it one, such as type = adam");
   if (saveBestPath.has() && validation == nullptr)
     warn(saveBestPath.error("never written, because there is no [valid_set]").what());
+  if (patience.has() && validation == nullptr) throw patience.error("it needs a [valid_set]");
   if (!*continueTrain) {
     state.restart();
     ownFiles_.clear();
@@ -153,8 +157,19 @@ std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
         state.epoch + 1, what, saver.whatRemains());
   };
 
+  bool stopped = false;
+  const auto stop = [&] { return stopped = callbacks.stop && callbacks.stop(); };
+  const auto isImproving = [&] {
+    return !patience.has() || state.best.epoch == 0 || state.epoch - state.best.epoch < *patience;
+  };
+
   std::vector<EpochStats> history;
-  while (state.epoch < *epochs) {
+  while (state.epoch < *epochs && isImproving() && !stopped) {
+    LoaderOptions options = loaderOptions(*this, *dataset(DatasetMode::train), true);
+    options.epoch = state.epoch;
+    options.firstBatch = std::min(state.position, samples->size() - 1) / options.batchSize;
+    const int64_t remaining = samples->size() - options.firstBatch * options.batchSize;
+
     EpochStats stats{state.epoch + 1};
     const auto record = [&](const RunStats& soFar) {
       if (!std::isfinite(soFar.loss)) diverge("the loss is");
@@ -162,21 +177,25 @@ std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
     };
     const auto report = [&](const RunStats& soFar) {
       record(soFar);
-      if (callbacks.progress) callbacks.progress(stats, samples->size());
+      if (callbacks.progress) callbacks.progress(stats, remaining);
     };
     const auto planFor = [&](const BatchType& batch) -> Plan& {
       return state.trainingPlan(batch, *optimizer_);
     };
-    LoaderOptions options = loaderOptions(*this, *dataset(DatasetMode::train), true);
-    options.epoch = state.epoch;
-    record(Sweep{state, state.state.training, *samples, options, planFor, report}.run());
+    record(Sweep{state, state.state.training, *samples, options, planFor, report, stop}.run());
     if (!state.weightsAreFinite()) diverge("some weights are");
+    if (stats.train.samples < remaining) {
+      state.position = samples->size() - remaining + stats.train.samples;
+      saver.save(savePath);
+      break;
+    }
     state.epoch = stats.epoch;
+    state.position = 0;
 
     if (validation) {
       const RunStats& valid = stats.valid.emplace(
           evaluateOn(*this, DatasetMode::valid, *validation, *dataset(DatasetMode::valid)));
-      const Best result{valid.accuracy.value_or(0), valid.loss};
+      const Best result{valid.accuracy.value_or(0), valid.loss, state.epoch};
       if (std::isfinite(result.loss) &&
           std::pair(result.accuracy, -result.loss) > std::pair(state.best.accuracy, -state.best.loss)) {
         state.best = result;

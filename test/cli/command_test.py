@@ -2,10 +2,12 @@
 
 import os
 import pty
+import signal
 import subprocess
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 MODEL = """[Model]
 loss = cross
@@ -85,6 +87,44 @@ def test_a_run_resumed_in_a_new_process_has_the_same_bytes(trestle, model, preci
     trestle.run(*run, "--save", "parts.safetensors")
     rest = trestle.json(*run, "--save", "parts.safetensors", "--set=model.epochs=6", "--resume")
     assert [epoch["epoch"] for epoch in rest] == [4, 5, 6]
+    assert (trestle.folder / "parts.safetensors").read_bytes() == (
+        trestle.folder / "whole.safetensors"
+    ).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
+)
+def test_a_signalled_run_resumes_to_the_same_bytes(trestle, model, number):
+    run = [
+        "train",
+        model,
+        "--set=model.batch_size=1",
+        "--set=train_set.type=random",
+        "--set=train_set.path=",
+        "--set=train_set.labels=",
+        "--set=train_set.samples=40000",
+        "--set=optimizer.learning_rate=0.001",
+    ]
+    trestle.run(*run, "--save", "whole.safetensors")
+    with subprocess.Popen(
+        [trestle.path, *run, "--save=parts.safetensors", "--set=model.epochs=99999"],
+        cwd=trestle.folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        message = process.communicate()[1]
+    assert number == signal.SIGKILL or (process.returncode == 1 and "--resume" in message)
+
+    # However far it got before the signal arrived, both runs go on to the epoch after that.
+    with safe_open(trestle.folder / "parts.safetensors", "np") as file:
+        epochs = f"--set=model.epochs={max(int(file.metadata()['epoch']), 3) + 1}"
+    for name in "whole", "parts":
+        trestle.run(*run, epochs, f"--save={name}.safetensors", "--resume")
     assert (trestle.folder / "parts.safetensors").read_bytes() == (
         trestle.folder / "whole.safetensors"
     ).read_bytes()

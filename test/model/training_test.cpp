@@ -163,6 +163,38 @@ TEST_P(Training, RepeatsWhatNntrainerComputed) {
   }
 }
 
+TEST(Stopping, AfterAnyStepResumesToTheSameBits) {
+  const std::vector<float> expected = trainedWeights({"cpu"});
+  for (int steps = 1; steps <= 9; ++steps) {
+    const TempDir folder;
+    const std::filesystem::path path = folder.path() / "run.safetensors";
+    int taken = 0;
+    const size_t epochs =
+        residualNet({"cpu"})
+            ->train({"save_path=" + path.string()}, {.stop = [&] { return ++taken == steps; }})
+            .size();
+    EXPECT_EQ(taken, steps);
+    EXPECT_EQ(epochs, steps / 3);
+    const auto resumed = residualNet({"cpu"});
+    resumed->load(path);
+    resumed->train({"continue_train=true"});
+    EXPECT_EQ(allWeights(*resumed), expected) << "after " << steps << " steps";
+  }
+}
+
+TEST(Stopping, PatienceCountsEpochsSinceTheBest) {
+  // Each epoch halves the weight, and the validation label is nearest to it after two.
+  const auto model =
+      modelOf({"loss=mse|epochs=50|patience=3"},
+              {"fully_connected|input_shape=1|unit=1|disable_bias=true|weight_initializer=ones"});
+  model->setOptimizer(createOptimizer("sgd", {"learning_rate=0.25"}));
+  model->setDataset(DatasetMode::train, createDataset({floats({1, 1}, {1})}, {floats({1, 1}, {0})}));
+  EXPECT_TRUE(refuses([&] { model->train(); }, {"patience", "[valid_set]"}));
+  model->setDataset(DatasetMode::valid, createDataset({floats({1, 1}, {1})}, {floats({1, 1}, {0.25})}));
+  EXPECT_EQ(model->train().size(), 5);
+  EXPECT_TRUE(model->train({"continue_train=true"}).empty());
+}
+
 TEST(Accuracy, FollowsWhatTheLabelsAre) {
   const auto accuracy = [](const std::vector<float>& labels) {
     const auto model = modelOf({"loss=cross"}, {"input|input_shape=2|activation=sigmoid"});
