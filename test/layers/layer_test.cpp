@@ -91,8 +91,9 @@ TEST_P(Layers, NoActivationOrItsGradientOverflows) {
 }
 
 TEST_P(Layers, SoftmaxReachesPastTwoBillionElements) {
-  if (!runsSlowTests() || engine() == "reference")
-    GTEST_SKIP() << "needs 16 GiB; runs on the tuned engines with scripts/test --full";
+  if (!runsSlowTests() || (engine() != "cpu" && !Engine::Global().getRegisteredContext(engine()).isGpu())) {
+    GTEST_SKIP() << "needs one buffer of 16 GiB; runs on cpu and on GPUs with scripts/test --full";
+  }
   const SiteScope scope(Site{"softmax", engine()});
   constexpr int64_t rows = 2097153;
   // The reshapes keep the zeros from being folded into the softmax, so both tensors are really stored.
