@@ -35,4 +35,4 @@ cpu_context = static_library('trestle-cpu',
   ],
   pic: true,
 )
-private_dependencies += declare_dependency(link_whole: cpu_context, dependencies: [highway, onednn, openmp])
+private_dependencies += [highway, onednn, openmp]
