@@ -166,3 +166,6 @@ TEST_F(Config, NumbersDoNotFollowTheHostProgramsLocale) {
 
 }  // namespace
 }  // namespace trestle::test
+
+/// For LeakSanitizer: glibc's newlocale never frees its copy of LOCPATH.
+extern "C" const char* __lsan_default_suppressions() { return "leak:__argz_add_sep"; }
