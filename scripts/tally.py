@@ -4,6 +4,7 @@ A case that ran in several builds counts once: as failed if it ever failed, as s
 """
 
 import sys
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -36,8 +37,8 @@ def main(reports: Path) -> int:
 
     passed -= failed.keys()
     skipped = {name: why for name, why in skipped.items() if name not in passed and name not in failed}
-    for name, why in sorted(skipped.items()):
-        print(f"skipped {name}: {why}")
+    for why, count in Counter(skipped.values()).most_common():
+        print(f"skipped {count}: {why}")
     for name, steps in failed.items():
         print(f"FAILED {name} ({', '.join(steps)})")
     print(f"{len(passed)} passed, {len(failed)} failed, {len(skipped)} skipped")
