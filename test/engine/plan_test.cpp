@@ -164,7 +164,8 @@ std::vector<Array> runRandomGraph(unsigned seed, const std::vector<std::string>&
 TRESTLE_ON_EVERY_ENGINE(RandomGraphs);
 
 TEST_P(RandomGraphs, MatchTheReferenceAloneAndMixed) {
-  const unsigned count = engine() == "cpu" ? 150 : (isSampled(engine()) ? 2 : 8);
+  const unsigned few = isSampled(engine()) ? 2 : 8;
+  const unsigned count = engine() == "cpu" ? 150 : few;
   for (unsigned seed = 0; seed < count; ++seed) {
     const std::vector<Array> expected = runRandomGraph(seed, {"reference"});
     for (const auto& engines : std::vector<std::vector<std::string>>{
