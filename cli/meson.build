@@ -1,1 +1,11 @@
-command_sources = files('check_engine.cpp', 'commands.cpp', 'keys.cpp', 'main.cpp', 'output.cpp')
+command_sources = files(
+  'check_engine.cpp',
+  'eval.cpp',
+  'inspect.cpp',
+  'keys.cpp',
+  'main.cpp',
+  'models.cpp',
+  'output.cpp',
+  'predict.cpp',
+  'train.cpp',
+)

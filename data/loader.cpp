@@ -103,7 +103,7 @@ class Loader::Queue {
     batch_.size = sizeOf(taken_);
     for (size_t column = 0; column < batch_.columns.size(); ++column)
       batch_.columns[column] = bytesOf(taken_, column);
-    ++taken_;
+    batch_.last = ++taken_ == batches_;
     return &batch_;
   }
 

@@ -11,6 +11,8 @@ namespace trestle {
 
 struct Batch {
   int64_t size = 0;
+  /// Whether the epoch ends with it.
+  bool last = false;
   /// For each column of the samples, `size` of them one after another.
   std::vector<std::span<const std::byte>> columns;
 };

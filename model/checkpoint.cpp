@@ -27,18 +27,6 @@ bool usesAdam(const Model& model) {
 }
 int64_t stepOf(Runner& runner) { return runner.read(runner.network.step()).values<int64_t>()[0]; }
 
-/// The optimizer's variables, weight by weight.
-std::vector<Variable*> slotsOf(Model& model) {
-  std::vector<Variable*> slots;
-  if (model.optimizer() == nullptr) return slots;
-  for (const Weight* weight : model.runner().network.weights()) {
-    if (!weight->trained) continue;
-    for (const std::string& name : model.optimizer()->slots())
-      slots.push_back(model.runner().state.slot(*weight, name).get());
-  }
-  return slots;
-}
-
 /// nntrainer keeps moments for the base weights of LoRA too, though it does not train them.
 bool hasMoments(Model& model, const Weight& weight) {
   return weight.spec.hasGradient && *model.runner().network.graph().vertices[weight.layer].layer->trainable;
@@ -134,7 +122,7 @@ void saveSafetensors(Model& model, const fs::path& path) {
   }
   for (const Weight* weight : runner.network.weights())
     file.tensors.push_back({weight->variable->name, runner.read(*weight->variable)});
-  for (Variable* slot : step > 0 ? slotsOf(model) : std::vector<Variable*>{})
+  for (Variable* slot : step > 0 ? trainingVariables(model) : std::vector<Variable*>{})
     file.tensors.push_back({slot->name, runner.read(*slot)});
   writeSafetensors(path, file);
 }
@@ -182,7 +170,7 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
   for (const Weight* weight : model.runner().network.weights()) {
     if (!match(*weight->variable)) missing.push_back(weight->variable->name);
   }
-  for (Variable* slot : slotsOf(model)) match(*slot);
+  for (Variable* slot : trainingVariables(model)) match(*slot);
 
   std::vector<std::string> unused;
   for (const auto& entry : arrays) {
@@ -228,8 +216,8 @@ void loadCheckpoint(Model& model, const fs::path& path) {
   runner.epoch = loaded.epoch;
   runner.position = loaded.position;
   runner.best = loaded.best;
-  runner.lacksOptimizerState =
-      loaded.step > 0 && loaded.values.size() < runner.network.weights().size() + slotsOf(model).size();
+  runner.lacksOptimizerState = loaded.step > 0 && loaded.values.size() < runner.network.weights().size() +
+                                                                             trainingVariables(model).size();
 }
 
 bool holdsBest(const fs::path& path, const Best& best) {

@@ -148,7 +148,8 @@ Description Model::description() const {
   add("learningratescheduler", optimizer_ ? optimizer_->scheduler() : nullptr);
   for (const DatasetMode mode : modes) {
     // A data set in memory has no type, and cannot be described.
-    if (dataset(mode) != nullptr && !dataset(mode)->getType().empty()) add(sectionName(mode), dataset(mode));
+    if (dataset(mode) != nullptr && !dataset(mode)->getType().empty())
+      add(sectionName(mode), dataset(mode).get());
   }
   for (const auto& layer : layers_)
     add(isReservedSection(layer->getName()) ? "" : layer->getName(), layer.get());

@@ -1,7 +1,10 @@
 sources += files(
   'adam.cpp',
+  'batch.cpp',
   'checkpoint.cpp',
   'config.cpp',
+  'datasets.cpp',
+  'inference.cpp',
   'inspect.cpp',
   'layer_graph.cpp',
   'model.cpp',

@@ -7,40 +7,13 @@
 #include "layers/layer.h"
 #include "model/optimizer.h"
 #include "model/settings.h"
+#include "model/training.h"
 
 namespace trestle {
 
 class Runner;
 
 enum class DatasetMode : uint8_t { train, valid, test };
-
-/// One pass over a data set.
-struct RunStats {
-  /// The mean over samples.
-  double loss = 0;
-  /// Of the first label, and not in training. If it holds classes there is an accuracy, from 0 to 1;
-  /// otherwise there are the two errors.
-  std::optional<double> accuracy;
-  std::optional<double> meanAbsoluteError;
-  std::optional<double> rootMeanSquaredError;
-  int64_t samples = 0;
-  double seconds = 0;
-};
-
-struct EpochStats {
-  int64_t epoch = 0;  ///< From 1.
-  RunStats train;
-  std::optional<RunStats> valid;
-};
-
-struct TrainCallbacks {
-  /// About ten times a second, with the epoch so far and how many samples it will have.
-  std::function<void(const EpochStats& soFar, int64_t samples)> progress;
-  /// After each epoch has been saved and validated.
-  std::function<void(const EpochStats&)> epoch;
-  /// Asked after each step. If it says yes, the run is saved where it stands and `train` returns.
-  std::function<bool()> stop;
-};
 
 /// One thread uses a model at a time. Different models may run in different threads.
 class Model : public ModelSettings {
@@ -66,8 +39,6 @@ class Model : public ModelSettings {
   std::vector<EpochStats> train(const std::vector<std::string>& properties = {},
                                 const TrainCallbacks& callbacks = {});
   RunStats evaluate(DatasetMode mode);
-  /// Throws if the data set cannot be read or does not fit the model.
-  void checkDataset(DatasetMode mode) { open(mode); }
   /// Takes any number of samples for each input, and returns f32 N:C:H:W for each last layer.
   std::vector<Array> inference(std::vector<Array> inputs);
   /// The same, with a name for each input to use in messages.
@@ -84,14 +55,15 @@ class Model : public ModelSettings {
   void setWeight(const std::string& name, const Array& values);
 
   const Optimizer* optimizer() const { return optimizer_.get(); }
-  const Dataset* dataset(DatasetMode mode) const { return datasets_[static_cast<size_t>(mode)].get(); }
+  const std::shared_ptr<Dataset>& dataset(DatasetMode mode) const {
+    return datasets_[static_cast<size_t>(mode)];
+  }
   /// Everything that has been set, as the sections of an INI file.
   Description description() const;
   /// The compiled form, for tools that look inside.
   Runner& runner();
 
  private:
-  std::unique_ptr<Samples> open(DatasetMode mode);
   void startRun(const Samples* validation);
 
   std::vector<std::shared_ptr<Layer>> layers_;

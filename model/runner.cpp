@@ -20,9 +20,7 @@ Runner::Runner(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSet
                .deterministic = *settings.deterministic}) {}
 
 Plan& Runner::plan(std::string key, const BatchType& batch, const std::function<Program()>& build) {
-  key += std::to_string(batch.size);
-  for (const Column& column : batch.columns)
-    key += static_cast<char>('a' + static_cast<int>(column.encoding));
+  key += planKey(batch);
   const auto found = std::ranges::find_if(plans_, [&](const auto& entry) { return entry.first == key; });
   if (found != plans_.end()) {
     plans_.splice(plans_.begin(), plans_, found);
@@ -73,6 +71,17 @@ void Runner::restart() {
   best = {};
   clear(network.step());
   for (const auto& entry : state.slots()) clear(*entry.second);
+}
+
+std::vector<Variable*> trainingVariables(Model& model) {
+  std::vector<Variable*> slots;
+  if (model.optimizer() == nullptr) return slots;
+  for (const Weight* weight : model.runner().network.weights()) {
+    if (!weight->trained) continue;
+    for (const std::string& name : model.optimizer()->slots())
+      slots.push_back(model.runner().state.slot(*weight, name).get());
+  }
+  return slots;
 }
 
 void feed(Plan& plan, const Batch& batch) {

@@ -54,6 +54,9 @@ class Runner {
   std::list<std::pair<std::string, std::unique_ptr<Plan>>> plans_;
 };
 
+/// All that a run needs besides its weights and step count to go on exactly. Checkpoints keep them by name.
+std::vector<Variable*> trainingVariables(Model& model);
+
 /// Sets the plan's inputs to the batch's columns.
 void feed(Plan& plan, const Batch& batch);
 

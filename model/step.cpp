@@ -11,28 +11,8 @@ namespace {
 /// nntrainer treats a limit this small as none, and adds it to the norm.
 constexpr double clipEpsilon = 1e-6;
 
-/// Adds a placeholder for the next column to the program, and returns it as f32 in the field's shape.
-Tensor receive(Program& program, const BatchType& batch, const Field& field) {
-  const Column& column = batch.columns.at(program.inputs.size());
-  const auto batched = [&](const Dims& sample) { return Dims{batch.size, sample[0], sample[1], sample[2]}; };
-  const Tensor& raw = program.inputs.emplace_back(placeholder({column.dtype, batched(column.shape)}));
-  const TensorType type{DType::f32, batched(field.shape)};
-  switch (column.encoding) {
-    case Column::Encoding::pixels: return mapAs(type, [](Scalar x) { return x.to(DType::f32) / 255; }, raw);
-    case Column::Encoding::classIds:
-      return mapAs(type, [](Scalar id) { return equal(id, indexAlong(-1)); }, raw);
-    case Column::Encoding::plain: break;
-  }
-  return raw;
-}
-
 Trace forward(Program& program, Network& network, const BatchType& batch, bool training) {
-  Tensors inputs;
-  for (size_t i = 0; i < network.inputFields().size(); ++i) {
-    const SiteScope scope(network.site(network.inputLayers()[i]));
-    inputs.push_back(receive(program, batch, network.inputFields()[i]));
-  }
-  Trace trace = network.trace(inputs, training);
+  Trace trace = network.trace(receiveInputs(program, network, batch, training), training);
   for (const auto& entry : trace.updates) program.updates.push_back(entry.second);
   return trace;
 }
@@ -57,14 +37,10 @@ struct Objective {
 /// Also adds the loss, regularizers included, to the sums.
 Objective measure(Program& program, const Network& network, const Sums& sums, const BatchType& batch,
                   const Trace& trace) {
-  Objective objective;
+  Objective objective{receiveLabels(program, network, batch)};
   Tensors terms;
-  const std::vector<Field> fields = network.labelFields();
-  for (const Head& head : network.heads()) {
-    const SiteScope scope(network.site(head.layer));
-    objective.labels.push_back(receive(program, batch, fields[terms.size()]));
-    terms.push_back(network.loss(trace, head, objective.labels.back()));
-  }
+  for (const Head& head : network.heads())
+    terms.push_back(network.loss(trace, head, objective.labels[terms.size()]));
   objective.loss = total(terms);
   terms = {objective.loss};
   for (const Weight* weight : network.weights()) {

@@ -1,6 +1,7 @@
 // The whole of one step, from raw batch to updated weights, as a program for the planner.
 #pragma once
 
+#include "model/batch.h"
 #include "model/optimizer.h"
 #include "model/scores.h"
 
@@ -21,12 +22,6 @@ class TrainingState {
 
  private:
   std::map<std::string, std::shared_ptr<Variable>> slots_;
-};
-
-/// How a batch arrives: a column for each input, then for each label.
-struct BatchType {
-  int64_t size = 0;
-  std::vector<Column> columns;
 };
 
 Program inferenceStep(Network& network, const BatchType& batch);

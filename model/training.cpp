@@ -2,7 +2,7 @@
 #include <chrono>
 
 #include "engine/variable.h"
-#include "model/model.h"
+#include "model/datasets.h"
 #include "model/runner.h"
 #include "model/saver.h"
 
@@ -25,6 +25,7 @@ struct Sweep {
   std::function<Plan&(const BatchType&)> planFor;
   std::function<void(const RunStats&)> report;
   std::function<bool()> stop;
+  bool finished = false;
 
   /// `taken` plus what is on the device.
   Sums::Values total(Sums::Values taken) const {
@@ -34,7 +35,7 @@ struct Sweep {
     return taken;
   }
 
-  RunStats run() const {
+  RunStats run() {
     const auto began = Clock::now();
     auto reported = began;
     Sums::Values taken{};
@@ -60,6 +61,7 @@ struct Sweep {
       feed(*plan, *batch);
       plan->run();
       count += batch->size;
+      finished = batch->last;
       if (stop && stop()) break;
       if (report && Clock::now() - reported >= reportInterval) {
         report(soFar());
@@ -71,18 +73,11 @@ struct Sweep {
   }
 };
 
-LoaderOptions loaderOptions(const Model& model, const Dataset& dataset, bool training) {
-  return {.batchSize = *model.batchSize,
-          .shuffle = dataset.shuffle.valueOr(training),
-          .seed = static_cast<uint64_t>(*model.seed),
-          .prefetch = *dataset.bufferSize};
-}
-
-RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples, const Dataset& dataset) {
+RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
   Runner& runner = model.runner();
   const auto planFor = [&](const BatchType& batch) -> Plan& { return runner.evaluationPlan(batch); };
   RunStats stats =
-      Sweep{runner, runner.state.evaluation, samples, loaderOptions(model, dataset, false), planFor}.run();
+      Sweep{runner, runner.state.evaluation, samples, loaderOptions(model, mode, false), planFor}.run();
   if (std::isfinite(stats.loss)) return stats;
   warn(fmt::format("the loss on [{}] is NaN or infinite; look for such values in its data and in the weights",
                    sectionName(mode)));
@@ -94,33 +89,21 @@ RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples, cons
 Best resultOf(const fs::path& weights, Model& model, const Samples& validation) {
   Model twin;
   twin.apply(model.description());
+  for (const DatasetMode mode : {DatasetMode::train, DatasetMode::valid})
+    twin.setDataset(mode, model.dataset(mode));
   try {
     twin.load(weights);
   } catch (const InputError&) {
     return {};
   }
-  const RunStats stats = evaluateOn(twin, DatasetMode::valid, validation, *model.dataset(DatasetMode::valid));
+  const RunStats stats = evaluateOn(twin, DatasetMode::valid, validation);
   return std::isfinite(stats.loss) ? Best{stats.accuracy.value_or(0), stats.loss, twin.runner().epoch}
                                    : Best{};
 }
 
 }  // namespace
 
-std::unique_ptr<Samples> Model::open(DatasetMode mode) {
-  const Network& network = runner().network;
-  if (network.heads().empty()) throw error("has no loss; set loss = cross or mse");
-  if (dataset(mode) == nullptr)
-    throw InputError("the model has no [{}]; give it one, with a type and a path", sectionName(mode));
-  std::vector<Field> fields = network.inputFields();
-  for (const Field& label : network.labelFields()) fields.push_back(label);
-  dataset(mode)->checkRequired();
-  return dataset(mode)->open(fields, *seed + static_cast<uint64_t>(mode));
-}
-
-RunStats Model::evaluate(DatasetMode mode) {
-  const std::unique_ptr<Samples> samples = open(mode);
-  return evaluateOn(*this, mode, *samples, *dataset(mode));
-}
+RunStats Model::evaluate(DatasetMode mode) { return evaluateOn(*this, mode, *openSamples(*this, mode)); }
 
 void Model::startRun(const Samples* validation) {
   Runner& state = runner();
@@ -144,9 +127,9 @@ void Model::startRun(const Samples* validation) {
 std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
                                      const TrainCallbacks& callbacks) {
   setProperty(properties);
-  const std::unique_ptr<Samples> samples = open(DatasetMode::train);
+  const std::unique_ptr<Samples> samples = openSamples(*this, DatasetMode::train);
   const std::unique_ptr<Samples> validation =
-      dataset(DatasetMode::valid) != nullptr ? open(DatasetMode::valid) : nullptr;
+      hasSamples(*this, DatasetMode::valid) ? openSamples(*this, DatasetMode::valid) : nullptr;
   startRun(validation.get());
   Saver saver(*this, ownFiles_);
   Runner& state = runner();
@@ -165,10 +148,11 @@ std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
 
   std::vector<EpochStats> history;
   while (state.epoch < *epochs && isImproving() && !stopped) {
-    LoaderOptions options = loaderOptions(*this, *dataset(DatasetMode::train), true);
+    LoaderOptions options = loaderOptions(*this, DatasetMode::train, true);
     options.epoch = state.epoch;
-    options.firstBatch = std::min(state.position, samples->size() - 1) / options.batchSize;
-    const int64_t remaining = samples->size() - options.firstBatch * options.batchSize;
+    const int64_t size = samples->size();  // 0 if it is not known.
+    options.firstBatch = (size > 0 ? std::min(state.position, size - 1) : state.position) / options.batchSize;
+    const int64_t skipped = options.firstBatch * options.batchSize;
 
     EpochStats stats{state.epoch + 1};
     const auto record = [&](const RunStats& soFar) {
@@ -177,15 +161,16 @@ std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
     };
     const auto report = [&](const RunStats& soFar) {
       record(soFar);
-      if (callbacks.progress) callbacks.progress(stats, remaining);
+      if (callbacks.progress) callbacks.progress(stats, std::max<int64_t>(size - skipped, 0));
     };
     const auto planFor = [&](const BatchType& batch) -> Plan& {
       return state.trainingPlan(batch, *optimizer_);
     };
-    record(Sweep{state, state.state.training, *samples, options, planFor, report, stop}.run());
+    Sweep sweep{state, state.state.training, *samples, options, planFor, report, stop};
+    record(sweep.run());
     if (!state.weightsAreFinite()) diverge("some weights are");
-    if (stats.train.samples < remaining) {
-      state.position = samples->size() - remaining + stats.train.samples;
+    if (!sweep.finished) {
+      state.position = skipped + stats.train.samples;
       saver.save(savePath);
       break;
     }
@@ -193,8 +178,7 @@ std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
     state.position = 0;
 
     if (validation) {
-      const RunStats& valid = stats.valid.emplace(
-          evaluateOn(*this, DatasetMode::valid, *validation, *dataset(DatasetMode::valid)));
+      const RunStats& valid = stats.valid.emplace(evaluateOn(*this, DatasetMode::valid, *validation));
       const Best result{valid.accuracy.value_or(0), valid.loss, state.epoch};
       if (std::isfinite(result.loss) &&
           std::pair(result.accuracy, -result.loss) > std::pair(state.best.accuracy, -state.best.loss)) {

@@ -1,0 +1,97 @@
+// The commands that describe: summary, bench and engines.
+#include "model/inspect.h"
+
+#include <sys/resource.h>
+
+#include <nlohmann/json.hpp>
+
+#include "cli/models.h"
+#include "engine/engine.h"
+
+namespace trestle::cli {
+namespace {
+
+int64_t peakResidentBytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss * 1024;
+}
+
+void printProfile(const std::vector<Plan::Timing>& profile) {
+  double total = 0;
+  for (const Plan::Timing& timing : profile) total += timing.seconds;
+  std::vector<std::vector<std::string>> rows{{"us", "share", "engine", "kernel", "layers"}};
+  for (const Plan::Timing& timing : profile) {
+    constexpr size_t widest = 60;
+    const std::string layers = timing.layers.size() > widest
+                                   ? timing.layers.substr(0, timing.layers.rfind(", ", widest)) + ", ..."
+                                   : timing.layers;
+    rows.push_back({fmt::format("{:.1f}", timing.seconds * 1e6),
+                    fmt::format("{:.1f}%", 100 * timing.seconds / total), timing.engine, timing.kernel,
+                    layers});
+  }
+  printTable("rrlll", rows);
+}
+
+}  // namespace
+
+void summary(const Options& options) {
+  const Summary summary = summarize(*openModel(options));
+  Json layers = Json::array();
+  std::vector<std::vector<std::string>> rows{{"layer", "type", "engine", "output", "parameters"}};
+  for (const Summary::Row& row : summary.layers) {
+    rows.push_back({row.name, row.type, row.engine, toColonString(row.shape), grouped(row.parameters)});
+    layers.push_back({{"name", row.name},
+                      {"type", row.type},
+                      {"engine", row.engine},
+                      {"shape", std::vector(row.shape.begin(), row.shape.end())},
+                      {"parameters", row.parameters}});
+  }
+  if (options.json) {
+    printJson({{"parameters", summary.parameters},
+               {"trainable_parameters", summary.trainable},
+               {"layers", layers},
+               {"memory_bytes", summary.memoryBytes}});
+    return;
+  }
+  printTable("llllr", rows);
+  print(
+      fmt::format("\n{} parameters, {} trainable", grouped(summary.parameters), grouped(summary.trainable)));
+  print(fmt::format("{:.1f} MiB planned for {}", mebibytes(summary.memoryBytes),
+                    summary.training ? "a training step" : "inference"));
+}
+
+void bench(const Options& options) {
+  const Benchmark result = benchmark(*openModel(options), !options.inference, options.profile);
+  // A device's libraries hide what they hold, so there the figure is the plan's own.
+  const double peak = mebibytes(result.onHost ? peakResidentBytes() : result.memoryBytes);
+  if (options.json) {
+    Json line{{"step_ms", result.stepSeconds * 1e3},
+              {"setup_s", result.setupSeconds},
+              {"peak_mib", peak},
+              {"kernels", result.kernels}};
+    for (const Plan::Timing& timing : result.profile) {
+      line["profile"].push_back({{"kernel", timing.kernel},
+                                 {"engine", timing.engine},
+                                 {"layers", split(timing.layers, ',')},
+                                 {"us", timing.seconds * 1e6}});
+    }
+    printJson(line);
+    return;
+  }
+  if (options.profile) printProfile(result.profile);
+  print(fmt::format("{:.4g} ms per step, {} kernels, {:.2f} s to set up, {:.1f} MiB at peak",
+                    result.stepSeconds * 1e3, result.kernels, result.setupSeconds, peak));
+}
+
+void engines(const Options& options) {
+  std::vector<std::vector<std::string>> rows{{"engine", "available", "detail"}};
+  for (const Engine::Status& status : Engine::Global().list()) {
+    rows.push_back({status.name, status.available ? "yes" : "no", status.detail});
+    if (options.json)
+      printJson({{"name", status.name}, {"available", status.available}, {"detail", status.detail}});
+  }
+  if (!options.json) printTable("lll", rows);
+}
+
+}  // namespace trestle::cli

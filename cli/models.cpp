@@ -1,0 +1,68 @@
+#include "cli/models.h"
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "engine/engine.h"
+#include "model/runner.h"
+
+namespace trestle::cli {
+
+namespace fs = std::filesystem;
+
+bool isCheckpoint(const Options& options) { return toLower(options.model).ends_with(".safetensors"); }
+
+std::unique_ptr<Model> openModel(const Options& options) {
+  std::vector<std::string> overrides = options.overrides;
+  for (const auto& [key, value] : {std::pair("engine", options.engine),
+                                   {"precision", options.precision},
+                                   {"threads", options.threads},
+                                   {"seed", options.seed},
+                                   {"save_path", options.save}}) {
+    if (!value.empty()) overrides.push_back(fmt::format("model.{}={}", key, value));
+  }
+  std::unique_ptr<Model> model = createModel();
+  model->loadFromConfig(options.model, overrides);
+  model->compile();
+  std::set<std::string> chosen;
+  for (const LayerGraph::Vertex& vertex : model->runner().network.graph().vertices) {
+    const std::string name = vertex.layer->engine.valueOr(*model->engine);
+    if ((name != "auto" && name != "gpu") || !chosen.insert(name).second) continue;
+    const Context& context = Engine::Global().getRegisteredContext(name);
+    note(fmt::format("engine: {} ({})", context.name, context.detail()));
+  }
+  return model;
+}
+
+std::unique_ptr<Model> openTrainedModel(const Options& options) {
+  std::unique_ptr<Model> model = openModel(options);
+  if (!options.weights.empty()) {
+    model->load(options.weights);
+  } else if (!isCheckpoint(options) && model->savePath.has() && fs::exists(*model->savePath)) {
+    note("weights: " + model->savePath->string());
+    model->load(*model->savePath);
+  } else if (!isCheckpoint(options) && !model->weightNames().empty()) {
+    warn("the weights are untrained; give --weights FILE");
+  }
+  return model;
+}
+
+Json fieldsOf(const std::string& prefix, const RunStats& stats) {
+  Json fields{{prefix + "loss", stats.loss},
+              {prefix + "accuracy", stats.accuracy ? Json(*stats.accuracy) : Json(nullptr)}};
+  if (stats.meanAbsoluteError)
+    fields.update(
+        {{prefix + "mae", *stats.meanAbsoluteError}, {prefix + "rmse", *stats.rootMeanSquaredError}});
+  fields[prefix + "samples"] = stats.samples;
+  return fields;
+}
+
+std::string describe(const std::string& prefix, const RunStats& stats) {
+  std::string text = fmt::format("{}loss {:.4g}", prefix, stats.loss);
+  if (stats.accuracy) text += fmt::format("  {}accuracy {:.2f}%", prefix, 100 * *stats.accuracy);
+  if (stats.meanAbsoluteError)
+    text += fmt::format("  MAE {:.4g}  RMSE {:.4g}", *stats.meanAbsoluteError, *stats.rootMeanSquaredError);
+  return text;
+}
+
+}  // namespace trestle::cli
