@@ -31,17 +31,21 @@ class Parser {
         ->type_name("FILE");
     command->add_flag("--resume", options_.resume, "Go on from where the saved run stopped");
 
-    withWeights(withModel("eval", eval, "Print loss and accuracy on the test set, else the validation set"));
+    withWeights(withModel("eval", eval, "Print loss and accuracy on the test set, else the validation set"))
+        ->add_flag("--confusion", options_.confusion, "Also count what each class was taken for");
 
-    command = withWeights(withModel("predict", predict, "Run a model on .npy inputs"));
-    command->add_option("--input", options_.inputs, "Samples along the first axis; once for each input")
-        ->type_name("X.npy")
+    command = withWeights(withModel("predict", predict, "Run a model on images, a CSV file or .npy arrays"));
+    command->add_option("--input", options_.inputs, "Images, a CSV file, or a .npy array for each input")
+        ->type_name("FILE")
         ->allow_extra_args(false)
         ->required();
-    command->add_option("--output", options_.outputs, "Where results go; once for each last layer")
+    command->add_option("FILES", options_.moreInputs, "More images, as in --input *.jpg")->type_name("");
+    command->add_option("--output", options_.outputs, "Write results here instead; once for each last layer")
         ->type_name("Y.npy")
-        ->allow_extra_args(false)
-        ->required();
+        ->allow_extra_args(false);
+    command->add_option("--top", options_.top, "How many of the likeliest classes to print; 3 by default")
+        ->type_name("N")
+        ->check(CLI::Range(1, INT32_MAX).description(""));
 
     withModel("summary", summary, "Show each layer's shape, parameters and engine, and the planned memory");
 

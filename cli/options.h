@@ -12,7 +12,10 @@ struct Options {
   std::string weights;
   std::string save;
   std::vector<std::string> inputs;
+  std::vector<std::string> moreInputs;
   std::vector<std::string> outputs;
+  int top = 3;
+  bool confusion = false;
   std::string topic;
   std::string engine;
   std::string precision;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -33,6 +34,15 @@ std::unique_ptr<Dataset> createDataset(const std::string& type,
 
 /// A data set in memory: an array for each input and each label, with the samples along the first axis.
 std::unique_ptr<Dataset> createDataset(std::vector<Array> inputs, std::vector<Array> labels);
+
+/// Fills one sample into zeroed buffers, one for each model input and label, and returns 0; anything else
+/// stops the run with an Error. It sets `last` together with an epoch's final sample, and then starts over by
+/// itself.
+using Generator = std::function<int(float** inputs, float** labels, bool* last)>;
+
+/// The generator runs on a thread of its own, ahead of the model but never past `last`, and is not shuffled.
+/// For one that never says `last`, the key `samples` gives the length of an epoch.
+std::unique_ptr<Dataset> createDataset(Generator generator, const std::vector<std::string>& properties = {});
 
 /// An array for each field, named for messages. Unlike in a data set there may be no samples, and a single
 /// sample may come without a batch axis.

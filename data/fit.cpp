@@ -100,12 +100,13 @@ std::shared_ptr<const Array> toColumn(const std::shared_ptr<const Array>& array,
 
 }  // namespace
 
-void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field) {
+void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field,
+                        int64_t firstSample) {
   if (field.role != Role::binary && (field.role != Role::classes || field.shape[-1] == 1)) return;
   const auto bad = std::ranges::find_if(values, [](float value) { return value < 0 || value > 1; });
   if (bad == values.end()) return;
   throw InputError("{}: sample {} has the value {}, but {}, takes values from 0 to 1", name,
-                   (bad - values.begin()) / field.shape.count(), *bad, toString(field));
+                   firstSample + ((bad - values.begin()) / field.shape.count()), *bad, toString(field));
 }
 
 std::unique_ptr<Samples> fitArrays(const std::vector<SharedArray>& arrays, const std::vector<Field>& fields,

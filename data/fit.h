@@ -19,7 +19,8 @@ struct SharedArray {
 enum class Batching : uint8_t { required, optional };
 
 /// Throws if the field is the label of a softmax or a sigmoid, and a value is not from 0 to 1.
-void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field);
+void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field,
+                        int64_t firstSample = 0);
 
 /// Takes an array for each field. One that is already in its column's form is shared, not copied.
 std::unique_ptr<Samples> fitArrays(const std::vector<SharedArray>& arrays, const std::vector<Field>& fields,

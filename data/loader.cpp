@@ -13,9 +13,6 @@
 namespace trestle {
 namespace {
 
-constexpr int64_t chunkBytes = int64_t{1} << 20;
-constexpr int64_t prefetchLimit = int64_t{1} << 30;
-
 int64_t divideUp(int64_t a, int64_t b) { return (a / b) + (a % b != 0 ? 1 : 0); }
 
 /// A random order of 0 to size-1 that needs no table, so an epoch of any length starts at once. A Feistel
@@ -54,11 +51,8 @@ class Permutation {
   std::array<uint64_t, 6> keys_{};
 };
 
-}  // namespace
-
-/// A ring of chunks, each of as many batches as fill about a megabyte. The two threads meet once per chunk,
-/// since waking one can take as long as a small training step.
-class Loader::Queue {
+/// A ring of chunks, each of as many batches as fill about a megabyte. The two threads meet once per chunk.
+class Queue final : public Batches {
  public:
   Queue(const Samples& samples, const LoaderOptions& options)
       : samples_(samples),
@@ -86,12 +80,12 @@ class Loader::Queue {
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
-  ~Queue() {
+  ~Queue() override {
     publish([&] { stopping_ = true; });
     if (thread_.joinable()) thread_.join();
   }
 
-  const Batch* next() {
+  const Batch* next() override {
     if (taken_ == batches_) return nullptr;
     if (taken_ % perChunk_ == 0) {
       const int64_t chunk = taken_ / perChunk_;
@@ -190,15 +184,14 @@ class Loader::Queue {
   std::thread thread_;
 };
 
+}  // namespace
+
 Loader::Loader(const Samples& samples, const LoaderOptions& options) {
   if (options.batchSize < 1) throw InputError("the batch size must be at least 1, not {}", options.batchSize);
   if (options.firstBatch < 0)
     throw InputError("the first batch must be at least 0, not {}", options.firstBatch);
-  queue_ = std::make_unique<Queue>(samples, options);
+  batches_ = samples.inOwnOrder(options);
+  if (!batches_) batches_ = std::make_unique<Queue>(samples, options);
 }
-
-Loader::~Loader() = default;
-
-const Batch* Loader::next() { return queue_->next(); }
 
 }  // namespace trestle

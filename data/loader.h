@@ -29,21 +29,32 @@ struct LoaderOptions {
   int64_t prefetch = 1;
 };
 
+/// How much a loader tries to hand over at once: waking a thread can take as long as a small training step.
+constexpr int64_t chunkBytes = int64_t{1} << 20;
+constexpr int64_t prefetchLimit = int64_t{1} << 30;
+
+/// What a Loader draws on.
+class Batches {
+ public:
+  Batches() = default;
+  Batches(const Batches&) = delete;
+  Batches& operator=(const Batches&) = delete;
+  virtual ~Batches() = default;
+
+  virtual const Batch* next() = 0;
+};
+
 /// One epoch of batches, read ahead by a thread of its own. Every sample comes once, so the last batch may
 /// be short. The samples must outlive the loader.
 class Loader {
  public:
   Loader(const Samples& samples, const LoaderOptions& options);
-  Loader(const Loader&) = delete;
-  Loader& operator=(const Loader&) = delete;
-  ~Loader();
 
   /// Null at the end. The batch is valid until the next call. Rethrows what reading the samples threw.
-  const Batch* next();
+  const Batch* next() { return batches_->next(); }
 
  private:
-  class Queue;
-  std::unique_ptr<Queue> queue_;
+  std::unique_ptr<Batches> batches_;
 };
 
 }  // namespace trestle

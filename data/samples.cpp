@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "data/loader.h"
 #include "graph/error.h"
 
 namespace trestle {
@@ -41,6 +42,8 @@ void Samples::gather(std::span<const int64_t> indices, size_t column, std::byte*
     out += bytes;
   }
 }
+
+std::unique_ptr<Batches> Samples::inOwnOrder(const LoaderOptions& /*options*/) const { return nullptr; }
 
 std::unique_ptr<Samples> samplesInMemory(int64_t size, std::vector<Column> columns, std::vector<Rows> rows) {
   return std::make_unique<SamplesInMemory>(size, std::move(columns), std::move(rows));

@@ -47,6 +47,9 @@ struct Column {
   bool operator==(const Column&) const = default;
 };
 
+class Batches;
+struct LoaderOptions;
+
 /// An opened data set: a column for each field, and samples in any order.
 class Samples {
  public:
@@ -55,10 +58,13 @@ class Samples {
   Samples& operator=(const Samples&) = delete;
   virtual ~Samples() = default;
 
+  /// 0 if it is not known before the end of an epoch.
   int64_t size() const { return size_; }
   const std::vector<Column>& columns() const { return columns_; }
   /// Writes one column of the given samples to `out`, one after another. Safe to call from many threads.
   void gather(std::span<const int64_t> indices, size_t column, std::byte* out) const;
+  /// Samples that come only in their own order, and cannot be gathered, read an epoch themselves. Else null.
+  virtual std::unique_ptr<Batches> inOwnOrder(const LoaderOptions& options) const;
 
  private:
   /// Called with `index` and `column` in range.

@@ -4,6 +4,7 @@
 #include <list>
 
 #include "data/loader.h"
+#include "data/profile.h"
 #include "engine/plan.h"
 #include "model/step.h"
 #include "tensor/array.h"
@@ -44,6 +45,7 @@ class Runner {
   int64_t epoch = 0;
   int64_t position = 0;
   Best best;
+  DataProfile profile;
   /// Whether the loaded file had trained, but with no state for the model's optimizer.
   bool lacksOptimizerState = false;
 
