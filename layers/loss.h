@@ -12,6 +12,10 @@ class Loss : public Layer {
   virtual Tensor loss(const Tensor& x, const Tensor& label) const = 0;
   /// The activation that turns `x` into the prediction.
   virtual std::string link() const { return "none"; }
+  /// Whether the label is one of W classes, whatever the link.
+  virtual bool takesClasses() const { return false; }
+  /// In training: updates weights that follow the labels with no gradient. `input` is the layer's own.
+  virtual void learn(Pass& /*pass*/, const Tensor& /*input*/, const Tensor& /*label*/) const {}
 
   Tensors forward(Pass& /*pass*/, const Tensors& inputs) const override {
     return {activate(link(), inputs[0])};

@@ -80,7 +80,26 @@ class CrossSigmoid final : public Loss {
   }
 };
 
+/// 1, with the gradient of the sum of its input.
+const Op constantDerivativeOp{
+    .name = "constant_derivative",
+    .definition = [](const Tensors& in,
+                     const Attrs& /*attrs*/) { return Tensors{full({in[0].dtype(), {}}, 1)}; },
+    .gradient =
+        [](const Backward& backward) {
+          return Tensors{broadcastTo(backward.upstream[0], backward.inputs[0].shape())};
+        }};
+
+class ConstantDerivative final : public Loss {
+  Tensor loss(const Tensor& x, const Tensor& /*label*/) const override {
+    return apply(constantDerivativeOp, {x})[0];
+  }
+};
+
 const bool registered =
+    layerTypes().add<ConstantDerivative>("constant_derivative",
+                                         "Loss: always 1, with a derivative of 1 for every input, to check "
+                                         "gradients with. Outputs its input.") &&
     layerTypes().add<MeanSquaredError>("mse", "Loss: the mean of the squared errors. Outputs its input.") &&
     layerTypes().add<Huber>(
         "huber",

@@ -5,6 +5,7 @@ sources += files(
   'attention.cpp',
   'batch_normalization.cpp',
   'cells.cpp',
+  'centroid_knn.cpp',
   'concat.cpp',
   'conv1d.cpp',
   'conv2d.cpp',
