@@ -90,6 +90,18 @@ Kind<std::string> oneOf(std::vector<std::string> choices) {
           }};
 }
 
+Kind<std::string> tensorType(std::vector<std::string> choices) {
+  Kind<std::string> kind = oneOf(std::move(choices));
+  kind.parse = [plain = kind](const Setting& setting) {
+    for (const char* start : {"qint", "uint", "bcq", "q4_", "q6_"}) {
+      if (toLower(setting.value).starts_with(start))
+        throw InputError("integer-quantised weights are not supported; expected {}", plain.expected);
+    }
+    return plain.parse(setting);
+  };
+  return kind;
+}
+
 Kind<Dims> shape() {
   return {"a shape such as 3:32:32 (channels:height:width)",
           [](const Setting& setting) -> std::optional<Dims> {

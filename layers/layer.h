@@ -99,11 +99,11 @@ class Layer : public Configurable {
   Property<std::string> engine{this, "engine", unset, "Where it runs; by default the model's engine.",
                                kinds::name()};
   Property<std::string> weightDtype{this, "weight_dtype", "fp32",
-                                    "Weights are kept in fp32; see the model's precision.",
-                                    kinds::oneOf({"fp32"})};
+                                    "Weights are kept in fp32 either way; see the model's precision.",
+                                    kinds::tensorType({"fp32", "fp16"})};
   Property<bool> packed{this, "packed", "true", "Has no effect; accepted for nntrainer's files.",
                         kinds::boolean()};
-  Property<double> lossScale{this, "loss_scale", "1", "Has no effect: fp32 and bf16 need no scaling.",
+  Property<double> lossScale{this, "loss_scale", "1", "Has no effect; set it in [Model].",
                              kinds::number(0, kinds::unbounded, kinds::Ends::high)};
 
  private:

@@ -40,6 +40,8 @@ Kind<double> number(double low = -unbounded, double high = unbounded, Ends ends 
 /// Any text, in lower case.
 Kind<std::string> name();
 Kind<std::string> oneOf(std::vector<std::string> choices);
+/// The same, but nntrainer's quantised types are refused as such.
+Kind<std::string> tensorType(std::vector<std::string> choices);
 /// C:H:W from `W`, `H:W`, `C:H:W` or `B:C:H:W`; the B is dropped.
 Kind<Dims> shape();
 /// Two whole numbers, for height and width.

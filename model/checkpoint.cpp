@@ -1,5 +1,7 @@
 #include "model/checkpoint.h"
 
+#include <set>
+
 #include "engine/variable.h"
 #include "formats/description_json.h"
 #include "formats/ini.h"
@@ -216,8 +218,11 @@ void loadCheckpoint(Model& model, const fs::path& path) {
   runner.epoch = loaded.epoch;
   runner.position = loaded.position;
   runner.best = loaded.best;
-  runner.lacksOptimizerState = loaded.step > 0 && loaded.values.size() < runner.network.weights().size() +
-                                                                             trainingVariables(model).size();
+  std::set<const Variable*> found;
+  for (const auto& entry : loaded.values) found.insert(entry.first);
+  runner.lacksOptimizerState =
+      loaded.step > 0 && !std::ranges::all_of(optimizerVariables(model),
+                                              [&](const Variable* slot) { return found.contains(slot); });
 }
 
 bool holdsBest(const fs::path& path, const Best& best) {

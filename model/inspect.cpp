@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "engine/variable.h"
-#include "model/runner.h"
+#include "model/stepper.h"
 
 namespace trestle {
 namespace {
@@ -35,7 +35,7 @@ std::unique_ptr<Samples> randomSamples(Model& model, bool training) {
 
 Plan& planFor(Model& model, const Samples& samples, bool training) {
   const BatchType batch{samples.size(), samples.columns()};
-  return training ? model.runner().trainingPlan(batch, *model.optimizer())
+  return training ? Stepper(model, batch.columns).planFor(batch.size, true)
                   : model.runner().inferencePlan(batch);
 }
 

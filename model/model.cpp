@@ -48,9 +48,9 @@ void Model::compile() {
   for (const auto& layer : layers_) {
     for (PropertyBase* property : layer->properties()) property->lock();
   }
-  for (PropertyBase* property :
-       std::initializer_list<PropertyBase*>{&loss, &engine, &precision, &seed, &deterministic, &threads,
-                                            &clipGradByNorm, &inputLayers, &labelLayers}) {
+  for (PropertyBase* property : std::initializer_list<PropertyBase*>{
+           &loss, &engine, &precision, &seed, &deterministic, &threads, &clipGradByNorm, &inputLayers,
+           &labelLayers, &tensorType, &lossScale, &lossScaleSteps}) {
     property->lock();
   }
 }

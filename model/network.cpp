@@ -79,11 +79,16 @@ class Network::LayerPass final : public Pass {
 
   Tensor mapRandom(const std::function<Scalar(Scalar, Scalar)>& formula, const Tensor& x) override {
     const std::string stream = fmt::format("{}:{}", network_.site(layer_)->layer, draws_++);
-    const auto withUniform = [&](Scalar value, Scalar step) {
+    const auto withUniform = [&](Scalar value, Scalar step, Scalar firstSample) {
       const RandomKey key = foldIn(randomKey(*network_.settings_.seed, stream), step);
-      return formula(value, randomUniform(key, position(denseStrides(x.shape()))));
+      const Scalar place = position(denseStrides(x.shape()));
+      if (!trace_.firstSample) return formula(value, randomUniform(key, place));
+      // The batches of a step draw what one large batch would.
+      const int64_t perSample = x.count() / batchSize();
+      return formula(value, randomUniform(key, place + firstSample * static_cast<double>(perSample)));
     };
-    return mapAs(x.type(), withUniform, x, network_.step().tensor());
+    const Tensor step = network_.step().tensor();
+    return mapAs(x.type(), withUniform, x, step, trace_.firstSample ? trace_.firstSample : step);
   }
 
  private:
@@ -116,7 +121,7 @@ Network::Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelS
 }
 
 void Network::placeLayers() {
-  const DType productType = *settings_.precision == "bf16" ? DType::bf16 : DType::f32;
+  const DType productType = settings_.productType();
   for (const LayerGraph::Vertex& vertex : graph_.vertices) {
     const Layer& layer = *vertex.layer;
     sites_.push_back(std::make_shared<const Site>(
@@ -183,7 +188,7 @@ std::vector<Field> Network::labelFields() const {
   for (const Head& head : heads_) {
     Field& field =
         fields.emplace_back(Field{sites_[head.layer]->layer, shapes_[head.layer], Field::Role::values});
-    if (head.link == "softmax") field.role = Field::Role::classes;
+    if (head.link == "softmax" || head.loss->takesClasses()) field.role = Field::Role::classes;
     if (head.link == "sigmoid") field.role = Field::Role::binary;
   }
   return fields;
@@ -287,9 +292,9 @@ void Network::traceLayer(int layer, Tensors inputs, Trace& trace) {
   trace.outputs[layer] = std::move(outputs);
 }
 
-Trace Network::trace(const Tensors& inputs, bool training) {
+Trace Network::trace(const Tensors& inputs, bool training, const Tensor& firstSample) {
   const size_t count = graph_.vertices.size();
-  Trace trace{training, inputs, std::vector<Tensors>(count), Tensors(count)};
+  Trace trace{training, inputs, firstSample, std::vector<Tensors>(count), Tensors(count)};
   std::vector<Tensors> fed(count);
   for (size_t i = 0; i < inputs.size(); ++i) fed[inputLayers_[i]].push_back(inputs[i]);
   for (const int layer : graph_.order) {
@@ -297,6 +302,12 @@ Trace Network::trace(const Tensors& inputs, bool training) {
     inLayer(*graph_.vertices[layer].layer, [&] { traceLayer(layer, fed[layer], trace); });
   }
   return trace;
+}
+
+void Network::learn(Trace& trace, const Head& head, const Tensor& label) {
+  const SiteScope scope(sites_[head.layer]);
+  LayerPass pass(*this, head.layer, trace);
+  inLayer(*graph_.vertices[head.layer].layer, [&] { head.loss->learn(pass, trace.raw[head.layer], label); });
 }
 
 Tensor Network::loss(const Trace& trace, const Head& head, const Tensor& label) const {

@@ -31,6 +31,8 @@ struct Head {
 struct Trace {
   bool training = false;
   Tensors inputs;
+  /// i64: how many samples come before this batch in its step. No tensor if it is the only batch.
+  Tensor firstSample;
   /// Each layer's, after its activation.
   std::vector<Tensors> outputs;
   /// Each layer's first, before its activation.
@@ -48,12 +50,15 @@ class Network {
   ~Network() = default;
 
   /// `inputs` are f32, as inputFields() lists them.
-  Trace trace(const Tensors& inputs, bool training);
+  Trace trace(const Tensors& inputs, bool training, const Tensor& firstSample = {});
+  /// Adds to the trace the updates that a head makes from its label.
+  void learn(Trace& trace, const Head& head, const Tensor& label);
   /// The mean loss at a head.
   Tensor loss(const Trace& trace, const Head& head, const Tensor& label) const;
   /// The outputs of the layers that nothing reads, in declaration order.
   Tensors results(const Trace& trace) const;
 
+  const ModelSettings& settings() const { return settings_; }
   const LayerGraph& graph() const { return graph_; }
   const std::shared_ptr<const Site>& site(int layer) const { return sites_[layer]; }
   /// Where the model's own counters live: with the last layer.
@@ -69,7 +74,7 @@ class Network {
   const std::vector<Dims>& resultShapes() const { return resultShapes_; }
   /// In the order of a .bin file.
   const std::vector<const Weight*>& weights() const { return fileOrder_; }
-  /// i64: the number of batches trained on.
+  /// i64: the number of steps taken.
   Variable& step() const { return *step_; }
   /// i64 that steps set if an id is out of range; null if no layer takes ids.
   Variable* badIds() const { return idCounts_.empty() ? nullptr : badIds_.get(); }

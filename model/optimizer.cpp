@@ -1,22 +1,21 @@
 #include "model/optimizer.h"
 
-#include "graph/ops/elementwise.h"
-
 namespace trestle {
 
-Tensor Optimizer::rate(const Tensor& count) const {
+Scalar Optimizer::rate(Scalar step, Scalar given) const {
   const bool decaying = decayRate.has() || decaySteps.has();
   if (scheduler_ && decaying)
     throw error("has decay_rate or decay_steps, but there is a scheduler too; keep one of the two");
-  const auto formula = [&](Scalar step) -> Scalar {
-    if (scheduler_) return scheduler_->rate(step);
-    return decaying ? exponentialRate(*learningRate, *decayRate, *decaySteps, step) : *learningRate;
-  };
-  const auto warm = [&](Scalar step) {
-    if (*warmupSteps == 0) return formula(step);
-    return formula(step) * minimum((step + 1).to(DType::f32) / static_cast<double>(*warmupSteps), 1);
-  };
-  return mapAs({DType::f32, {}}, warm, count);
+  Scalar rate = scheduler_ ? scheduler_->rate(step) : *learningRate;
+  if (decaying) rate = exponentialRate(*learningRate, *decayRate, *decaySteps, step);
+  if (*warmupSteps > 0)
+    rate = rate * minimum((step + 1).to(DType::f32) / static_cast<double>(*warmupSteps), 1);
+  return rate * given;
+}
+
+double Optimizer::rateAt(int64_t step, double given) const {
+  const ExprBuilder folding;
+  return folding.constantOf(rate(Scalar(static_cast<double>(step)).to(DType::i64), given)).value_or(NAN);
 }
 
 Registry<Optimizer>& optimizerTypes() {

@@ -13,7 +13,7 @@ class Optimizer : public Configurable {
     Tensor gradient;
     /// As slots() names them.
     Tensors slots;
-    /// f32 and i64, with no axes. The count starts from 0.
+    /// f32 and i64, with no axes. The count is of the updates before this one.
     Tensor rate;
     Tensor count;
   };
@@ -33,7 +33,12 @@ class Optimizer : public Configurable {
     scheduler_ = std::move(scheduler);
   }
   const LearningRateScheduler* scheduler() const { return scheduler_.get(); }
-  Tensor rate(const Tensor& count) const;
+  /// The same scheduler if the host works out its rate, and otherwise null.
+  const HostScheduler* hostScheduler() const { return dynamic_cast<const HostScheduler*>(scheduler()); }
+  /// The rate at an i64 step, warm-up included. `given` is the host scheduler's rate, and 1 without one.
+  Scalar rate(Scalar step, Scalar given) const;
+  /// The same, worked out on the host.
+  double rateAt(int64_t step, double given) const;
 
   Property<double> learningRate;
   Property<double> decayRate{this, "decay_rate", unset, "With decay_steps, selects the exponential schedule.",

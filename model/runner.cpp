@@ -2,6 +2,7 @@
 
 #include "engine/variable.h"
 #include "formats/description_json.h"
+#include "model/loss_scale.h"
 #include "tensor/evaluate.h"
 
 namespace trestle {
@@ -39,12 +40,13 @@ Plan& Runner::evaluationPlan(const BatchType& batch) {
   return plan("evaluate", batch, [&] { return evaluationStep(network, state, batch); });
 }
 
-Plan& Runner::trainingPlan(const BatchType& batch, const Optimizer& optimizer) {
+Plan& Runner::trainingPlan(const BatchType& batch, const Optimizer& optimizer, const StepKind& kind) {
   // The optimizer's settings are constants in the plan, and may change between two calls of train().
   Description settings{optimizer.describe()};
   if (optimizer.scheduler() != nullptr) settings.push_back(optimizer.scheduler()->describe());
-  return plan("train" + toJson(settings), batch,
-              [&] { return trainingStep(network, state, optimizer, batch); });
+  const std::string key =
+      fmt::format("train {} {} {} {}", kind.accumulates, kind.updates, kind.records, toJson(settings));
+  return plan(key, batch, [&] { return trainingStep(network, state, optimizer, batch, kind); });
 }
 
 bool Runner::weightsAreFinite() {
@@ -62,6 +64,7 @@ void Runner::checkIds() {
 }
 
 Array Runner::read(Variable& variable) { return trestle::read(runtime, variable); }
+double Runner::readNumber(Variable& variable) { return read(variable).toVector<double>().at(0); }
 void Runner::write(Variable& variable, const Array& values) { trestle::write(runtime, variable, values); }
 void Runner::clear(Variable& variable) { write(variable, Array(variable.type.dtype, variable.type.shape)); }
 
@@ -70,10 +73,10 @@ void Runner::restart() {
   position = 0;
   best = {};
   clear(network.step());
-  for (const auto& entry : state.slots()) clear(*entry.second);
+  state.restart(runtime);
 }
 
-std::vector<Variable*> trainingVariables(Model& model) {
+std::vector<Variable*> optimizerVariables(Model& model) {
   std::vector<Variable*> slots;
   if (model.optimizer() == nullptr) return slots;
   for (const Weight* weight : model.runner().network.weights()) {
@@ -82,6 +85,26 @@ std::vector<Variable*> trainingVariables(Model& model) {
       slots.push_back(model.runner().state.slot(*weight, name).get());
   }
   return slots;
+}
+
+std::map<std::string, Variable*> scheduleVariables(Model& model) {
+  std::map<std::string, Variable*> variables;
+  const HostScheduler* scheduler =
+      model.optimizer() != nullptr ? model.optimizer()->hostScheduler() : nullptr;
+  if (scheduler == nullptr) return variables;
+  // No plan uses these, so they stay on the host, and an engine need not have f64.
+  for (const auto& [name, first] : scheduler->firstState())
+    variables[name] = model.runner().state.number("schedule", name, DType::f64, first).get();
+  return variables;
+}
+
+std::vector<Variable*> trainingVariables(Model& model) {
+  std::vector<Variable*> variables = optimizerVariables(model);
+  for (const auto& entry : scheduleVariables(model)) variables.push_back(entry.second);
+  if (const auto scaling = LossScale::of(model, model.runner().state))
+    variables.insert(variables.end(),
+                     {scaling->scale.get(), scaling->goodSteps.get(), scaling->skippedSteps.get()});
+  return variables;
 }
 
 void feed(Plan& plan, const Batch& batch) {

@@ -25,13 +25,14 @@ class Runner {
   /// Each is valid until the next is asked for.
   Plan& inferencePlan(const BatchType& batch);
   Plan& evaluationPlan(const BatchType& batch);
-  Plan& trainingPlan(const BatchType& batch, const Optimizer& optimizer);
+  Plan& trainingPlan(const BatchType& batch, const Optimizer& optimizer, const StepKind& kind = {});
 
   bool weightsAreFinite();
   /// Throws if a step since the last call has met an id that is out of range.
   void checkIds();
   /// These wait for the device.
   Array read(Variable& variable);
+  double readNumber(Variable& variable);
   void write(Variable& variable, const Array& values);
   void clear(Variable& variable);
   /// Back to epoch 0, step 0 and no optimizer state. The weights stay.
@@ -58,6 +59,9 @@ class Runner {
 
 /// All that a run needs besides its weights and step count to go on exactly. Checkpoints keep them by name.
 std::vector<Variable*> trainingVariables(Model& model);
+/// Those of them that are the optimizer's slots, and those that hold a HostScheduler's state, by its names.
+std::vector<Variable*> optimizerVariables(Model& model);
+std::map<std::string, Variable*> scheduleVariables(Model& model);
 
 /// Sets the plan's inputs to the batch's columns.
 void feed(Plan& plan, const Batch& batch);

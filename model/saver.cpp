@@ -24,6 +24,16 @@ void setAside(const fs::path& path) {
   }
 }
 
+void checkBinSuffices(Model& model) {
+  if (model.saveSteps.has())
+    throw model.saveSteps.error("a .bin file cannot hold a place within an epoch; save to .safetensors");
+  if (!scheduleVariables(model).empty())
+    warn(model.savePath
+             .error("a .bin file cannot hold the schedule's state, so a resumed run would go back to the "
+                    "first rate")
+             .what());
+}
+
 }  // namespace
 
 Saver::Saver(Model& model, std::vector<fs::path>& ownFiles) : model_(model), ownFiles_(ownFiles) {
@@ -33,6 +43,7 @@ Saver::Saver(Model& model, std::vector<fs::path>& ownFiles) : model_(model), own
     if (ending != ".safetensors" && ending != ".bin")
       throw key->error("the name must end in .safetensors or .bin");
     checkWritable(**key);
+    if (key == &model.savePath && ending == ".bin") checkBinSuffices(model);
   }
   if (!model.saveBestPath.has()) return;
   if (model.savePath.has() && fs::absolute(*model.savePath).lexically_normal() ==
@@ -47,16 +58,20 @@ void Saver::save(const Property<fs::path>& key) {
   std::error_code ignored;
   if (std::ranges::none_of(ownFiles_,
                            [&](const fs::path& own) { return fs::equivalent(own, *key, ignored); })) {
-    setAside(*key);
+    // A run that was killed between its two saves finds its best result again, and the file already there.
+    if (&key != &model_.saveBestPath || !*model_.continueTrain || !holdsBest(*key, model_.runner().best))
+      setAside(*key);
     ownFiles_.push_back(*key);
   }
   model_.save(*key);
-  if (&key == &model_.savePath) savedEpoch_ = model_.runner().epoch;
+  if (&key != &model_.savePath) return;
+  const Runner& runner = model_.runner();
+  saved_ = runner.position > 0 ? fmt::format("{} samples of epoch {}", runner.position, runner.epoch + 1)
+                               : fmt::format("epoch {}", runner.epoch);
 }
 
 std::string Saver::whatRemains() const {
-  return savedEpoch_ > 0 ? fmt::format(". {} still holds epoch {}", model_.savePath->string(), savedEpoch_)
-                         : "";
+  return saved_.empty() ? "" : fmt::format(". {} still holds {}", model_.savePath->string(), saved_);
 }
 
 }  // namespace trestle

@@ -19,7 +19,8 @@ class Saver {
  private:
   Model& model_;
   std::vector<std::filesystem::path>& ownFiles_;
-  int64_t savedEpoch_ = 0;
+  /// How far the run was at its last save.
+  std::string saved_;
 };
 
 }  // namespace trestle

@@ -68,7 +68,62 @@ class Linear final : public Descent {
   }
 };
 
+class Plateau final : public HostScheduler {
+  Property<double> rate_{this, "learning_rate", required, "The first rate.", kinds::number(0)};
+  Property<double> decay_{this, "decay_rate", "0.1", "The factor at each drop.",
+                          kinds::number(0, 1, kinds::Ends::neither)};
+  Property<int64_t> patience_{
+      this, "patience", "10",
+      "Epochs in a row with no improvement that are let pass. One more drops the rate.", kinds::integer(0)};
+  Property<double> threshold_{this, "threshold", "0.0001",
+                              "An improvement lowers the best loss by more than this share of it.",
+                              kinds::number(0, 1, kinds::Ends::low)};
+  Property<double> low_{this, "min_learning_rate", "0", "The rate drops no further.", kinds::number(0)};
+
+  State firstState() const override { return {{"best_loss", HUGE_VAL}, {"bad_epochs", 0}, {"drops", 0}}; }
+
+  double rateAt(int64_t /*step*/, const State& state) const override {
+    return std::max(*rate_ * std::pow(*decay_, state.at("drops")), *low_);
+  }
+
+  void observe(double loss, State& state) const override {
+    double& best = state["best_loss"];
+    double& badEpochs = state["bad_epochs"];
+    if (loss < best * (1 - std::copysign(*threshold_, best))) {
+      best = loss;
+      badEpochs = 0;
+    } else if (++badEpochs > static_cast<double>(*patience_)) {
+      ++state["drops"];
+      badEpochs = 0;
+    }
+  }
+
+  void check(bool validates) const override {
+    if (!validates) throw error("follows the validation loss, so it needs a [valid_set]");
+    if (*low_ > *rate_) throw low_.error("it is above learning_rate");
+  }
+};
+
+class Function final : public HostScheduler {
+ public:
+  std::function<double(int64_t)> function;
+
+ private:
+  double rateAt(int64_t step, const State& /*state*/) const override { return function ? function(step) : 0; }
+
+  void check(bool /*validates*/) const override {
+    if (function) return;
+    throw error(
+        "stands for a C++ function, which no file holds; pass it to createLearningRateScheduler again, "
+        "or choose another type");
+  }
+};
+
 const bool registered =
+    schedulerTypes().add<Plateau>("plateau", "Drops the rate when the validation loss stops falling.") &&
+    schedulerTypes().add<Function>(
+        "function",
+        "What a checkpoint says when a C++ function gave the rate. Only a program can train with it.") &&
     schedulerTypes().add<Constant>("constant", "One rate throughout.") &&
     schedulerTypes().add<Exponential>("exponential",
                                       "learning_rate times decay_rate to the power step / decay_steps.") &&
@@ -93,6 +148,12 @@ std::unique_ptr<LearningRateScheduler> createLearningRateScheduler(
     const std::string& type, const std::vector<std::string>& properties) {
   std::unique_ptr<LearningRateScheduler> scheduler = schedulerTypes().create(type);
   scheduler->setProperty(properties);
+  return scheduler;
+}
+
+std::unique_ptr<LearningRateScheduler> createLearningRateScheduler(std::function<double(int64_t step)> rate) {
+  std::unique_ptr<LearningRateScheduler> scheduler = schedulerTypes().create("function");
+  dynamic_cast<Function&>(*scheduler).function = std::move(rate);
   return scheduler;
 }
 

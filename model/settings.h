@@ -1,5 +1,6 @@
 #pragma once
 
+#include "graph/dtype.h"
 #include "layers/property.h"
 
 namespace trestle {
@@ -11,11 +12,16 @@ class ModelSettings : public Configurable {
 
  public:
   std::string label() const override { return "[model]"; }
+  /// Of the operands of matrix products and convolutions, by `precision` or else `model_tensor_type`.
+  DType productType() const;
 
   Property<int64_t> epochs{this, "epochs", "1", "Passes over the training set.",
                            kinds::integer(1, INT32_MAX)};
-  Property<int64_t> batchSize{this, "batch_size", "1", "Samples per step. The last batch may be shorter.",
+  Property<int64_t> batchSize{this, "batch_size", "1", "Samples per batch. The last may be shorter.",
                               kinds::integer(1, INT32_MAX)};
+  Property<int64_t> accumulate{this, "accumulate_batches", "1",
+                               "Batches per step. Their gradients are averaged as if they were one batch.",
+                               kinds::integer(1, INT32_MAX)};
   Property<std::string> loss{
       this, "loss", "none",
       "For each last layer that is not a loss itself. cross needs it to end in softmax or sigmoid.",
@@ -24,7 +30,7 @@ class ModelSettings : public Configurable {
                                "For layers that name none: a registered name, auto or gpu.", kinds::name()};
   Property<std::string> precision{this, "precision", "fp32",
                                   "Of matrix products and convolutions. Weights and sums stay fp32.",
-                                  kinds::oneOf({"fp32", "tf32", "bf16"})};
+                                  kinds::oneOf({"fp32", "tf32", "bf16", "fp16"})};
   Property<int64_t> seed{this, "seed", "0", "Fixes the first weights, the shuffling and the dropout masks.",
                          kinds::integer(0)};
   Property<bool> deterministic{this, "deterministic", "false",
@@ -38,6 +44,8 @@ class ModelSettings : public Configurable {
   Property<Path> savePath{this, "save_path", unset,
                           "Written after each epoch: .safetensors, or .bin for nntrainer's format.",
                           kinds::outputPath()};
+  Property<int64_t> saveSteps{this, "save_steps", unset, "Also writes save_path after every so many steps.",
+                              kinds::integer(1)};
   Property<Path> saveBestPath{this, "save_best_path", unset,
                               "Written when the validation accuracy improves, ties going to the lower loss.",
                               kinds::outputPath()};
@@ -53,10 +61,15 @@ class ModelSettings : public Configurable {
                               "The order of the labels, by the last layers that they belong to.",
                               kinds::listOf(kinds::name())};
   Property<std::string> tensorType{this, "model_tensor_type", "fp32-fp32",
-                                   "For reduced precision, set precision instead.",
-                                   kinds::oneOf({"fp32-fp32"})};
-  Property<double> lossScale{this, "loss_scale", "1", "Has no effect: fp32 and bf16 need no scaling.",
-                             kinds::number(0, kinds::unbounded, kinds::Ends::high)};
+                                   "Any with fp16 means precision = fp16, unless precision is set.",
+                                   kinds::tensorType({"fp32-fp32", "fp32-fp16", "fp16-fp32", "fp16-fp16"})};
+  Property<double> lossScale{this, "loss_scale", "65536",
+                             "In fp16, what the loss is first multiplied by. A step whose gradients overflow "
+                             "is skipped, and halves it.",
+                             kinds::number(0.001, 1e12)};
+  Property<int64_t> lossScaleSteps{this, "loss_scale_steps", "2000",
+                                   "The loss scale doubles after this many steps with no overflow.",
+                                   kinds::integer(1, 10000000)};
 };
 
 }  // namespace trestle

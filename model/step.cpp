@@ -4,6 +4,7 @@
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
+#include "model/loss_scale.h"
 
 namespace trestle {
 namespace {
@@ -11,11 +12,13 @@ namespace {
 /// nntrainer treats a limit this small as none, and adds it to the norm.
 constexpr double clipEpsilon = 1e-6;
 
-Trace forward(Program& program, Network& network, const BatchType& batch, bool training) {
-  Trace trace = network.trace(receiveInputs(program, network, batch, training), training);
+Trace infer(Program& program, Network& network, const BatchType& batch) {
+  Trace trace = network.trace(receiveInputs(program, network, batch, false), false);
   for (const auto& entry : trace.updates) program.updates.push_back(entry.second);
   return trace;
 }
+
+Scalar isFinite(Scalar x) { return abs(x) < HUGE_VAL; }
 
 Tensor total(const Tensors& terms) {
   Tensor sum = terms.empty() ? full({DType::f32, {}}, 0) : terms[0];
@@ -32,6 +35,7 @@ struct Objective {
   Tensors labels;
   /// Of the heads alone: a regularizer's gradient is added after clipping.
   Tensor loss;
+  Tensor withRegularizers;
 };
 
 /// Also adds the loss, regularizers included, to the sums.
@@ -47,17 +51,18 @@ Objective measure(Program& program, const Network& network, const Sums& sums, co
     if (weight->spec.l2 > 0)
       terms.push_back(sumOfSquares(*weight, weight->variable->tensor()) * (weight->spec.l2 / 2));
   }
-  sums.addMean(program, Sums::loss, total(terms), batch.size);
+  objective.withRegularizers = total(terms);
+  sums.addMean(program, Sums::loss, objective.withRegularizers, batch.size);
   return objective;
 }
 
 /// Scales the gradients of the clipped weights by their joint norm.
-void clip(const std::vector<const Weight*>& weights, Tensors& gradients) {
-  Tensors squares;
+void clip(const std::vector<const Weight*>& weights, const Tensors& squares, Tensors& gradients) {
+  Tensors clipped;
   for (size_t i = 0; i < weights.size(); ++i) {
-    if (weights[i]->clipNorm > clipEpsilon) squares.push_back(sumOfSquares(*weights[i], gradients[i]));
+    if (weights[i]->clipNorm > clipEpsilon) clipped.push_back(squares[i]);
   }
-  const Tensor squaredNorm = total(squares);
+  const Tensor squaredNorm = total(clipped);
   for (size_t i = 0; i < weights.size(); ++i) {
     const double limit = weights[i]->clipNorm;
     if (limit <= clipEpsilon) continue;
@@ -68,55 +73,107 @@ void clip(const std::vector<const Weight*>& weights, Tensors& gradients) {
   }
 }
 
-}  // namespace
+/// Writes the program for one batch of a training step.
+struct TrainingBatch {
+  Network& network;
+  TrainingState& state;
+  const Optimizer& optimizer;
+  const BatchType& batch;
+  StepKind kind;
+  std::optional<LossScale> scaling = LossScale::of(network.settings(), state);
 
-const std::shared_ptr<Variable>& TrainingState::slot(const Weight& weight, const std::string& name) {
-  const std::string fullName = weight.variable->name + ":" + name;
-  std::shared_ptr<Variable>& slot = slots_[fullName];
-  const SiteScope scope(weight.variable->site);
-  if (!slot) slot = std::make_shared<Variable>(fullName, weight.variable->type);
-  return slot;
-}
-
-Program inferenceStep(Network& network, const BatchType& batch) {
   Program program;
-  program.outputs = network.results(forward(program, network, batch, false));
-  return program;
-}
+  /// Of the weights and their state: the updates that a skipped step leaves out.
+  std::vector<Update> learnt;
+  /// The trained ones, each with its gradient.
+  std::vector<const Weight*> weights;
+  Tensors slopes;
+  Tensor loss;
 
-Program evaluationStep(Network& network, TrainingState& state, const BatchType& batch) {
-  const SiteScope scope(network.home());
-  Program program;
-  const Trace trace = forward(program, network, batch, false);
-  const Objective objective = measure(program, network, state.evaluation, batch, trace);
-  const Head& head = network.heads()[0];
-  state.evaluation.addScores(program, head, trace.outputs[head.layer][0], objective.labels[0]);
-  return program;
-}
+  Program write() {
+    differentiate();
+    if (kind.accumulates) accumulate();
+    const Tensor squaredNorm = kind.updates ? finishStep() : Tensor();
+    if (scaling) skipUnlessFinite(kind.updates ? squaredNorm + loss : loss);
+    program.updates.insert(program.updates.end(), learnt.begin(), learnt.end());
+    return program;
+  }
 
-Program trainingStep(Network& network, TrainingState& state, const Optimizer& optimizer,
-                     const BatchType& batch) {
-  const SiteScope scope(network.home());
-  Program program;
-  const Trace trace = forward(program, network, batch, true);
+  void differentiate() {
+    Trace trace = network.trace(receiveInputs(program, network, batch, true), true,
+                                kind.accumulates ? state.groupSamples->tensor() : Tensor());
+    const Objective objective = measure(program, network, state.training, batch, trace);
+    loss = objective.withRegularizers;
+    for (size_t i = 0; i < objective.labels.size(); ++i)
+      network.learn(trace, network.heads()[i], objective.labels[i]);
+    for (const auto& [name, update] : trace.updates)
+      (update.variable.get() == network.badIds() ? program.updates : learnt).push_back(update);
 
-  const Tensor loss = measure(program, network, state.training, batch, trace).loss;
+    weights = network.weights();
+    std::erase_if(weights, [](const Weight* weight) { return !weight->trained; });
+    Tensors values;
+    for (const Weight* weight : weights) values.push_back(weight->variable->tensor());
+    slopes = gradients({objective.loss}, {scaling ? scaling->scale->tensor() : full(loss.type(), 1)}, values);
+  }
 
-  std::vector<const Weight*> weights = network.weights();
-  std::erase_if(weights, [](const Weight* weight) { return !weight->trained; });
-  Tensors values;
-  for (const Weight* weight : weights) values.push_back(weight->variable->tensor());
-  Tensors slopes = gradients({loss}, {full(loss.type(), 1)}, values);
-  clip(weights, slopes);
+  /// Adds the batch to the step's sums. In its last batch, turns the loss and gradients into the step's
+  /// means.
+  void accumulate() {
+    const auto size = static_cast<double>(batch.size);
+    const Tensor before = state.groupSamples->tensor();
+    const Tensor after = map([&](Scalar before) { return before + size; }, before);
+    program.updates.push_back({state.groupSamples, kind.updates ? full(before.type(), 0) : after});
+    // The first batch ignores what a sum holds, so nothing has to clear it.
+    const Tensor goesOn = mapAs(loss.type(), [](Scalar before) { return before > 0; }, before);
+    const Tensor share = mapAs(loss.type(), [](Scalar after) { return 1 / after.to(DType::f32); }, after);
+    const auto add = [&](const std::shared_ptr<Variable>& sum, Tensor& mean) {
+      const SiteScope scope(sum->site);
+      const Tensor added =
+          map([&](Scalar sum, Scalar mean, Scalar goesOn) { return select(goesOn, sum, 0) + mean * size; },
+              sum->tensor(), mean, goesOn);
+      if (kind.updates) {
+        mean = added * share;
+      } else {
+        program.updates.push_back({sum, added});
+      }
+    };
+    if (kind.records) add(state.groupLoss, loss);
+    for (size_t i = 0; i < weights.size(); ++i) add(state.slot(*weights[i], "sum of gradients"), slopes[i]);
+  }
 
-  const Tensor count = network.step().tensor();
-  const Tensor rate = optimizer.rate(count);
-  program.updates.push_back(
-      {network.step().shared_from_this(), map([](Scalar count) { return count + 1; }, count)});
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const Weight& weight = *weights[i];
-    const SiteScope atWeight(weight.variable->site);
-    Optimizer::Step step{values[i], slopes[i], {}, rate, count};
+  /// Returns the gradients' squared norm. The planner drops that where nothing reads it.
+  Tensor finishStep() {
+    Tensors squares;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const SiteScope scope(weights[i]->variable->site);
+      if (scaling) slopes[i] = scaling->unscaled(slopes[i]);
+      squares.push_back(sumOfSquares(*weights[i], slopes[i]));
+    }
+    Tensor squaredNorm = total(squares);
+    clip(weights, squares, slopes);
+
+    const Tensor step = network.step().tensor();
+    const Tensor rate = rateAt(step);
+    program.updates.push_back(
+        {network.step().shared_from_this(), map([](Scalar step) { return step + 1; }, step)});
+    const Tensor count = scaling ? scaling->updatesAmong(step) : step;
+    for (size_t i = 0; i < weights.size(); ++i)
+      descend(*weights[i], {weights[i]->variable->tensor(), slopes[i], {}, rate, count});
+    if (kind.records) record(step, rate, squaredNorm);
+    return squaredNorm;
+  }
+
+  Tensor rateAt(const Tensor& step) {
+    const TensorType type{DType::f32, {}};
+    if (optimizer.hostScheduler() == nullptr)
+      return mapAs(type, [&](Scalar step) { return optimizer.rate(step, 1); }, step);
+    return mapAs(
+        type, [&](Scalar step, Scalar given) { return optimizer.rate(step, given); }, step,
+        program.inputs.emplace_back(placeholder(type)));
+  }
+
+  void descend(const Weight& weight, Optimizer::Step step) {
+    const SiteScope scope(weight.variable->site);
     const double pull = weight.spec.l2 + (optimizer.decays() ? 0 : weight.spec.decay);
     if (pull > 0)
       step.gradient = map([&](Scalar g, Scalar w) { return g + pull * w; }, step.gradient, step.weight);
@@ -126,9 +183,57 @@ Program trainingStep(Network& network, TrainingState& state, const Optimizer& op
     const Tensors updated = optimizer.update(step);
     if (updated.size() != variables.size())
       throw optimizer.error("must return the weight and then each of its slots");
-    for (size_t k = 0; k < updated.size(); ++k) program.updates.push_back({variables[k], updated[k]});
+    for (size_t k = 0; k < updated.size(); ++k) learnt.push_back({variables[k], updated[k]});
   }
+
+  void record(const Tensor& step, const Tensor& rate, const Tensor& squaredNorm) {
+    const auto entry = [](Scalar old, Scalar step, Scalar loss, Scalar rate, Scalar norm, Scalar scale) {
+      using State = TrainingState;
+      const auto is = [](State::HistoryColumn column) {
+        return equal(indexAlong(-1), static_cast<double>(column));
+      };
+      const Scalar value = select(
+          is(State::loss), loss, select(is(State::rate), rate, select(is(State::gradientNorm), norm, scale)));
+      return select(equal(indexAlong(-2), step % State::historyRows), value, old);
+    };
+    const Tensor norm = map([](Scalar square) { return sqrt(square); }, squaredNorm);
+    const Tensor scale = scaling ? scaling->scale->tensor() : full(rate.type(), 0);
+    program.updates.push_back({state.history, mapAs(state.history->type, entry, state.history->tensor(), step,
+                                                    loss, rate, norm, scale)});
+  }
+
+  void skipUnlessFinite(const Tensor& sign) {
+    const Tensor good = map(isFinite, sign);
+    if (kind.updates) scaling->adapt(program, good);
+    for (Update& update : learnt) {
+      const SiteScope scope(update.variable->site);
+      update.value = mapAs(update.value.type(), select, good, update.value, update.variable->tensor());
+    }
+  }
+};
+
+}  // namespace
+
+Program inferenceStep(Network& network, const BatchType& batch) {
+  Program program;
+  program.outputs = network.results(infer(program, network, batch));
   return program;
+}
+
+Program evaluationStep(Network& network, TrainingState& state, const BatchType& batch) {
+  const SiteScope scope(network.home());
+  Program program;
+  const Trace trace = infer(program, network, batch);
+  const Objective objective = measure(program, network, state.evaluation, batch, trace);
+  const Head& head = network.heads()[0];
+  state.evaluation.addScores(program, head, trace.outputs[head.layer][0], objective.labels[0]);
+  return program;
+}
+
+Program trainingStep(Network& network, TrainingState& state, const Optimizer& optimizer,
+                     const BatchType& batch, const StepKind& kind) {
+  const SiteScope scope(network.home());
+  return TrainingBatch{network, state, optimizer, batch, kind}.write();
 }
 
 Program weightCheck(const Network& network) {
@@ -136,8 +241,7 @@ Program weightCheck(const Network& network) {
   Tensors counts;
   for (const Weight* weight : network.weights()) {
     const SiteScope atWeight(weight->variable->site);
-    counts.push_back(
-        sumAll(map([](Scalar w) { return select(abs(w) < HUGE_VAL, 0, 1); }, weight->variable->tensor())));
+    counts.push_back(sumAll(map([](Scalar w) { return 1 - isFinite(w); }, weight->variable->tensor())));
   }
   return {.outputs = {total(counts)}};
 }

@@ -1,10 +1,9 @@
-// The loops over data sets: training and evaluation.
-#include <chrono>
-
-#include "engine/variable.h"
+// A training run: its epochs, and when it validates, saves and stops.
 #include "model/datasets.h"
-#include "model/runner.h"
+#include "model/evaluation.h"
+#include "model/loss_scale.h"
 #include "model/saver.h"
+#include "model/stepper.h"
 
 namespace trestle {
 namespace {
@@ -12,78 +11,7 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-/// The device sums in f32, so the host takes the sums over this often. A fixed count keeps runs repeatable.
-constexpr int64_t stepsPerSum = 512;
 constexpr auto reportInterval = std::chrono::milliseconds(100);
-
-/// One pass over a data set.
-struct Sweep {
-  Runner& runner;
-  const Sums& sums;
-  const Samples& samples;
-  LoaderOptions options;
-  std::function<Plan&(const BatchType&)> planFor;
-  std::function<void(const RunStats&)> report;
-  std::function<bool()> stop;
-  bool finished = false;
-
-  /// `taken` plus what is on the device.
-  Sums::Values total(Sums::Values taken) const {
-    runner.checkIds();
-    for (size_t i = 0; i < sums.variables.size(); ++i)
-      taken[i] += runner.read(*sums.variables[i]).values<float>()[0];
-    return taken;
-  }
-
-  RunStats run() {
-    const auto began = Clock::now();
-    auto reported = began;
-    Sums::Values taken{};
-    int64_t count = 0;
-    const auto soFar = [&] {
-      const Sums::Values values = total(taken);
-      RunStats stats{.loss = values[Sums::loss] / static_cast<double>(count),
-                     .samples = count,
-                     .seconds = std::chrono::duration<double>(Clock::now() - began).count()};
-      if (sums.variables.size() == Sums::count) score(stats, runner.network, values);
-      return stats;
-    };
-
-    Loader loader(samples, options);
-    Plan* plan = nullptr;
-    for (int64_t step = 0; const Batch* batch = loader.next(); ++step) {
-      if (step % stepsPerSum == 0) {
-        if (step > 0) taken = total(taken);
-        for (const auto& variable : sums.variables) runner.clear(*variable);
-      }
-      if (plan == nullptr || batch->size != options.batchSize)
-        plan = &planFor({batch->size, samples.columns()});
-      feed(*plan, *batch);
-      plan->run();
-      count += batch->size;
-      finished = batch->last;
-      if (stop && stop()) break;
-      if (report && Clock::now() - reported >= reportInterval) {
-        report(soFar());
-        reported = Clock::now();
-        plan = nullptr;  // The callback may have used the model, and other plans with it.
-      }
-    }
-    return soFar();
-  }
-};
-
-RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
-  Runner& runner = model.runner();
-  const auto planFor = [&](const BatchType& batch) -> Plan& { return runner.evaluationPlan(batch); };
-  RunStats stats =
-      Sweep{runner, runner.state.evaluation, samples, loaderOptions(model, mode, false), planFor}.run();
-  if (std::isfinite(stats.loss)) return stats;
-  warn(fmt::format("the loss on [{}] is NaN or infinite; look for such values in its data and in the weights",
-                   sectionName(mode)));
-  stats.accuracy.reset();
-  return stats;
-}
 
 /// The result on the validation set of the weights in a file; none if they do not fit the model.
 Best resultOf(const fs::path& weights, Model& model, const Samples& validation) {
@@ -101,9 +29,116 @@ Best resultOf(const fs::path& weights, Model& model, const Samples& validation) 
                                    : Best{};
 }
 
-}  // namespace
+struct Run {
+  Model& model;
+  const TrainCallbacks& callbacks;
+  const Samples& samples;
+  const Samples* validation;
+  Saver saver;
+  Runner& runner = model.runner();
+  std::optional<LossScale> scaling = LossScale::of(model, runner.state);
+  bool stopped = false;
 
-RunStats Model::evaluate(DatasetMode mode) { return evaluateOn(*this, mode, *openSamples(*this, mode)); }
+  std::vector<EpochStats> trainEpochs() {
+    std::vector<EpochStats> history;
+    while (runner.epoch < *model.epochs && isImproving() && !stopped) {
+      EpochStats stats{runner.epoch + 1};
+      if (!trainEpoch(stats)) break;
+      runner.epoch = stats.epoch;
+      runner.position = 0;
+      if (validation != nullptr) validate(stats);
+      saver.save(model.savePath);
+      history.push_back(stats);
+      if (callbacks.epoch) callbacks.epoch(stats);
+    }
+    if (!history.empty()) warnIfNothingWasLearnt(history.back().step);
+    return history;
+  }
+
+  bool isImproving() const {
+    return !model.patience.has() || runner.best.epoch == 0 ||
+           runner.epoch - runner.best.epoch < *model.patience;
+  }
+
+  /// Returns false if the run was stopped, and saved, before the epoch's end.
+  bool trainEpoch(EpochStats& stats) {
+    LoaderOptions options = loaderOptions(model, DatasetMode::train, true);
+    options.epoch = runner.epoch;
+    const int64_t size = samples.size();  // 0 if it is not known.
+    options.firstBatch =
+        (size > 0 ? std::min(runner.position, size - 1) : runner.position) / options.batchSize;
+    const int64_t skipped = options.firstBatch * options.batchSize;
+    const int64_t saveSteps = model.savePath.has() ? model.saveSteps.valueOr(0) : 0;
+
+    Stepper stepper(model, samples.columns(), static_cast<bool>(callbacks.steps));
+    Tally tally(runner, runner.state.training);
+    Loader loader(samples, options);
+    auto reported = Clock::now();
+    while (const Batch* batch = loader.next()) {
+      const bool stepped = stepper.run(*batch);
+      if (tally.add(batch->size)) catchUp(stats, stepper, tally);
+      stopped = stepped && callbacks.stop && callbacks.stop();
+      if (stepped && !batch->last && (stopped || (saveSteps > 0 && stepper.step() % saveSteps == 0))) {
+        catchUp(stats, stepper, tally);
+        checkWeights();
+        runner.position = skipped + stats.train.samples;
+        saver.save(model.savePath);
+        if (stopped) return false;
+      }
+      if (Clock::now() - reported < reportInterval) continue;
+      catchUp(stats, stepper, tally);
+      if (callbacks.progress) callbacks.progress(stats, std::max<int64_t>(size - skipped, 0));
+      reported = Clock::now();
+    }
+    catchUp(stats, stepper, tally);
+    checkWeights();
+    return true;
+  }
+
+  /// Waits for the device, takes over its figures and checks them.
+  void catchUp(EpochStats& stats, Stepper& stepper, const Tally& tally) {
+    stats.train = tally.soFar();
+    stats.step = stepper.step();
+    stats.learningRate = stepper.rate();
+    if (callbacks.steps) callbacks.steps(stepper.takeHistory());
+    if (!std::isfinite(stats.train.loss)) diverge("the loss is");
+    if (scaling && runner.readNumber(*scaling->scale) <= LossScale::lowest)
+      diverge("however low the loss scale, the gradients are");
+    stepper.forgetPlans();
+  }
+
+  void checkWeights() {
+    if (!runner.weightsAreFinite()) diverge("some weights are");
+  }
+
+  [[noreturn]] void diverge(const std::string& what) const {
+    throw Error(
+        "training stopped in epoch {}: {} NaN or infinite. Look for such values in the data, or lower the "
+        "learning rate{}{}",
+        runner.epoch + 1, what, scaling ? ". fp16 holds nothing above 65504; bf16 does" : "",
+        saver.whatRemains());
+  }
+
+  void validate(EpochStats& stats) {
+    const RunStats& valid = stats.valid.emplace(evaluateOn(model, DatasetMode::valid, *validation));
+    tellSchedule(model, valid.loss);
+    const Best result{valid.accuracy.value_or(0), valid.loss, runner.epoch};
+    if (std::isfinite(result.loss) &&
+        std::pair(result.accuracy, -result.loss) > std::pair(runner.best.accuracy, -runner.best.loss)) {
+      runner.best = result;
+      saver.save(model.saveBestPath);
+    }
+  }
+
+  void warnIfNothingWasLearnt(int64_t steps) {
+    if (!scaling || runner.readNumber(*scaling->skippedSteps) < static_cast<double>(steps)) return;
+    warn(
+        "every step was skipped, because its gradients overflowed in fp16; lower loss_scale, or train "
+        "longer");
+  }
+};
+
+}  // namespace
 
 void Model::startRun(const Samples* validation) {
   Runner& state = runner();
@@ -111,6 +146,7 @@ void Model::startRun(const Samples* validation) {
   if (saveBestPath.has() && validation == nullptr)
     warn(saveBestPath.error("never written, because there is no [valid_set]").what());
   if (patience.has() && validation == nullptr) throw patience.error("it needs a [valid_set]");
+  if (const HostScheduler* scheduler = optimizer_->hostScheduler()) scheduler->check(validation != nullptr);
   if (!*continueTrain) {
     state.restart();
     ownFiles_.clear();
@@ -131,66 +167,7 @@ std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
   const std::unique_ptr<Samples> validation =
       hasSamples(*this, DatasetMode::valid) ? openSamples(*this, DatasetMode::valid) : nullptr;
   startRun(validation.get());
-  Saver saver(*this, ownFiles_);
-  Runner& state = runner();
-  const auto diverge = [&](const std::string& what) {
-    throw Error(
-        "training stopped in epoch {}: {} NaN or infinite. Look for such values in the data, or lower the "
-        "learning rate{}",
-        state.epoch + 1, what, saver.whatRemains());
-  };
-
-  bool stopped = false;
-  const auto stop = [&] { return stopped = callbacks.stop && callbacks.stop(); };
-  const auto isImproving = [&] {
-    return !patience.has() || state.best.epoch == 0 || state.epoch - state.best.epoch < *patience;
-  };
-
-  std::vector<EpochStats> history;
-  while (state.epoch < *epochs && isImproving() && !stopped) {
-    LoaderOptions options = loaderOptions(*this, DatasetMode::train, true);
-    options.epoch = state.epoch;
-    const int64_t size = samples->size();  // 0 if it is not known.
-    options.firstBatch = (size > 0 ? std::min(state.position, size - 1) : state.position) / options.batchSize;
-    const int64_t skipped = options.firstBatch * options.batchSize;
-
-    EpochStats stats{state.epoch + 1};
-    const auto record = [&](const RunStats& soFar) {
-      if (!std::isfinite(soFar.loss)) diverge("the loss is");
-      stats.train = soFar;
-    };
-    const auto report = [&](const RunStats& soFar) {
-      record(soFar);
-      if (callbacks.progress) callbacks.progress(stats, std::max<int64_t>(size - skipped, 0));
-    };
-    const auto planFor = [&](const BatchType& batch) -> Plan& {
-      return state.trainingPlan(batch, *optimizer_);
-    };
-    Sweep sweep{state, state.state.training, *samples, options, planFor, report, stop};
-    record(sweep.run());
-    if (!state.weightsAreFinite()) diverge("some weights are");
-    if (!sweep.finished) {
-      state.position = skipped + stats.train.samples;
-      saver.save(savePath);
-      break;
-    }
-    state.epoch = stats.epoch;
-    state.position = 0;
-
-    if (validation) {
-      const RunStats& valid = stats.valid.emplace(evaluateOn(*this, DatasetMode::valid, *validation));
-      const Best result{valid.accuracy.value_or(0), valid.loss, state.epoch};
-      if (std::isfinite(result.loss) &&
-          std::pair(result.accuracy, -result.loss) > std::pair(state.best.accuracy, -state.best.loss)) {
-        state.best = result;
-        saver.save(saveBestPath);
-      }
-    }
-    saver.save(savePath);
-    history.push_back(stats);
-    if (callbacks.epoch) callbacks.epoch(stats);
-  }
-  return history;
+  return Run{*this, callbacks, *samples, validation.get(), Saver(*this, ownFiles_)}.trainEpochs();
 }
 
 }  // namespace trestle

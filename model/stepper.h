@@ -1,0 +1,52 @@
+// Turns batches into training steps: it picks each batch's plan, and supplies what the host decides.
+#pragma once
+
+#include "model/runner.h"
+
+namespace trestle {
+
+/// For one pass over the data. Only its constructor and the functions that say so wait for the device.
+class Stepper {
+ public:
+  /// `records` keeps each step's figures for takeHistory().
+  Stepper(Model& model, std::vector<Column> columns, bool records = false);
+
+  /// Queues a batch. Returns whether that ends a step, which the last batch always does.
+  bool run(const Batch& batch);
+  /// The plan for a batch that ends a step, or for one that only adds to it. All but its batch is fed.
+  Plan& planFor(int64_t batchSize, bool updates);
+  /// Call it after anything else has used the model, which may have dropped plans.
+  void forgetPlans() { plans_ = {}; }
+
+  /// Steps finished, across epochs.
+  int64_t step() const { return step_; }
+  /// The learning rate of the last of them.
+  double rate() const;
+  /// Waits. The steps since the last call, which must be at most TrainingState::historyRows.
+  std::vector<StepStats> takeHistory();
+
+ private:
+  struct Cached {
+    Plan* plan = nullptr;
+    int64_t batchSize = 0;
+    std::optional<float> rate;
+  };
+
+  Runner& runner_;
+  const Optimizer& optimizer_;
+  std::vector<Column> columns_;
+  bool records_;
+  int64_t batchesPerStep_;
+  HostScheduler::State scheduleState_;
+  float hostRate_ = 1;
+  /// By whether they update.
+  std::array<Cached, 2> plans_;
+  int64_t batches_ = 0;
+  int64_t step_;
+  int64_t taken_;
+};
+
+/// Tells a schedule that depends on results how an epoch went.
+void tellSchedule(Model& model, double validationLoss);
+
+}  // namespace trestle
