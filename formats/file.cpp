@@ -1,6 +1,7 @@
 #include "formats/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,6 +10,7 @@
 #include <atomic>
 #include <cerrno>
 #include <fstream>
+#include <optional>
 
 namespace trestle {
 namespace {
@@ -60,7 +62,10 @@ fs::file_status inspectTarget(const fs::path& path) {
   return status;
 }
 
-/// A new file beside the one that `path` leads to. It is removed unless it is committed.
+constexpr std::string_view draftPrefix = ".trestle-";
+
+/// A new file beside the one that `path` leads to. It is removed unless it is committed, and locked until
+/// then.
 class Draft {
  public:
   explicit Draft(const fs::path& path) : path_(path), target_(path) {
@@ -68,8 +73,12 @@ class Draft {
     while (fs::is_symlink(target_)) target_ = target_.parent_path() / fs::read_symlink(target_);
     static std::atomic<int64_t> counter = 0;
     while (true) {
-      draft_ = target_.parent_path() / fmt::format(".trestle-{}-{}.tmp", getpid(), counter++);
-      if (Descriptor(draft_, O_WRONLY | O_CREAT | O_EXCL).valid()) return;
+      draft_ = target_.parent_path() / fmt::format("{}{}-{}.tmp", draftPrefix, getpid(), counter++);
+      if (const Descriptor& file = file_.emplace(draft_, O_WRONLY | O_CREAT | O_EXCL); file.valid()) {
+        flock(file.number(), LOCK_EX);
+        if (inspect(file, draft_).st_nlink > 0) return;
+        continue;  // Another process took it for abandoned before it was locked.
+      }
       if (errno == ENOENT) throw cannotWrite(path, "its folder does not exist");
       if (errno != EEXIST) throw cannotWrite(path, lastError());
     }
@@ -83,8 +92,7 @@ class Draft {
   const fs::path& path() const { return draft_; }
 
   void commit() {
-    const Descriptor file(draft_, O_WRONLY);
-    if (!file.valid() || fsync(file.number()) != 0 || rename(draft_.c_str(), target_.c_str()) != 0) {
+    if (!file_ || fsync(file_->number()) != 0 || rename(draft_.c_str(), target_.c_str()) != 0) {
       throw cannotWrite<Error>(path_, lastError());
     }
     draft_.clear();
@@ -94,7 +102,18 @@ class Draft {
   fs::path path_;
   fs::path target_;
   fs::path draft_;
+  std::optional<Descriptor> file_;
 };
+
+/// Those that no process has locked were left by one that was killed.
+void removeAbandonedDrafts(const fs::path& folder) {
+  std::error_code ignored;
+  for (const fs::path& entry : fs::directory_iterator(folder, ignored)) {
+    if (!entry.filename().string().starts_with(draftPrefix) || entry.extension() != ".tmp") continue;
+    const Descriptor file(entry, O_WRONLY | O_NOFOLLOW | O_NONBLOCK);
+    if (file.valid() && flock(file.number(), LOCK_EX | LOCK_NB) == 0) unlink(entry.c_str());
+  }
+}
 
 void writeStream(const fs::path& file, const fs::path& shown,
                  const std::function<void(std::ostream&)>& write) {
@@ -166,6 +185,7 @@ void writeAtomically(const fs::path& path, const std::function<void(std::ostream
 void checkWritable(const fs::path& path) {
   if (fs::is_other(inspectTarget(path))) return;
   const Draft trial(path);
+  removeAbandonedDrafts(fs::absolute(trial.path()).parent_path());
 }
 
 void writeBytes(std::ostream& out, std::span<const std::byte> bytes) {

@@ -52,6 +52,7 @@ class MemoryFile {
 void writeAtomically(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write);
 
 /// Throws InputError if writeAtomically could not start, so that a run can fail before its work.
+/// Also removes from that folder what writes that were killed have left behind.
 void checkWritable(const std::filesystem::path& path);
 
 void writeBytes(std::ostream& out, std::span<const std::byte> bytes);
