@@ -66,7 +66,7 @@ void checkEngine(const Options& options) {
   for (size_t i = 0; i < trials.size(); ++i) {
     const Trial& trial = trials[i];
     // Left on the screen if a kernel crashes the process.
-    showProgress("checking", static_cast<double>(i) / static_cast<double>(trials.size()), trial.name);
+    showProgress("checking", static_cast<double>(i) / static_cast<double>(trials.size()), {trial.name});
     if (const auto dtype = trial.lacks()) {
       ++lacking[std::string(toString(*dtype))];
     } else if (const auto problem = trial.run()) {

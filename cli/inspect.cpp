@@ -7,6 +7,8 @@
 
 #include "cli/models.h"
 #include "engine/engine.h"
+#include "formats/file.h"
+#include "formats/trace_file.h"
 
 namespace trestle::cli {
 namespace {
@@ -33,10 +35,36 @@ void printProfile(const std::vector<Plan::Timing>& profile) {
   printTable("rrlll", rows);
 }
 
+/// Kernels are timed one at a time, so here each starts where the one before it ends.
+std::vector<TraceSlice> timeline(const std::vector<Plan::Timing>& profile) {
+  std::vector<TraceSlice> slices;
+  int64_t start = 0;
+  for (const Plan::Timing& timing : profile) {
+    slices.push_back({timing.kernel,
+                      timing.engine,
+                      start,
+                      std::llround(timing.seconds * 1e9),
+                      {{"layers", timing.layers}}});
+    start += slices.back().nanoseconds + 1;  // A reader that rounds must not see two overlap.
+  }
+  return slices;
+}
+
+void checkTracePath(const std::filesystem::path& path) {
+  if (toLower(path.extension().string()) != ".json" && std::filesystem::is_regular_file(path))
+    throw InputError("--trace would replace {}, which is not a .json file; choose another name",
+                     path.string());
+  checkWritable(path);
+}
+
 }  // namespace
 
 void summary(const Options& options) {
   const Summary summary = summarize(*openModel(options));
+  if (options.dot) {
+    print(toDot(summary));
+    return;
+  }
   Json layers = Json::array();
   std::vector<std::vector<std::string>> rows{{"layer", "type", "engine", "output", "parameters"}};
   for (const Summary::Row& row : summary.layers) {
@@ -62,7 +90,10 @@ void summary(const Options& options) {
 }
 
 void bench(const Options& options) {
-  const Benchmark result = benchmark(*openModel(options), !options.inference, options.profile);
+  const bool traces = !options.trace.empty();
+  if (traces) checkTracePath(options.trace);
+  const Benchmark result = benchmark(*openModel(options), !options.inference, options.profile || traces);
+  if (traces) writeTrace(options.trace, options.model, timeline(result.profile));
   // A device's libraries hide what they hold, so there the figure is the plan's own.
   const double peak = mebibytes(result.onHost ? peakResidentBytes() : result.memoryBytes);
   if (options.json) {

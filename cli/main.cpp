@@ -30,6 +30,8 @@ class Parser {
                      "Write a checkpoint here after each epoch (.safetensors or .bin)")
         ->type_name("FILE");
     command->add_flag("--resume", options_.resume, "Go on from where the saved run stopped");
+    command->add_option("--log", options_.log, "Write curves for TensorBoard into this folder")
+        ->type_name("DIR");
 
     withWeights(withModel("eval", eval, "Print loss and accuracy on the test set, else the validation set"))
         ->add_flag("--confusion", options_.confusion, "Also count what each class was taken for");
@@ -47,11 +49,15 @@ class Parser {
         ->type_name("N")
         ->check(CLI::Range(1, INT32_MAX).description(""));
 
-    withModel("summary", summary, "Show each layer's shape, parameters and engine, and the planned memory");
+    withModel("summary", summary, "Show each layer's shape, parameters and engine, and the planned memory")
+        ->add_flag("--dot", options_.dot, "Print the graph for Graphviz instead, coloured by engine")
+        ->excludes("--json");
 
     command = withModel("bench", bench, "Time a training step on random data");
     command->add_flag("--inference", options_.inference, "Time inference instead");
     command->add_flag("--profile", options_.profile, "List each kernel's time and the layers it came from");
+    command->add_option("--trace", options_.trace, "Write those times as a timeline that Perfetto opens")
+        ->type_name("FILE");
 
     withJson(add("engines", engines, "List the engines, and whether each can be used here"));
 
@@ -111,7 +117,7 @@ class Parser {
         ->required();
     command->add_option("--engine", options_.engine, "For layers that name none: cpu, cuda, auto, ...")
         ->type_name("NAME");
-    command->add_option("--precision", options_.precision, "fp32, tf32 or bf16")->type_name("P");
+    command->add_option("--precision", options_.precision, "fp32, tf32, bf16 or fp16")->type_name("P");
     command->add_option("--threads", options_.threads, "For the cpu engine; by default all cores")
         ->type_name("N");
     command->add_option("--seed", options_.seed, "For first weights, shuffling and dropout")->type_name("N");

@@ -7,5 +7,6 @@ command_sources = files(
   'models.cpp',
   'output.cpp',
   'predict.cpp',
+  'progress.cpp',
   'train.cpp',
 )

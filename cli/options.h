@@ -11,6 +11,8 @@ struct Options {
   std::string model;
   std::string weights;
   std::string save;
+  std::string log;
+  std::string trace;
   std::vector<std::string> inputs;
   std::vector<std::string> moreInputs;
   std::vector<std::string> outputs;
@@ -27,6 +29,7 @@ struct Options {
   bool resume = false;
   bool inference = false;
   bool profile = false;
+  bool dot = false;
 };
 
 void train(const Options& options);

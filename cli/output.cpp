@@ -1,8 +1,10 @@
 #include "cli/output.h"
 
 #include <fmt/format.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
@@ -19,11 +21,20 @@ void clearProgress() noexcept {
   if (std::exchange(progressShown, false)) std::fputs("\r\033[K", stderr);
 }
 
-void showProgress(const std::string& before, double fraction, const std::string& after) {
-  if (isatty(STDERR_FILENO) == 0) return;
-  constexpr int width = 20;
-  fmt::print(stderr, "\r{} [{:<{}}] {}\033[K", before,
-             std::string(static_cast<size_t>(fraction * width), '='), width, after);
+void showProgress(const std::string& before, double fraction, const std::vector<std::string>& after) {
+  winsize window{};
+  if (ioctl(STDERR_FILENO, TIOCGWINSZ, &window) != 0) return;
+  constexpr int width = 10;
+  std::string line =
+      fmt::format("{} [{:<{}}]", before, std::string(static_cast<size_t>(fraction * width), '='), width);
+  for (const std::string& field : after) {
+    const std::string longer = fmt::format("{}  {}", line, field);
+    const auto startsLetter = [](unsigned char byte) { return (byte & 0xc0U) != 0x80; };
+    // A line that wraps cannot be drawn over.
+    if (window.ws_col > 0 && std::ranges::count_if(longer, startsLetter) >= window.ws_col) break;
+    line = longer;
+  }
+  fmt::print(stderr, "\r{}\033[K", line);
   progressShown = true;
 }
 

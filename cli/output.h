@@ -19,7 +19,8 @@ void printTable(std::string_view alignments, const std::vector<std::vector<std::
 
 void note(const std::string& line);
 /// A bar that redraws itself, if standard error is a terminal. Any other output clears it first.
-void showProgress(const std::string& before, double fraction, const std::string& after);
+/// Of the fields after it, as many are shown as fit on the line.
+void showProgress(const std::string& before, double fraction, const std::vector<std::string>& after);
 void clearProgress() noexcept;
 
 /// "1,234,567".

@@ -2,7 +2,9 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/models.h"
+#include "cli/progress.h"
 #include "model/datasets.h"
+#include "model/run_log.h"
 #include "model/runner.h"
 
 namespace trestle::cli {
@@ -12,10 +14,9 @@ namespace fs = std::filesystem;
 
 void printEpoch(const EpochStats& stats, int64_t epochs, bool json) {
   if (json) {
-    Json line{{"epoch", stats.epoch},
-              {"loss", stats.train.loss},
-              {"samples", stats.train.samples},
-              {"seconds", stats.train.seconds}};
+    Json line{
+        {"epoch", stats.epoch},           {"loss", stats.train.loss}, {"samples", stats.train.samples},
+        {"seconds", stats.train.seconds}, {"step", stats.step},       {"learning_rate", stats.learningRate}};
     if (stats.valid) line.update(fieldsOf("valid_", stats.valid.value()));
     printJson(line);
   } else {
@@ -69,16 +70,21 @@ void train(const Options& options) {
   if (!model->savePath.has() && !model->saveBestPath.has())
     note("note: the weights will not be saved; give --save FILE to keep them");
 
-  const auto progress = [&](const EpochStats& soFar, int64_t samples) {
-    const RunStats& run = soFar.train;
-    const double rate = static_cast<double>(run.samples) / run.seconds;
-    showProgress(fmt::format("epoch {}/{}", soFar.epoch, *model->epochs),
-                 static_cast<double>(run.samples) / static_cast<double>(samples),
-                 fmt::format("loss {:.4f}  {} samples/s", run.loss, grouped(std::llround(rate))));
-  };
-  const auto epoch = [&](const EpochStats& stats) { printEpoch(stats, *model->epochs, options.json); };
+  TrainingProgress line(*model->epochs);
+  int64_t skipped = *model->continueTrain ? model->runner().position : 0;
+  const TrainCallbacks callbacks{
+      .progress = [&](const EpochStats& soFar, int64_t samples) { line.show(soFar, samples, skipped); },
+      .epoch =
+          [&](const EpochStats& stats) {
+            skipped = 0;
+            printEpoch(stats, *model->epochs, options.json);
+          },
+      .stop = [] { return interrupted != 0; }};
+  std::optional<RunLog> log;
+  if (!options.log.empty()) log.emplace(options.log);
   if (model->savePath.has()) catchInterrupts();
-  const bool trained = !model->train({}, {progress, epoch, [] { return interrupted != 0; }}).empty();
+  const std::vector<EpochStats> history = model->train({}, log ? log->attachTo(callbacks) : callbacks);
+  const bool trained = !history.empty();
   if (interrupted != 0)
     throw Error("interrupted. The run is saved in {}; go on with --resume", model->savePath->string());
   if (const Runner& state = model->runner(); state.epoch < *model->epochs) {
@@ -88,6 +94,7 @@ void train(const Options& options) {
   }
   if (tests) {
     const RunStats stats = model->evaluate(DatasetMode::test);
+    if (log && trained) log->add("test", history.back().step, stats);
     if (options.json) {
       printJson(fieldsOf("test_", stats));
     } else {

@@ -1,6 +1,7 @@
 sources += files(
   'description.cpp', 'description_json.cpp', 'elements.cpp', 'file.cpp', 'idx.cpp', 'ini.cpp', 'ini_syntax.cpp',
   'nntrainer_bin.cpp', 'npy.cpp', 'safetensors.cpp',
+  'event_file.cpp', 'trace_file.cpp',
 )
 
 # Debian 12's iniparser has no pkg-config file.

@@ -52,6 +52,17 @@ std::vector<Plan::Timing> medianProfile(Plan& plan) {
   return result;
 }
 
+/// For a quoted label, in which Graphviz reads backslash escapes and HTML entities.
+std::string dotEscaped(const std::string& text) {
+  std::string escaped;
+  for (const char letter : text) {
+    if (letter == '"' || letter == '\\') escaped += '\\';
+    escaped += letter;
+    if (letter == '&') escaped += "amp;";
+  }
+  return escaped;
+}
+
 }  // namespace
 
 Summary summarize(Model& model) {
@@ -64,17 +75,42 @@ Summary summarize(Model& model) {
     summary.parameters += count;
     summary.trainable += weight->trained ? count : 0;
   }
+  std::map<int, size_t> rows;
   for (const int layer : network.graph().order) {
     const Dims& shape = network.shape(layer);
+    rows[layer] = summary.layers.size();
     summary.layers.push_back({network.site(layer)->layer,
                               network.graph().vertices[layer].layer->getType(),
                               network.site(layer)->engine,
                               {*model.batchSize, shape[0], shape[1], shape[2]},
                               parameters[layer]});
+    for (const LayerGraph::Edge& edge : network.graph().vertices[layer].inputs)
+      summary.layers.back().inputs.push_back(rows.at(edge.layer));
   }
   summary.memoryBytes =
       planFor(model, *randomSamples(model, summary.training), summary.training).memoryBytes();
   return summary;
+}
+
+std::string toDot(const Summary& summary) {
+  constexpr size_t colours = 9;
+  std::string text = fmt::format(
+      "digraph model {{\n  node [shape=box, style=\"rounded,filled\", colorscheme=pastel1{}, "
+      "fontname=sans];\n",
+      colours);
+  std::map<std::string, size_t> engines;
+  for (size_t i = 0; i < summary.layers.size(); ++i) {
+    const Summary::Row& row = summary.layers[i];
+    // From the scheme's second colour, as its first is red.
+    const size_t colour = (engines.try_emplace(row.engine, engines.size() + 1).first->second % colours) + 1;
+    text += fmt::format("  n{} [label=\"{}\\n{} on {}\\n{}\", fillcolor={}];\n", i, dotEscaped(row.name),
+                        dotEscaped(row.type), dotEscaped(row.engine), toColonString(row.shape), colour);
+    for (const size_t input : row.inputs) {
+      const bool copies = summary.layers[input].engine != row.engine;
+      text += fmt::format("  n{} -> n{}{};\n", input, i, copies ? " [style=dashed]" : "");
+    }
+  }
+  return text + "}";
 }
 
 double secondsPerRun(Plan& plan, Runtime& runtime, double windowSeconds) {

@@ -13,6 +13,8 @@ struct Summary {
     std::string engine;
     Dims shape;  ///< B:C:H:W.
     int64_t parameters = 0;
+    /// The rows that it reads.
+    std::vector<size_t> inputs;
   };
 
   /// In execution order.
@@ -27,6 +29,9 @@ struct Summary {
 
 /// Plans a step, but does not run it or allocate its memory.
 Summary summarize(Model& model);
+
+/// The layers as a graph in Graphviz's language, coloured by engine.
+std::string toDot(const Summary& summary);
 
 struct Benchmark {
   /// The median of seven windows.

@@ -13,6 +13,7 @@ sources += files(
   'network.cpp',
   'optimizer.cpp',
   'rmsprop.cpp',
+  'run_log.cpp',
   'runner.cpp',
   'saver.cpp',
   'schedule.cpp',

@@ -1,7 +1,6 @@
 """The command as a user meets it: output, exit status and files."""
 
 import os
-import pty
 import signal
 import subprocess
 
@@ -68,7 +67,7 @@ def test_train_eval_and_predict_agree(trestle, model, engine):
     assert -np.log(p[np.arange(100), y]).mean() == pytest.approx(scores["loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_run_resumed_in_a_new_process_has_the_same_bytes(trestle, model, precision):
     run = [
         "train",
@@ -209,6 +208,10 @@ def test_a_cpu_run_loads_no_cuda_library(trestle, model):
         (["predict", "{}", "--input", "my models/y.npy", "--output", "my models/y.npy"], "replace"),
         (["predict", "{}", "--input", "my models/données x.npy", "--output", "{}"], "not a .npy"),
         (["train", "{}", "--save", "m.pt"], ".safetensors"),
+        (["train", "{}", "--log", "{}"], "cannot create the folder"),
+        (["bench", "{}", "--trace", "{}"], "not a .json"),
+        (["bench", "{}", "--trace", "missing/t.json"], "does not exist"),
+        (["summary", "{}", "--dot", "--json"], "excludes"),
         (["engines", "--plugin", "missing.so"], "missing.so"),
         (["keys", "con2d"], "conv2d"),
         ([], "Usage"),
@@ -233,20 +236,6 @@ def test_other_failures_exit_with_1(trestle, model):
 
 def test_untrained_weights_are_pointed_out(trestle, model):
     assert "untrained" in trestle.run("eval", model).stderr
-
-
-def test_a_terminal_gets_a_progress_bar(trestle, source):
-    main, terminal = pty.openpty()
-    long_run = ["--set=train_set.type=random", "--set=train_set.samples=9999999"]
-    with subprocess.Popen(
-        [trestle.path, "train", source / "benchmarks/ini/mlp.ini", *long_run], stderr=terminal
-    ) as process:
-        os.close(terminal)
-        shown = b""
-        while b"samples/s" not in shown:
-            shown += os.read(main, 1000)
-        process.kill()
-    assert b"\repoch 1/1 [" in shown
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 STEPS = 10
 BATCH = 12
@@ -25,6 +25,7 @@ class Run:
     rate: Callable = lambda step: 0.01
     settings: str = "[optimizer] type=adam torch_ref=true epsilon=1e-3 learning_rate=0.01"
     clip: float = 0
+    batch: int = BATCH  # Ours; PyTorch always takes all the samples at once.
     decay: dict = field(default_factory=dict)
     l2: dict = field(default_factory=dict)
 
@@ -230,6 +231,13 @@ RUNS = {
         lambda w, x, _: [dense(w, "a", x[0]), dense(w, "b", x[0])],
         ["huber", "smoothed"],
     ),
+    "accumulated": perceptron(
+        settings="""[optimizer] type=adam torch_ref=true epsilon=1e-3 learning_rate=0.01 warmup_steps=3
+            [model] accumulate_batches=3 clip_grad_by_norm=0.4""",
+        rate=lambda i: 0.01 * min(1, (i + 1) / 3),
+        clip=0.4,
+        batch=5,
+    ),
     "constant": scheduled("type=constant learning_rate=0.2", lambda i: 0.2),
     "exponential": scheduled(
         "type=exponential learning_rate=0.5 decay_rate=0.5 decay_steps=4", lambda i: 0.5 * 0.5 ** (i / 4)
@@ -283,7 +291,7 @@ def test_ten_steps_match_pytorch(trestle, engine, name):
     input_files, label_files = save_arrays(folder, "x", inputs), save_arrays(folder, "t", labels)
     data = f"[train_set] type=npy path={','.join(input_files)} labels={','.join(label_files)}"
     (folder / "m.ini").write_text(
-        "\n".join(f"{run.layers} {run.settings} {data} [model] batch_size={BATCH}".split())
+        "\n".join(f"{run.layers} {run.settings} {data} [model] batch_size={run.batch}".split())
     )
 
     # One epoch is one step. A run at rate 0 saves the first weights; only moving statistics change in it.
@@ -317,3 +325,83 @@ def test_ten_steps_match_pytorch(trestle, engine, name):
     trestle.run("predict", "end.safetensors", "--engine", engine, *files)
     for i, (kind, x) in enumerate(zip(run.losses, run.forward(w, inputs, False), strict=True)):
         np.testing.assert_allclose(np.load(folder / f"y{i}.npy"), LOSSES[kind][1](x).detach(), atol=1e-4)
+
+
+class Regression:
+    """A small network with its data in the command's folder, and the same in PyTorch."""
+
+    def __init__(self, trestle, engine, settings):
+        self.trestle, self.engine, random = trestle, engine, np.random.default_rng(0)
+        arrays = [random.standard_normal((BATCH, size), np.float32) for size in (7, 2, 7, 2)]
+        x, t, valid_x, valid_t = save_arrays(trestle.folder, "a", arrays)
+        self.x, self.t, self.valid_x, self.valid_t = map(torch.tensor, arrays)
+        self.w = {
+            f"{name}:weight": torch.tensor(random.standard_normal(shape, np.float32), requires_grad=True)
+            for name, shape in (("a", (7, 9)), ("b", (9, 2)))
+        }
+        save_file(
+            {key: w.detach().numpy() for key, w in self.w.items()}, trestle.folder / "start.safetensors"
+        )
+        text = f"""[a] type=fully_connected input_shape=7 unit=9 activation=tanh disable_bias=true
+            [b] type=fully_connected unit=2 disable_bias=true [model] loss=mse batch_size={BATCH} {settings}
+            [train_set] type=npy path={x} labels={t} [valid_set] type=npy path={valid_x} labels={valid_t}"""
+        (trestle.folder / "m.ini").write_text("\n".join(text.split()))
+
+    def loss(self, x, t):
+        return F.mse_loss(((x @ self.w["a:weight"]).tanh() @ self.w["b:weight"]).float(), t)
+
+    def train(self):
+        files = "--weights=start.safetensors", "--save=end.safetensors"
+        return self.trestle.json("train", "m.ini", "--engine", self.engine, *files)
+
+    def check_weights(self, tolerance):
+        ours = load_file(self.trestle.folder / "end.safetensors")
+        for key, expected in self.w.items():
+            np.testing.assert_allclose(ours[key][0, 0], expected.detach(), atol=tolerance, err_msg=key)
+        return ours
+
+
+def test_fp16_matches_autocast_with_a_grad_scaler(trestle, engine):
+    run = Regression(
+        trestle,
+        engine,
+        """epochs=20 precision=fp16 loss_scale=262144 loss_scale_steps=4 clip_grad_by_norm=1
+        [optimizer] type=adam torch_ref=true epsilon=1e-3 learning_rate=0.01""",
+    )
+    optimizer = torch.optim.Adam(run.w.values(), lr=0.01, eps=1e-3)
+    scaler = torch.amp.GradScaler("cpu", init_scale=262144, growth_interval=4)
+    skipped = 0
+    for epoch in run.train():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = run.loss(run.x, run.t)
+        assert epoch["loss"] == pytest.approx(loss.item(), rel=3e-3)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        skipped += not torch.nn.utils.clip_grad_norm_(run.w.values(), 1).isfinite()
+        scaler.step(optimizer)
+        scaler.update()
+    ours = run.check_weights(2e-3)
+    assert ours["run:loss_scale:value"] == scaler.get_scale()
+    assert ours["run:loss_scale:skipped_steps"] == skipped > 3
+
+
+def test_plateau_matches_reduce_lr_on_plateau(trestle, engine):
+    run = Regression(
+        trestle,
+        engine,
+        """epochs=30 [optimizer] type=sgd [learningratescheduler] type=plateau learning_rate=0.1
+        decay_rate=0.6 patience=2 threshold=0.05 min_learning_rate=0.02""",
+    )
+    optimizer = torch.optim.SGD(run.w.values(), lr=0.1)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, factor=0.6, patience=2, threshold=0.05, min_lr=0.02
+    )
+    for epoch in run.train():
+        assert epoch["learning_rate"] == pytest.approx(optimizer.param_groups[0]["lr"])
+        optimizer.zero_grad()
+        run.loss(run.x, run.t).backward()
+        optimizer.step()
+        plateau.step(run.loss(run.valid_x, run.valid_t).item())
+    assert epoch["learning_rate"] == pytest.approx(0.02)
+    run.check_weights(2e-5)

@@ -53,9 +53,17 @@ TEST_P(Training, AlternatingEnginesMatchTheCpu) {
 TEST_P(Training, ReducedPrecisionStaysNearFullPrecision) {
   const double expected = residualNet({"cpu"})->train().back().train.loss;
   EXPECT_NEAR(residualNet({engine()}, "precision=tf32")->train().back().train.loss, expected, 0.01);
-  const double narrow = residualNet({engine()}, "precision=bf16")->train().back().train.loss;
-  EXPECT_NEAR(narrow, expected, 0.05);
-  EXPECT_NE(narrow, expected);
+  for (const std::string settings : {"precision=bf16", "precision=fp16|loss_scale=256"}) {
+    const double narrow = residualNet({engine()}, settings)->train().back().train.loss;
+    EXPECT_NEAR(narrow, expected, 0.05) << settings;
+    EXPECT_NE(narrow, expected) << settings;
+  }
+}
+
+TEST_P(Training, ScalingAndAccumulationCrossEngines) {
+  const std::string settings = "precision=fp16|loss_scale=256|accumulate_batches=2";
+  EXPECT_THAT(trainedWeights({engine(), "cpu"}, settings),
+              isNear(trainedWeights({"cpu"}, "accumulate_batches=2"), 0.02F));
 }
 
 TEST_P(Training, AResumedRunGivesTheSameBits) {
@@ -164,22 +172,48 @@ TEST_P(Training, RepeatsWhatNntrainerComputed) {
 }
 
 TEST(Stopping, AfterAnyStepResumesToTheSameBits) {
-  const std::vector<float> expected = trainedWeights({"cpu"});
-  for (int steps = 1; steps <= 9; ++steps) {
-    const TempDir folder;
-    const std::filesystem::path path = folder.path() / "run.safetensors";
-    int taken = 0;
-    const size_t epochs =
-        residualNet({"cpu"})
-            ->train({"save_path=" + path.string()}, {.stop = [&] { return ++taken == steps; }})
-            .size();
-    EXPECT_EQ(taken, steps);
-    EXPECT_EQ(epochs, steps / 3);
-    const auto resumed = residualNet({"cpu"});
-    resumed->load(path);
-    resumed->train({"continue_train=true"});
-    EXPECT_EQ(allWeights(*resumed), expected) << "after " << steps << " steps";
+  // Each has three steps to an epoch. In fp16 some are skipped, and the scale rises and falls.
+  for (const std::string settings : {"", "batch_size=3|accumulate_batches=3",
+                                     "batch_size=4|accumulate_batches=2|precision=fp16|loss_scale_steps=2"}) {
+    const std::vector<float> expected = trainedWeights({"cpu"}, settings);
+    for (int steps = 1; steps <= 9; ++steps) {
+      const TempDir folder;
+      const std::filesystem::path path = folder.path() / "run.safetensors";
+      int taken = 0;
+      const size_t epochs =
+          residualNet({"cpu"}, settings)
+              ->train({"save_path=" + path.string()}, {.stop = [&] { return ++taken == steps; }})
+              .size();
+      EXPECT_EQ(taken, steps);
+      EXPECT_EQ(epochs, steps / 3);
+      const auto resumed = residualNet({"cpu"}, settings);
+      resumed->load(path);
+      resumed->train({"continue_train=true"});
+      EXPECT_EQ(allWeights(*resumed), expected) << settings << " after " << steps << " steps";
+    }
   }
+}
+
+TEST(Stopping, AFailureLosesOnlyTheStepsSinceTheLastSave) {
+  const TempDir folder;
+  const std::filesystem::path path = folder.path() / "run.safetensors";
+  int taken = 0;
+  const auto fail = [&] { return ++taken == 5 ? throw Error("power cut") : false; };
+  const auto model = residualNet({"cpu"}, "save_steps=2|save_path=" + path.string());
+  EXPECT_TRUE(refuses<Error>([&] { model->train({}, {.stop = fail}); }, {"power cut"}));
+  model->load(path);
+  EXPECT_EQ(model->train({"continue_train=true"}).at(0).train.samples, 21 - 8);
+  EXPECT_EQ(allWeights(*model), trainedWeights({"cpu"}));
+  EXPECT_TRUE(refuses([&] { model->train({"save_path=" + (folder.path() / "run.bin").string()}); },
+                      {"save_steps", ".bin"}));
+}
+
+TEST(Stopping, BetweenTheTwoSavesOfAnEpochLeavesNoFileBehind) {
+  const TempDir folder;
+  const std::string best = "save_best_path=" + (folder.path() / "best.safetensors").string();
+  residualNet({"cpu"})->train({"epochs=1", best});
+  residualNet({"cpu"})->train({"epochs=1|continue_train=true", best});
+  EXPECT_FALSE(exists(folder.path() / "best.1.safetensors"));
 }
 
 TEST(Stopping, PatienceCountsEpochsSinceTheBest) {
