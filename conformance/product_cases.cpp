@@ -38,10 +38,11 @@ Case perceptron(int64_t batch, const Dims& widths) {
           }};
 }
 
-Case convolution(const std::string& name, const Dims& image, int64_t filters, const Window& window) {
+Case convolution(const std::string& name, const Dims& image, int64_t filters, const Window& window,
+                 int64_t groups = 1) {
   return {"conv_" + name,
-          {{image}, {{filters, image[1], window.size[0], window.size[1]}}},
-          [=](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], window)}; }};
+          {{image}, {{filters, image[1] / groups, window.size[0], window.size[1]}}},
+          [=](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], window, groups)}; }};
 }
 
 Case convolutionLayer(const std::string& name, const Dims& image, int64_t filters, const Window& window,
@@ -104,7 +105,12 @@ const bool added = addCases({
                 {.size = {3, 3}, .stride = {2, 2}, .padAfter = {1, 1}}),
     convolution("many_pixels", {4, 2, 33, 30}, 5, {.size = {3, 4}}),
     convolution("one_pixel", {3, 16, 1, 1}, 16, same3x3),
-    convolutionLayer("relu", {3, 16, 7, 7}, 24, same3x3, relu),
+    convolution("grouped", {2, 6, 7, 5}, 9, {.size = {2, 3}, .stride = {2, 1}, .padAfter = {1, 1}}, 3),
+convolution("grouped_wide", {3, 64, 8, 8}, 32, same3x3, 2),
+convolution("depthwise", {3, 40, 9, 10}, 40, same3x3, 40),
+convolution("depthwise_strided", {2, 19, 11, 8}, 19, {.size = {5, 3}, .stride = {2, 2}, .dilation = {1, 2}, .padBefore = {2, 0}, .padAfter = {1, 2}}, 19),
+convolution("depthwise_doubling", {2, 8, 6, 6}, 16, same3x3, 8),
+convolutionLayer("relu", {3, 16, 7, 7}, 24, same3x3, relu),
     convolutionLayer("few_filters", {3, 2, 21, 48}, 3,
                      {.size = {2, 5}, .stride = {1, 2}, .padBefore = {0, 2}, .padAfter = {0, 1}}, relu),
     convolutionLayer("many_tiles", {2, 16, 15, 16}, 16, same3x3, relu),

@@ -10,13 +10,14 @@ sources += files(
   'planner/fuse.cpp',
   'planner/loops.cpp',
   'planner/lower.cpp',
-    'planner/recompute.cpp',
+  'planner/recompute.cpp',
   'planner/rewrites.cpp',
   'planner/schedule.cpp',
   'plugin/call_view.cpp',
   'plugin/loader.cpp',
   'plugin/plugin_context.cpp',
   'runtime.cpp',
+  'steps.cpp',
   'variable.cpp',
 )
 private_dependencies += dependency('dl')

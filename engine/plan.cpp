@@ -71,14 +71,11 @@ Plan::Plan(Runtime& runtime, Schedule schedule) : runtime_(runtime), schedule_(s
     std::unique_ptr<Kernel>& kernel = kernels_.emplace_back();
     if (task.call.op == &transferOp) continue;
     try {
-      kernel = task.context->factory.create(task.call, runtime.stream(*task.context));
+      kernel = createKernel(schedule_, task, runtime.stream(*task.context));
     } catch (const std::exception& error) {
       throw Error("[{}] the engine '{}' could not make a kernel for {}: {}", join(task.layers),
                   task.context->name, task.call.op->name, error.what());
     }
-    if (kernel->workspaceBytes == 0) continue;
-    task.outputs.push_back({static_cast<int>(schedule_.buffers.size())});
-    schedule_.buffers.push_back({task.context, kernel->workspaceBytes});
   }
   layout_ = packArenas(schedule_, runtime.options.guarded ? guardBytes : 0);
 }

@@ -21,6 +21,9 @@ int64_t Attrs::integer(std::string_view name) const { return get<int64_t>(name);
 double Attrs::real(std::string_view name) const { return get<double>(name); }
 const Dims& Attrs::dims(std::string_view name) const { return get<Dims>(name); }
 const Expr& Attrs::expr(std::string_view name) const { return *get<std::shared_ptr<const Expr>>(name); }
+const Subgraph& Attrs::subgraph(std::string_view name) const {
+  return *get<std::shared_ptr<const Subgraph>>(name);
+}
 
 Attrs Attrs::with(std::string_view name, Value value) const {
   Attrs changed = *this;
@@ -35,8 +38,10 @@ std::string toString(const Attrs& attrs) {
       return fmt::format("{}", value);
     } else if constexpr (std::is_same_v<T, Dims>) {
       return toString(value);
-    } else {
+    } else if constexpr (std::is_same_v<T, std::shared_ptr<const Expr>>) {
       return "{" + toString(*value) + "}";
+    } else {
+      return fmt::format("{}", static_cast<const void*>(value.get()));
     }
   };
   std::vector<std::string> parts;

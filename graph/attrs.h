@@ -12,11 +12,13 @@
 namespace trestle {
 
 struct Expr;
+struct Subgraph;
 
 /// An op's settings, by name.
 class Attrs {
  public:
-  using Value = std::variant<int64_t, double, Dims, std::shared_ptr<const Expr>>;
+  using Value =
+      std::variant<int64_t, double, Dims, std::shared_ptr<const Expr>, std::shared_ptr<const Subgraph>>;
   using Entry = std::pair<std::string, Value>;
 
   Attrs() = default;
@@ -28,6 +30,7 @@ class Attrs {
   double real(std::string_view name) const;
   const Dims& dims(std::string_view name) const;
   const Expr& expr(std::string_view name) const;
+  const Subgraph& subgraph(std::string_view name) const;
 
   /// A copy with one attribute added or replaced.
   Attrs with(std::string_view name, Value value) const;

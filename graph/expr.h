@@ -106,7 +106,7 @@ struct Expr {
   std::vector<int> results;
   /// Aligned with the domain on the right, and 0 on its axes of size 1.
   std::vector<Dims> positions;
-  /// How many inputs there are. Each is read by one instruction.
+  /// How many inputs there are. Each is read by one instruction; in a recurrence, perhaps by none.
   int inputs = 0;
 };
 

@@ -66,12 +66,9 @@ class Differentiation {
 
   void propagate(const Tensor& first) {
     const Node& node = first.node();
-    Tensors outputs;
+    const Tensors outputs = first.siblings();
     Tensors upstream;
-    for (int i = 0; i < std::ssize(node.types); ++i) {
-      outputs.push_back(first.sibling(i));
-      upstream.push_back(total(outputs.back()));
-    }
+    for (const Tensor& output : outputs) upstream.push_back(total(output));
     std::vector<bool> wanted;
     for (const Tensor& input : node.inputs) wanted.push_back(varies(input));
     const auto present = [](const auto& value) { return static_cast<bool>(value); };

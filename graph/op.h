@@ -36,6 +36,8 @@ struct Op {
   Tensors (*gradient)(const Backward& backward) = nullptr;
   /// Only for views, which need no kernel. Returns nothing if these strides force a row-major copy first.
   std::optional<ViewLayout> (*view)(const Dims& shape, const Dims& strides, const Attrs& attrs) = nullptr;
+  /// For an op that can save work when some outputs are not `used`: the outputs of a node without those.
+  Tensors (*prune)(const Tensors& inputs, const Attrs& attrs, const std::vector<bool>& used) = nullptr;
 };
 
 }  // namespace trestle

@@ -111,5 +111,8 @@ Scalar indexAlong(int axis);
 /// with respect to that. Returns one value per input, nothing where no derivative flows.
 std::vector<std::optional<Scalar>> derivatives(const Expr& expr, const Scalars& inputs, Scalar result,
                                                Scalar upstream);
+/// The same for any body, from the value of each instruction and a derivative for each result that has one.
+std::vector<std::optional<Scalar>> derivatives(const Expr& expr, const Scalars& values,
+                                               const std::vector<std::optional<Scalar>>& upstream);
 
 }  // namespace trestle

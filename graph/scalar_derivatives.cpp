@@ -47,22 +47,28 @@ std::optional<Scalar> chain(Prim prim, int arg, Scalar g, Scalar y, const std::a
 std::vector<std::optional<Scalar>> derivatives(const Expr& expr, const Scalars& inputs, Scalar result,
                                                Scalar upstream) {
   Scalars values = ExprBuilder::current().splice(expr, inputs);
-  std::vector<std::optional<Scalar>> adjoints(values.size());
   values[expr.results[0]] = result;
-  adjoints[expr.results[0]] = upstream;
+  return derivatives(expr, values, {std::optional(upstream)});
+}
 
-  std::vector<std::optional<Scalar>> found(inputs.size());
+std::vector<std::optional<Scalar>> derivatives(const Expr& expr, const Scalars& values,
+                                               const std::vector<std::optional<Scalar>>& upstream) {
+  std::vector<std::optional<Scalar>> adjoints(values.size());
+  const auto accumulate = [&](int instruction, const std::optional<Scalar>& term) {
+    std::optional<Scalar>& sum = adjoints[instruction];
+    if (term) sum = sum ? *sum + *term : *term;
+  };
+  for (size_t i = 0; i < upstream.size(); ++i) accumulate(expr.results[i], upstream[i]);
+
+  std::vector<std::optional<Scalar>> found(expr.inputs);
   for (size_t i = values.size(); i-- > 0;) {
     const Instr& instr = expr.code[i];
     const std::optional<Scalar> adjoint = adjoints[i];
     if (!adjoint || !isFloat(instr.type)) continue;
     if (instr.prim == Prim::input) found[instr.immediate.integer] = adjoint;
     const std::array args{values[instr.args[0]], values[instr.args[1]], values[instr.args[2]]};
-    for (int arg = 0; arg < instr.arity(); ++arg) {
-      std::optional<Scalar>& sum = adjoints[instr.args[arg]];
-      if (const auto term = chain(instr.prim, arg, *adjoint, values[i], args))
-        sum = sum ? *sum + *term : *term;
-    }
+    for (int arg = 0; arg < instr.arity(); ++arg)
+      accumulate(instr.args[arg], chain(instr.prim, arg, *adjoint, values[i], args));
   }
   return found;
 }

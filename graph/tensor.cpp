@@ -27,6 +27,18 @@ const Node& Tensor::node() const {
 const TensorType& Tensor::type() const { return node().types[index_]; }
 std::pair<uint64_t, int> Tensor::id() const { return {node().serial, index_}; }
 
+Tensors Tensor::siblings() const {
+  Tensors outputs;
+  for (int i = 0; i < std::ssize(node().types); ++i) outputs.push_back(sibling(i));
+  return outputs;
+}
+
+std::vector<TensorType> typesOf(const Tensors& tensors) {
+  std::vector<TensorType> types;
+  for (const Tensor& tensor : tensors) types.push_back(tensor.type());
+  return types;
+}
+
 SiteScope::SiteScope(std::shared_ptr<const Site> site)
     : outer_(std::exchange(currentSite(), std::move(site))) {}
 SiteScope::~SiteScope() { currentSite() = std::move(outer_); }
@@ -58,20 +70,14 @@ Tensor placeholder(const TensorType& type) {
 }
 
 Tensors makeNode(const Op& op, Tensors inputs, Attrs attrs, std::vector<TensorType> types) {
-  const auto node = std::make_shared<Node>(&op, std::move(inputs), std::move(attrs), std::move(types));
-  Tensors outputs;
-  for (int i = 0; i < std::ssize(node->types); ++i) outputs.emplace_back(node, i);
-  return outputs;
+  return Tensor(std::make_shared<Node>(&op, std::move(inputs), std::move(attrs), std::move(types)), 0)
+      .siblings();
 }
 
 Tensors apply(const Op& op, Tensors inputs, Attrs attrs) {
   std::vector<TensorType> types;
   try {
-    if (op.infer != nullptr) {
-      types = op.infer(inputs, attrs);
-    } else {
-      for (const Tensor& output : op.definition(inputs, attrs)) types.push_back(output.type());
-    }
+    types = op.infer != nullptr ? op.infer(inputs, attrs) : typesOf(op.definition(inputs, attrs));
     for (const TensorType& type : types) type.bytes();  // Throws if the size would overflow.
   } catch (const InputError& error) {
     throw InputError("{}: {}", op.name, error.what());

@@ -26,6 +26,8 @@ class Tensor {
   int index() const { return index_; }
   /// Another output of the same node.
   Tensor sibling(int index) const { return {node_, index}; }
+  /// All of them, this one included.
+  std::vector<Tensor> siblings() const;
 
   const TensorType& type() const;
   DType dtype() const { return type().dtype; }
@@ -43,6 +45,7 @@ class Tensor {
   int index_ = 0;
 };
 using Tensors = std::vector<Tensor>;
+std::vector<TensorType> typesOf(const Tensors& tensors);
 
 /// Where ops are being written. Nodes inherit it, and so do their gradients and definitions.
 struct Site {

@@ -1,11 +1,11 @@
 #include "graph/ops/conv.h"
+#include "layers/convolution.h"
 #include "layers/padding.h"
-#include "layers/weighted_layer.h"
 
 namespace trestle {
 namespace {
 
-class Conv1d final : public WeightedLayer {
+class Conv1d final : public Convolution {
   struct Sides {
     Padding padding;
     bool causal = false;
@@ -23,7 +23,6 @@ class Conv1d final : public WeightedLayer {
             }};
   }
 
-  Property<int64_t> filters_{this, "filters", required, "Channels of the output.", kinds::integer(1)};
   Property<int64_t> kernelSize_{this, "kernel_size", required, "Size of each filter.",
                                 kinds::integer(1, INT32_MAX)};
   Property<int64_t> stride_{this, "stride", "1", "Step between windows.", kinds::integer(1, INT32_MAX)};
@@ -37,8 +36,7 @@ class Conv1d final : public WeightedLayer {
     if (x.size(2) != 1) throw InputError("needs a C:1:W input, not {}", sampleText(x));
     Window window = padding_->padding.around(x.shape(), {{1, *kernelSize_}, {1, *stride_}, {1, *dilation_}});
     if (padding_->causal) window.padBefore[1] += std::exchange(window.padAfter[1], 0);
-    const Tensor filter = weight(pass, "filter", {*filters_, x.size(1), 1, *kernelSize_});
-    return {addBias(pass, conv2d(x, filter, window), {1, *filters_, 1, 1})};
+    return {convolve(pass, conv2d, x, window)};
   }
 };
 

@@ -21,8 +21,10 @@ const bool registered = layerTypes().add<Dropout>(
 
 }  // namespace
 
+bool dropsOut(const Pass& pass, double rate) { return pass.training() && rate > 0.001; }
+
 Tensor dropout(Pass& pass, const Tensor& x, double rate) {
-  if (!pass.training() || rate <= 0.001) return x;
+  if (!dropsOut(pass, rate)) return x;
   const double scale = rate < 1 ? 1 / (1 - rate) : 0;
   return pass.mapRandom([&](Scalar x, Scalar uniform) { return x * select(uniform < rate, 0, scale); }, x);
 }

@@ -21,6 +21,8 @@ struct Target {
   int threads = 512;
   /// Whether a block can read what another has written in the same launch, and ATOMIC_ADD exists.
   bool coherent = true;
+  /// How many blocks can share their memory as a cluster; 0 before Hopper.
+  int cluster = 0;
 };
 
 /// One launch. The text is C, with the macros of dialect.h for all that differs between GPU languages.
@@ -29,6 +31,8 @@ struct Source {
   std::string body;
   int64_t blocks = 1;
   int threads = 1;
+  /// Blocks in each cluster, if it has any.
+  int cluster = 0;
 };
 
 /// The launches that carry out one call, in order. All take the same addresses: the call's inputs, its

@@ -9,6 +9,12 @@ bool isNarrowFloat(DType dtype) { return dtype == DType::f16 || dtype == DType::
 
 }  // namespace
 
+std::string instructionText(const Expr& body, const Instr& instr, const std::array<std::string, 3>& args) {
+  if (instr.prim == Prim::constant) return constantText(instr.immediate, instr.type);
+  if (instr.prim != Prim::cast) return formulaText(instr.prim, instr.type, args);
+  return rounded(args[0], body.code[instr.args[0]].type, static_cast<DType>(instr.immediate.integer));
+}
+
 std::string formulaText(Prim prim, DType type, const std::array<std::string, 3>& args) {
   const std::string_view formula = info(prim).formula;
   const auto isLetter = [&](size_t i) { return i < formula.size() && std::isalnum(formula[i]) != 0; };

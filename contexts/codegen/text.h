@@ -10,7 +10,8 @@
 
 namespace trestle::codegen {
 
-/// A primitive's formula with these arguments, which must be names.
+/// A constant, a cast or a formula of `body`, with these arguments, which must be names.
+std::string instructionText(const Expr& body, const Instr& instr, const std::array<std::string, 3>& args);
 std::string formulaText(Prim prim, DType type, const std::array<std::string, 3>& args);
 std::string constantText(Number value, DType type);
 /// An element as it is stored, in its compute type.

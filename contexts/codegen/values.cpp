@@ -111,16 +111,12 @@ std::string Values::evaluate(int instruction, const Point& point, std::vector<st
   std::array<std::string, 3> args;
   for (int a = 0; a < instr.arity(); ++a) args[a] = evaluate(instr.args[a], point, known);
   std::string value;
-  if (instr.prim == Prim::constant) {
-    value = constantText(instr.immediate, instr.type);
-  } else if (instr.prim == Prim::position) {
+  if (instr.prim == Prim::position) {
     const Sum place = sum(nest_.body.positions[integer], point);
     const bool negative = std::ranges::min(nest_.body.positions[integer]) < 0;
     value = fmt::format("({})({} + (idx){})", negative ? "sidx" : "idx", place.variable, place.constant);
-  } else if (instr.prim == Prim::cast) {
-    value = rounded(args[0], nest_.body.code[instr.args[0]].type, static_cast<DType>(integer));
   } else {
-    value = formulaText(instr.prim, instr.type, args);
+    value = instructionText(nest_.body, instr, args);
   }
   return name = code_.define(toString(instr.type), value);
 }

@@ -8,12 +8,14 @@
 #include "contexts/cpu/rules.h"
 #include "contexts/cpu/team.h"
 #include "engine/engine.h"
+#include "engine/steps.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/pool.h"
+#include "graph/ops/recurrence.h"
 #include "graph/ops/reduce.h"
 
 namespace trestle::cpu {
@@ -34,6 +36,7 @@ class CpuContext final : public Context {
     for (const Op* op : {&conv2dOp, &conv2dGradInputOp, &conv2dGradFilterOp})
       factory.add(*op, withOneDnn(convolutionRule()));
     factory.add(matmulOp, withOneDnn(matmulRule()));
+    factory.add(recurrenceOp, steppedRecurrenceRule(*this));
     factory.add(gatherOp, gatherRule());
     factory.add(scatterAddOp, scatterAddRule());
   }

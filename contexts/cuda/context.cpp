@@ -9,7 +9,7 @@ class CudaContext final : public Context {
  public:
   explicit CudaContext(int number) : device_(Device::open(number)) {
     check(cudaGetDeviceCount(&count_), "counting the GPUs");
-    addRules(factory, device_.target);
+    addRules(*this, device_.target);
   }
 
   std::string detail() const override {

@@ -3,6 +3,15 @@
 #include "graph/error.h"
 
 namespace trestle::cuda {
+namespace {
+
+/// Every card with clusters takes 8. Those for data centres take 16, unless they have been partitioned small.
+int largestCluster(const cudaDeviceProp& properties) {
+  if (properties.clusterLaunch == 0) return 0;
+  return properties.major <= 10 && properties.multiProcessorCount >= 100 ? 16 : 8;
+}
+
+}  // namespace
 
 Device Device::open(int number) {
   cudaDeviceProp properties{};
@@ -11,7 +20,7 @@ Device Device::open(int number) {
                 properties.name,
                 (properties.major * 10) + properties.minor,
                 static_cast<int64_t>(properties.totalGlobalMem),
-                {.processors = properties.multiProcessorCount}};
+                {.processors = properties.multiProcessorCount, .cluster = largestCluster(properties)}};
   if (device.architecture < 75) {
     throw Error("{} has compute capability {}.{}, and 7.5 or more is needed", device.name, properties.major,
                 properties.minor);

@@ -58,7 +58,8 @@ class GeneratedKernel final : public Kernel {
     for (const codegen::Source& step : routine.steps) {
       steps_.push_back(
           {Module::of(programText(codegen::cudaPrelude, routine, step), stream.device.architecture),
-           static_cast<unsigned>(step.blocks), static_cast<unsigned>(step.threads)});
+           static_cast<unsigned>(step.blocks), static_cast<unsigned>(step.threads),
+           static_cast<unsigned>(step.cluster)});
     }
     if (routine.counters == 0) return;
     const int64_t bytes = byteSize(DType::u32, routine.counters);
@@ -67,7 +68,13 @@ class GeneratedKernel final : public Kernel {
   }
 
   void prepare(const Launch& /*launch*/) override {
-    for (const Step& step : steps_) step.module->function();
+    for (const Step& step : steps_) {
+      cudaKernel_t function = step.module->function();
+      if (step.cluster > 8)
+        check(cudaKernelSetAttributeForDevice(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1,
+                                              stream_.device.number),
+              "loading a kernel");
+    }
   }
 
   void run(const Launch& launch) override {
@@ -75,15 +82,18 @@ class GeneratedKernel final : public Kernel {
     addresses.insert(addresses.end(), launch.outputs.begin(), launch.outputs.end());
     addresses.insert(addresses.end(), {launch.workspace, counters_.get()});
     void* parameter = static_cast<void*>(addresses.data());
-    // Lets the kernel start early and wait in ENTER, which hides the time that starting takes.
-    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
+    // The first lets the kernel start early and wait in ENTER, which hides the time that starting takes.
+    std::array<cudaLaunchAttribute, 2> attributes{{{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                                   {.id = cudaLaunchAttributeClusterDimension}}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
     for (const Step& step : steps_) {
+      attributes[1].val.clusterDim = {step.cluster, 1, 1};
+      const unsigned given = step.cluster > 0 ? 2 : 1;
       const cudaLaunchConfig_t config{.gridDim = {step.blocks, 1, 1},
                                       .blockDim = {step.threads, 1, 1},
                                       .stream = stream_.queue(),
-                                      .attrs = &early,
-                                      .numAttrs = stream_.device.architecture >= 90 ? 1U : 0U};
+                                      .attrs = attributes.data(),
+                                      .numAttrs = stream_.device.architecture >= 90 ? given : 0};
       check(cudaLaunchKernelExC(&config, step.module->function(), &parameter), "a launch");
     }
   }
@@ -93,6 +103,7 @@ class GeneratedKernel final : public Kernel {
     std::shared_ptr<Module> module;
     unsigned blocks;
     unsigned threads;
+    unsigned cluster;
   };
 
   CudaStream& stream_;

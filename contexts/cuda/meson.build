@@ -53,8 +53,7 @@ cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
 )
 cuda_sources = files(
   'compiler.cpp', 'context.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'padding.cpp', 'products.cpp',
-  'replay.cpp',
-  'rules.cpp', 'stream.cpp', 'tuning.cpp',
+  'recurrence.cpp', 'replay.cpp', 'rules.cpp', 'stream.cpp', 'tuning.cpp',
 )
 
 cuda_options = configuration_data({'TRESTLE_CUDA_FAST_MATH': get_option('cuda-fast-math').to_string()})

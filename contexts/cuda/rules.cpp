@@ -3,12 +3,27 @@
 #include "contexts/codegen/generator.h"
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/products.h"
+#include "contexts/cuda/recurrence.h"
+#include "engine/steps.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
+#include "graph/ops/recurrence.h"
 
 namespace trestle::cuda {
+namespace {
 
-void addRules(KernelFactory& factory, const codegen::Target& target) {
+constexpr std::array productOps{&matmulOp, &conv2dOp, &conv2dGradInputOp, &conv2dGradFilterOp};
+
+}  // namespace
+
+void addRules(Context& context, const codegen::Target& target) {
+  KernelFactory& factory = context.factory;
+  KernelRule recurrence = steppedRecurrenceRule(context);
+  recurrence.create = [target, stepped = recurrence.create](const Call& call, Stream& stream) {
+    const std::optional<codegen::Routine> whole = generateRecurrence(call, target);
+    return whole ? createGenerated(*whole, static_cast<CudaStream&>(stream)) : stepped(call, stream);
+  };
+  factory.add(recurrenceOp, recurrence);
   for (const codegen::Generator& generator : codegen::generators()) {
     factory.add(*generator.op, {.claim = [=](Call& call) { return generator.claim(call, target); },
                                 .create =
@@ -20,7 +35,7 @@ void addRules(KernelFactory& factory, const codegen::Target& target) {
                                 .epilogues = generator.epilogues,
                                 .anyOutputLayout = generator.anyLayout});
   }
-  for (const Op* op : {&matmulOp, &conv2dOp, &conv2dGradInputOp, &conv2dGradFilterOp}) {
+  for (const Op* op : productOps) {
     factory.add(
         *op, {.claim = claimProduct,
               .create = [](const Call& call,
@@ -35,7 +50,11 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
     if (generator.op == call.op) return {generator.generate(call, target, deterministic)};
   }
   std::vector<codegen::Routine> routines;
-  if (call.outputs[0].shape.size() == Dims::maxRank) return routines;
+  if (call.op == &recurrenceOp) {
+    if (auto whole = generateRecurrence(call, target)) routines.push_back(*std::move(whole));
+  }
+  if (std::ranges::count(productOps, call.op) == 0 || call.outputs[0].shape.size() == Dims::maxRank)
+    return routines;
 
   for (const int boldness : codegen::boldnesses)
     routines.push_back(codegen::generateProduct(call, target, boldness));

@@ -7,7 +7,7 @@
 namespace trestle::cuda {
 
 /// The kernels need a CudaStream.
-void addRules(KernelFactory& factory, const codegen::Target& target);
+void addRules(Context& context, const codegen::Target& target);
 
 /// The generated kernels that may run a claimed call.
 std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Target& target,

@@ -4,25 +4,16 @@
 
 #include "engine/planner/rewrites.h"
 #include "engine/planner/schedule.h"
+#include "engine/steps.h"
 #include "engine/variable.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
+#include "graph/ops/iterate.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 
 namespace trestle {
 namespace {
-
-struct Value {
-  Operand operand;
-  Place place;
-};
-
-Value advanced(Value value, int64_t elements) {
-  const int64_t offset = value.place.offset += byteSize(value.operand.dtype, elements);
-  value.operand.alignment = offset == 0 ? bufferAlignment : std::min(bufferAlignment, offset & -offset);
-  return value;
-}
 
 bool satisfies(const Operand& have, const Operand& want) {
   return sameLayout(have.shape, have.strides, want.strides) && have.alignment >= want.alignment;
@@ -161,7 +152,7 @@ class Lowering {
       if (const auto view = node.op->view(value.operand.shape, value.operand.strides, node.attrs)) {
         value.operand.shape = node.types[0].shape;
         value.operand.strides = view->strides;
-        return advanced(value, view->offset);
+        return value.advanced(view->offset);
       }
     }
   }
@@ -192,7 +183,7 @@ class Lowering {
     std::vector<Task> parts;
     int64_t start = 0;
     for (const Tensor& input : node.inputs) {
-      Value part = advanced(whole, start * operand.strides[axis]);
+      Value part = whole.advanced(start * operand.strides[axis]);
       part.operand.shape = input.shape();
       if (input.count() > 0) parts.push_back(copyTask(moveTo(contextOf(node), valueOf(input)), part));
       start += input.shape()[axis];
@@ -235,7 +226,9 @@ class Lowering {
     const bool empty =
         std::ranges::all_of(call.outputs, [](const Operand& output) { return output.bytes() == 0; });
     checkStored(call, context);
-    if (!empty && !context.factory.claim(call)) {
+    if (node.op == &iterateOp) {
+      claimIteration(call);
+    } else if (!empty && !context.factory.claim(call)) {
       throw InputError("[{}] the engine '{}' has no kernel for {}", layer_, context.name, toString(call));
     }
     for (size_t i = 0; i < node.inputs.size(); ++i) {

@@ -25,12 +25,6 @@ Program rewrite(Program program, const std::function<Tensors(const Tensor&, cons
   return program;
 }
 
-Tensors allOutputs(const Tensor& first) {
-  Tensors outputs;
-  for (int i = 0; i < std::ssize(first.node().types); ++i) outputs.push_back(first.sibling(i));
-  return outputs;
-}
-
 /// Whether computing a map again costs less than storing it and reading it back.
 bool isCheap(const Node& node) {
   constexpr size_t mostInstructions = 12;
@@ -128,6 +122,22 @@ bool isClaimed(const Node& node) {
          context.factory.claim(call);
 }
 
+Program pruneOutputs(const Program& program) {
+  std::set<std::pair<uint64_t, int>> read;
+  const Tensors roots = rootsOf(program);
+  for (const Tensor& root : roots) read.insert(root.id());
+  for (const Tensor& first : sortedNodes(roots)) {
+    for (const Tensor& input : first.node().inputs) read.insert(input.id());
+  }
+  return rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
+    const Node& node = first.node();
+    if (node.op == nullptr || node.op->prune == nullptr) return {};
+    std::vector<bool> used;
+    for (const Tensor& output : first.siblings()) used.push_back(read.contains(output.id()));
+    return node.op->prune(inputs, node.attrs, used);
+  });
+}
+
 Program expandDeclined(Program program) {
   constexpr int deepest = 32;
   for (int depth = 0; depth < deepest; ++depth) {
@@ -162,7 +172,7 @@ Program simplify(const Program& program) {
     } else {
       built = makeNode(*node.op, inputs, node.attrs, node.types)[0];
     }
-    return allOutputs(known.try_emplace(keyOf(built.node()), built).first->second);
+    return known.try_emplace(keyOf(built.node()), built).first->second.siblings();
   });
 }
 

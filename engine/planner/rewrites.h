@@ -6,6 +6,9 @@
 
 namespace trestle {
 
+/// Has ops leave out the outputs that nothing reads, where they can.
+Program pruneOutputs(const Program& program);
+
 /// Replaces each op that its engine declines with its definition.
 Program expandDeclined(Program program);
 

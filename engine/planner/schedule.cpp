@@ -1,11 +1,14 @@
 #include "engine/planner/schedule.h"
 
+#include <numeric>
 #include <set>
 
 #include "engine/planner/rewrites.h"
+#include "engine/steps.h"
 #include "engine/variable.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
+#include "graph/ops/iterate.h"
 
 namespace trestle {
 namespace {
@@ -31,9 +34,18 @@ void append(std::vector<T>& to, const std::vector<T>& more) {
 
 const Op transferOp{.name = "transfer"};
 
+int64_t alignmentAt(int64_t alignment, int64_t bytes) { return std::gcd(alignment, bytes); }
+
+Value Value::advanced(int64_t elements) const {
+  Value moved = *this;
+  moved.place.offset += byteSize(operand.dtype, elements);
+  moved.operand.alignment = alignmentAt(operand.alignment, moved.place.offset);
+  return moved;
+}
+
 Schedules makeSchedules(const Program& program) {
   checkUpdates(program);
-  const Hoisted hoisted = hoistVariableWork(simplify(expandDeclined(program)));
+  const Hoisted hoisted = hoistVariableWork(simplify(expandDeclined(pruneOutputs(program))));
   // The step goes first: its kernels should pick the layouts of the variables that both use.
   Schedules schedules{lower(attachEpilogues(hoisted.step)), lower(hoisted.prologue)};
   foldCopies(schedules.step);
@@ -42,6 +54,17 @@ Schedules makeSchedules(const Program& program) {
 
   fuse(schedules.prologue);
   return schedules;
+}
+
+std::unique_ptr<Kernel> createKernel(Schedule& schedule, Task& task, Stream& stream) {
+  std::unique_ptr<Kernel> kernel = task.call.op == &iterateOp
+                                       ? createIteration(task.call, *task.context, stream)
+                                       : task.context->factory.create(task.call, stream);
+  if (kernel->workspaceBytes > 0) {
+    task.outputs.push_back({static_cast<int>(schedule.buffers.size())});
+    schedule.buffers.push_back({task.context, kernel->workspaceBytes});
+  }
+  return kernel;
 }
 
 void addTogether(std::vector<Task>& tasks, std::vector<Task> parts) {

@@ -25,6 +25,18 @@ struct Place {
   bool operator==(const Place&) const = default;
 };
 
+/// An operand and where it is.
+struct Value {
+  Operand operand;
+  Place place;
+
+  /// The same, starting this many elements further on.
+  Value advanced(int64_t elements) const;
+};
+
+/// The alignment of an address that is `bytes` past one with this alignment.
+int64_t alignmentAt(int64_t alignment, int64_t bytes);
+
 /// Copies the bytes of a gapless tensor from another context to the task's.
 extern const Op transferOp;
 
@@ -66,6 +78,9 @@ void fuse(Schedule& schedule);
 
 /// Has a loop compute a cheap value again instead of loading it, where that moves fewer bytes.
 void recompute(Schedule& schedule);
+
+/// Makes the task's kernel. If that needs a workspace, the task gets one more output.
+std::unique_ptr<Kernel> createKernel(Schedule& schedule, Task& task, Stream& stream);
 
 /// Appends independent tasks of one context: as a single call if it claims that, else in halves.
 void addTogether(std::vector<Task>& tasks, std::vector<Task> parts);

@@ -85,7 +85,8 @@ struct BoundLaunch {
   TrestleLaunch view{};
 };
 
-/// A kernel is in one replay at a time, so it keeps that launch bound, and a run looks nothing up.
+/// A kernel is in one replay at a time, so it keeps that launch bound, and a run looks nothing up. Only in
+/// the body of a loop do its addresses move.
 class PluginKernel final : public Kernel {
  public:
   PluginKernel(PluginStream& stream, const TrestleRule& rule, const Call& call)
@@ -99,7 +100,12 @@ class PluginKernel final : public Kernel {
   }
 
   const TrestleLaunch* bind(const Launch& launch) { return bind(launch, bound_); }
-  void run(const Launch& /*launch*/) override { callPlugin(rule_.run, &bound_.view); }
+  void run(const Launch& launch) override {
+    const Launch& last = bound_.source;
+    const bool moved =
+        launch.inputs != last.inputs || launch.outputs != last.outputs || launch.workspace != last.workspace;
+    callPlugin(rule_.run, moved ? bind(launch) : &bound_.view);
+  }
 
   void prepare(const Launch& launch) override {
     BoundLaunch once;
@@ -139,8 +145,11 @@ class PluginReplay final : public Replay {
  public:
   PluginReplay(PluginStream& stream, const std::vector<Launch>& launches)
       : stream_(stream), serial_(stream.Stream::record(launches)) {
-    for (const Launch& launch : launches)
-      launches_.push_back(dynamic_cast<PluginKernel&>(*launch.kernel).bind(launch));
+    for (const Launch& launch : launches) {
+      auto* kernel = dynamic_cast<PluginKernel*>(launch.kernel);
+      if (kernel == nullptr) return;  // A loop, which the executor runs launch by launch.
+      launches_.push_back(kernel->bind(launch));
+    }
     if (stream.table.record == nullptr || stream.table.replay == nullptr) return;
     try {
       callPlugin(stream.table.record, stream.handle, launches_.data(), std::ssize(launches_), &recorded_);

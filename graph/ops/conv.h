@@ -12,11 +12,16 @@ extern const Op conv2dOp;
 extern const Op conv2dGradInputOp;
 /// (x, dy) -> dfilter.
 extern const Op conv2dGradFilterOp;
+/// The same with the attribute `groups`, which is above 1.
+extern const Op groupedConv2dOp;
+extern const Op groupedConv2dGradInputOp;
+extern const Op groupedConv2dGradFilterOp;
 
-/// Cross-correlation: [B, C, H, W] with [F, C, KH, KW] -> [B, F, OH, OW].
-Tensor conv2d(const Tensor& x, const Tensor& filter, const Window& window);
+/// Cross-correlation: [B, C, H, W] with [F, C / groups, KH, KW] -> [B, F, OH, OW]. Each run of F / groups
+/// filters sees its own run of channels.
+Tensor conv2d(const Tensor& x, const Tensor& filter, const Window& window, int64_t groups = 1);
 /// Its transpose: pixel i and tap r add to pixel i * stride + r * dilation - padBefore. The shapes are as
 /// above.
-Tensor conv2dTranspose(const Tensor& x, const Tensor& filter, const Window& window);
+Tensor conv2dTranspose(const Tensor& x, const Tensor& filter, const Window& window, int64_t groups = 1);
 
 }  // namespace trestle

@@ -55,6 +55,19 @@ const Op permuteOp{
         },
 };
 
+Tensors concatGradient(const Backward& backward) {
+  const auto axis = static_cast<int>(backward.attrs.integer("axis"));
+  Tensors parts;
+  int64_t start = 0;
+  for (const Tensor& input : backward.inputs) {
+    parts.push_back(cast(slice(backward.upstream[0], axis, start, start + input.size(axis)), input.dtype()));
+    start += input.size(axis);
+  }
+  return parts;
+}
+
+}  // namespace
+
 const Op sliceOp{
     .name = "slice",
     .gradient = [](const Backward& b) -> Tensors {
@@ -71,19 +84,6 @@ const Op sliceOp{
                                           strides[axis] * attrs.integer("start")});
         },
 };
-
-Tensors concatGradient(const Backward& backward) {
-  const auto axis = static_cast<int>(backward.attrs.integer("axis"));
-  Tensors parts;
-  int64_t start = 0;
-  for (const Tensor& input : backward.inputs) {
-    parts.push_back(cast(slice(backward.upstream[0], axis, start, start + input.size(axis)), input.dtype()));
-    start += input.size(axis);
-  }
-  return parts;
-}
-
-}  // namespace
 
 const Op concatOp{.name = "concat", .gradient = concatGradient};
 

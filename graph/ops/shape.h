@@ -8,6 +8,8 @@ namespace trestle {
 
 /// Attribute: `axis`.
 extern const Op concatOp;
+/// Attributes: `axis`, `start` and `step`.
+extern const Op sliceOp;
 
 /// The same elements in row-major order.
 Tensor reshape(const Tensor& x, const Dims& shape);

@@ -17,12 +17,12 @@
 namespace trestle::test {
 namespace {
 
-const codegen::Target target;
+const codegen::Target target{.cluster = 16};
 
 /// An engine that claims what `cuda` does.
 std::string planningEngine() {
   struct Planning final : Context {
-    Planning() { cuda::addRules(factory, target); }
+    Planning() { cuda::addRules(*this, target); }
     std::string detail() const override { return "for plans only"; }
   };
   static const bool registered =
@@ -61,8 +61,9 @@ void expectToCompile(const Programs& programs, size_t most) {
     worker = std::jthread([&] {
       for (size_t i = next++; i < chosen.size(); i = next++) {
         try {
-          EXPECT_TRUE(
-              cuda::compile(*chosen[i], architectures[i % architectures.size()]).starts_with("\177ELF"));
+          const int oldest = chosen[i]->find("barrier.cluster") != std::string::npos ? 90 : 0;
+          EXPECT_TRUE(cuda::compile(*chosen[i], std::max(architectures[i % architectures.size()], oldest))
+                          .starts_with("\177ELF"));
         } catch (const Error& error) {
           ADD_FAILURE() << error.what() << *chosen[i];
         }
@@ -82,7 +83,7 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
   for (const char* name :
        {"map", "row_loop", "column_loop", "together", "gather", "scatter_add", "max_pool", "max_pool_grad",
         "average_pool", "average_pool_grad", "rms_norm", "rms_norm_grad", "matmul_direct", "conv2d_direct",
-        "conv2d_grad_input_direct", "conv2d_grad_filter_direct"}) {
+        "conv2d_grad_input_direct", "conv2d_grad_filter_direct", "recurrence_on_chip"}) {
     EXPECT_TRUE(programs.contains(name)) << name;
   }
   const char* full = std::getenv("TRESTLE_FULL");

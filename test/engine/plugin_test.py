@@ -157,7 +157,12 @@ def test_the_minimal_engine_conforms(trestle, built, source):
 
     # Every op that needs a kernel or a definition is in the table, and on the page for plugin authors.
     text = "".join(path.read_text() for path in (source / "graph/ops").glob("*.cpp"))
-    declared = set(re.findall(r'\.name = "(\w+)"', text)) - {"reshape", "permute", "slice", "concat"}
+    declared = set(re.findall(r'const Op \w+\W+(?:name = |\w+\()"(\w+)"', text)) - {
+        "reshape",
+        "permute",
+        "slice",
+        "concat",
+    }
     assert {op["op"] for op in report["ops"]} == declared
     assert declared <= set(re.findall(r"`(\w+)`", (source / "docs/plugins.md").read_text()))
 

@@ -96,19 +96,19 @@ void checkCase(const json& row, const std::filesystem::path& folder, const std::
 
 TRESTLE_ON_EVERY_ENGINE(Goldens);
 
-TEST_P(Goldens, EveryCaseOfARegisteredLayerMatches) {
+TEST_P(Goldens, EveryCaseMatches) {
   const std::filesystem::path folder = sharedDir() / "nntrainer" / "layer-goldens";
   std::ifstream manifest(folder / "manifest.jsonl");
   if (!manifest) GTEST_SKIP() << "nntrainer's test vectors are not in ../shared";
   int checked = 0;
   for (std::string line; std::getline(manifest, line);) {
     const json row = json::parse(line);
-    if (!layerTypes().has(row["type"])) continue;
+
     SCOPED_TRACE(row["name"].get<std::string>());
     checkCase(row, folder, engine());
     ++checked;
   }
-  EXPECT_EQ(checked, 61);
+  EXPECT_EQ(checked, 75);
 }
 
 }  // namespace

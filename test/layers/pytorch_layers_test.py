@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.numpy import load_file, save_file
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 BATCH = 3
 
@@ -58,6 +59,37 @@ def cell(function, order):
     return run
 
 
+def sequence(kind, order, directions=("",), last=False, lengths=None, **settings):
+    """PyTorch's own recurrent layer. `lengths` are those of the samples, which the test feeds as they are."""
+
+    def run(w, x, *_):
+        layer = kind(x.shape[3], 5, batch_first=True, bidirectional=len(directions) > 1, **settings).double()
+        own = {
+            f"{name}_l0{'_reverse' * bool(prefix)}": torch.cat(
+                [w[prefix + name][0, 0].chunk(len(order), 1)[i] for i in order], 1
+            ).T.squeeze(1)
+            for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+            for prefix in directions
+        }
+        ends = lengths or [x.shape[2]] * BATCH
+        packed = pack_padded_sequence(x[:, 0], ends, batch_first=True, enforce_sorted=False)
+        y = torch.func.functional_call(layer, own, (packed,))[0]
+        y = pad_packed_sequence(y, batch_first=True, total_length=x.shape[2])[0]
+        return y[range(BATCH), [end - 1 for end in ends]][:, None, None] if last else y[:, None]
+
+    return run
+
+
+def gru_reset_before(w, x):
+    h = torch.zeros(BATCH, 1, 1, 5).double()
+    (z_h, r_h, n_h), (z_b, r_b, n_b) = w["weight_hh"].chunk(3, 3), w["bias_hh"].chunk(3, 3)
+    for row in linear(x, w, "weight_ih", "bias_ih").split(1, 2):
+        z, r, n = row.chunk(3, 3)
+        z, r = torch.sigmoid(z + h @ z_h + z_b), torch.sigmoid(r + h @ r_h + r_b)
+        h = z * h + (1 - z) * torch.tanh(n + (r * h) @ n_h + n_b)
+    return h
+
+
 def angles(x):
     return torch.arange(x.shape[2])[:, None] * 10000.0 ** (
         -torch.arange(0, x.shape[3], 2).double() / x.shape[3]
@@ -70,7 +102,8 @@ def rotary(w, x):
     ).flatten(3)
 
 
-IMAGE, ROW = (4, 3, 6), (1, 1, 5)
+IMAGE, ROW, STEPS, LENGTH = (4, 3, 6), (1, 1, 5), (1, 6, 3), (1, 1, 1)
+LENGTHS, BOTH_WAYS = [4, 1, 6], ("", "reverse_")
 LAYERS = {
     "conv1d filters=3 kernel_size=3 dilation=2 padding=causal": (
         [(2, 1, 7)],
@@ -111,6 +144,44 @@ LAYERS = {
     "rnncell unit=5": ([(1, 1, 3), ROW], cell(torch.rnn_tanh_cell, [0])),
     "grucell unit=5": ([(1, 1, 3), ROW], cell(torch.gru_cell, [1, 0, 2])),
     "lstmcell unit=5": ([(1, 1, 3), ROW, ROW], cell(torch.lstm_cell, [0, 1, 2, 3])),
+    "rnn unit=5 hidden_state_activation=relu": (
+        [STEPS],
+        sequence(torch.nn.RNN, [0], last=True, nonlinearity="relu"),
+    ),
+    "gru unit=5 return_sequences=true": ([STEPS], sequence(torch.nn.GRU, [1, 0, 2])),
+    "gru unit=5 reset_after=false": ([STEPS], gru_reset_before),
+    "gru unit=5": ([STEPS, LENGTH], sequence(torch.nn.GRU, [1, 0, 2], last=True, lengths=LENGTHS)),
+    "lstm unit=5": ([STEPS], sequence(torch.nn.LSTM, range(4), last=True)),
+    "lstm unit=5 bidirectional=true": ([STEPS], sequence(torch.nn.LSTM, range(4), BOTH_WAYS, last=True)),
+    "lstm bidirectional=true unit=5": (
+        [STEPS, LENGTH],
+        sequence(torch.nn.LSTM, range(4), BOTH_WAYS, last=True, lengths=LENGTHS),
+    ),
+    "lstm unit=5 bidirectional=true return_sequences=true": (
+        [STEPS, LENGTH],
+        sequence(torch.nn.LSTM, range(4), BOTH_WAYS, lengths=LENGTHS),
+    ),
+    "conv2d filters=6 kernel_size=2,3 groups=2 stride=1,2 padding=1": (
+        [IMAGE],
+        lambda w, x: F.conv2d(x, w["filter"], stride=(1, 2), padding=1, groups=2) + w["bias"],
+    ),
+    "conv2d filters=4 kernel_size=3,3 groups=4 padding=same": (
+        [IMAGE],
+        lambda w, x: F.conv2d(x, w["filter"], padding=1, groups=4) + w["bias"],
+    ),
+    "conv1d filters=6 kernel_size=2 groups=3": (
+        [(3, 1, 7)],
+        lambda w, x: F.conv2d(x, w["filter"], groups=3) + w["bias"],
+    ),
+    "conv2dtranspose filters=6 kernel_size=2,2 stride=2,2 groups=2": (
+        [IMAGE],
+        lambda w, x: (
+            F.conv_transpose2d(
+                x, w["filter"].unflatten(0, (2, 3)).transpose(1, 2).flatten(0, 1), stride=2, groups=2
+            )
+            + w["bias"]
+        ),
+    ),
     "positional_encoding": (
         [IMAGE],
         lambda w, x: x + torch.stack([angles(x).sin(), angles(x).cos()], 2).flatten(1),
@@ -150,8 +221,9 @@ def test_values_and_gradients_match_pytorch(trestle, layer):
     sections += ["[optimizer] type=sgd learning_rate=1"]
     for i, shape in enumerate(shapes):
         dim = ":".join(map(str, shape))
-        sections += [f"[x{i}] type=input input_shape={dim} [d{i}] type=weight dim={dim}"]
-        sections += [f"[s{i}] type=add input_layers=x{i},d{i}"]
+        sections += [f"[x{i}] type=input input_shape={dim}"]
+        offset = f"[d{i}] type=weight dim={dim} [s{i}] type=add input_layers=x{i},d{i}"
+        sections += [f"[s{i}] type=identity" if shape == LENGTH else offset]
     sections += [f"[it] type={layer} input_layers={','.join(f's{i}' for i in numbers)} [first] type=identity"]
     (folder / "m.ini").write_text("\n".join(" ".join(sections).split()))
 
@@ -170,11 +242,13 @@ def test_values_and_gradients_match_pytorch(trestle, layer):
         key: draw(value.shape, 0.2 if "variance" in key else low)
         for key, value in load_file(folder / "shapes.safetensors").items()
     }
-    save_file(start, folder / "start.safetensors")
     inputs = [draw((BATCH, *shape), low) for shape in shapes]
+    if shapes[-1] == LENGTH:
+        inputs[-1] = np.float32(LENGTHS).reshape(BATCH, *LENGTH)
+    save_file(start, folder / "start.safetensors")
     w = {key: torch.tensor(value).double().requires_grad_() for key, value in start.items()}
     own = {key.removeprefix("it:"): value for key, value in w.items()}
-    y = function(own, *(torch.tensor(x) + w[f"d{i}:weight"] for i, x in enumerate(inputs)))
+    y = function(own, *(torch.tensor(x) + w.get(f"d{i}:weight", 0) for i, x in enumerate(inputs)))
     label = draw(y.shape, -0.6)
     loss = F.mse_loss(y, torch.tensor(label).double())
     loss.backward()

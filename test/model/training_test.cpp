@@ -147,7 +147,7 @@ TEST_P(Training, ANanStopsTheRunAndKeepsTheLastGoodCheckpoint) {
 
 TEST_P(Training, RepeatsWhatNntrainerComputed) {
   if (!exists(sharedDir() / "nntrainer" / "interop")) GTEST_SKIP() << "nntrainer's runs are not in ../shared";
-  for (const char* name : {"mlp", "conv_bn", "residual"}) {
+  for (const char* name : {"mlp", "conv_bn", "residual", "embedding_gru"}) {
     SCOPED_TRACE(name);
     const std::filesystem::path from = sharedDir() / "nntrainer" / "interop" / name;
     const auto open = [&](const std::filesystem::path& weights) {

@@ -36,7 +36,9 @@ class Compiler {
     program_.phases.resize(tiling_.accumulates ? loop_.passes() + 1 : 1);
     roots_.resize(program_.phases.size());
     for (const Instr& instr : loop_.body.code) lowered_.push_back(lower(instr));
-    for (int output = 0; output < std::ssize(loop_.outputs); ++output) addStore(output);
+    std::vector<int> stored(loop_.outputs.size());
+    for (size_t output = 0; output < stored.size(); ++output) stored[output] = valueToStore(output);
+    for (size_t output = 0; output < stored.size(); ++output) addStore(output, stored[output]);
     for (size_t phase = 0; phase < roots_.size(); ++phase) schedule(phase);
     for (TileProgram::Phase& phase : program_.phases) {
       storeDirectly(phase.eachTile);
@@ -154,16 +156,20 @@ class Compiler {
     return total;
   }
 
-  void addStore(int output) {
+  int valueToStore(size_t output) {
     const auto& [dtype, strides, alignment] = loop_.outputs[output];
     const AxisSet axes = axesOf(strides);
-    int value = converted(lowered_[loop_.body.results[output]], dtype);
+    const int value = converted(lowered_[loop_.body.results[output]], dtype);
     // A loaded value may be the input's own memory, which an earlier store could overwrite.
-    if (nodes_[value].step.kind == Kind::load || nodes_[value].axes != axes)
-      value = copied(value, dtype, axes);
-    const int access = addAccess(output, strides, dtype, primitives_.scatter(dtype));
+    return nodes_[value].step.kind == Kind::load || nodes_[value].axes != axes ? copied(value, dtype, axes)
+                                                                               : value;
+  }
+
+  void addStore(size_t output, int value) {
+    const auto& [dtype, strides, alignment] = loop_.outputs[output];
+    const int access = addAccess(static_cast<int64_t>(output), strides, dtype, primitives_.scatter(dtype));
     const int store = add({.kind = Kind::store, .dtype = dtype, .access = access}, {value});
-    roots_[(axes & sweptAxes_) != 0 ? nodes_[store].phase : roots_.size() - 1].push_back(store);
+    roots_[(axesOf(strides) & sweptAxes_) != 0 ? nodes_[store].phase : roots_.size() - 1].push_back(store);
   }
 
   int64_t newRegister(DType dtype) {

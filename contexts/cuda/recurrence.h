@@ -1,0 +1,12 @@
+#pragma once
+
+#include <optional>
+
+#include "contexts/codegen/routine.h"
+
+namespace trestle::cuda {
+
+/// A whole recurrenceOp as one launch. Nothing if the device has no clusters or the matrix does not fit one.
+std::optional<codegen::Routine> generateRecurrence(const Call& call, const codegen::Target& target);
+
+}  // namespace trestle::cuda

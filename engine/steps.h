@@ -1,0 +1,15 @@
+// Runs a call as a few smaller calls that are repeated, with addresses that move along at each step.
+#pragma once
+
+#include "engine/planner/schedule.h"
+
+namespace trestle {
+
+/// For iterateOp, on any context.
+void claimIteration(Call& call);
+std::unique_ptr<Kernel> createIteration(const Call& call, Context& context, Stream& stream);
+
+/// For recurrenceOp as a product and a loop at each step. The context's loops must take outputs with gaps.
+KernelRule steppedRecurrenceRule(Context& context);
+
+}  // namespace trestle

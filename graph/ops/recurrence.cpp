@@ -1,0 +1,295 @@
+#include "graph/ops/recurrence.h"
+
+#include <map>
+
+#include "graph/lists.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/iterate.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
+
+namespace trestle {
+namespace {
+
+std::string stackKey(size_t number) { return "stack" + std::to_string(number); }
+
+Recurrence recurrenceOf(const Tensors& inputs, const Attrs& attrs) {
+  const size_t sequences = 1 + attrs.integer("states");
+  Recurrence loop{inputs[0],
+                  part(inputs, 1, sequences),
+                  part(inputs, sequences),
+                  {},
+                  attrs.integer("units"),
+                  attrs.integer("steps"),
+                  attrs.integer("reverse") != 0};
+  while (attrs.has(stackKey(loop.stacks.size()))) {
+    const Dims& stack = attrs.dims(stackKey(loop.stacks.size()));
+    loop.stacks.push_back({static_cast<DType>(stack[0]), stack[1]});
+  }
+  return loop;
+}
+
+Tensors inputsOf(const Recurrence& loop) {
+  return joined(joined({loop.matrix}, loop.states), loop.sequences);
+}
+
+std::vector<TensorType> outputTypes(const Recurrence& loop) {
+  std::vector<TensorType> types = typesOf(loop.states);
+  for (const auto& [dtype, width] : loop.stacks)
+    types.push_back({dtype, {loop.steps, loop.states[0].size(0), width}});
+  return types;
+}
+
+/// Values for the blocks of each operand, from those of all.
+template <class T>
+std::vector<std::vector<T>> byOperand(const std::vector<T>& values, const std::vector<TensorType>& types,
+                                      int64_t units) {
+  std::vector<std::vector<T>> groups(types.size());
+  auto value = values.begin();
+  for (const Block& block : blocksOf(types, units)) groups[block.operand].push_back(*value++);
+  return groups;
+}
+
+Scalars readAll(ExprBuilder& builder, const Recurrence& loop) {
+  const std::vector<TensorType> types = typesOf(inputsOf(loop));
+  Scalars values;
+  for (const Block& block : blocksOf(types, loop.units))
+    values.push_back(builder.input(static_cast<int>(values.size()), types[block.operand].dtype));
+  return values;
+}
+
+/// Makes the node, without the sequences that the body does not read.
+Tensors nodeOf(Recurrence loop, ExprBuilder::Result body) {
+  const std::vector<Block> blocks = blocksOf(typesOf(inputsOf(loop)), loop.units);
+  std::vector<bool> kept(1 + loop.states.size(), true);
+  const size_t firstSequence = kept.size();
+  kept.resize(firstSequence + loop.sequences.size());
+  for (const int number : body.inputs) kept[blocks[number].operand] = true;
+  for (size_t i = loop.sequences.size(); i-- > 0;) {
+    if (!kept[firstSequence + i]) loop.sequences.erase(loop.sequences.begin() + static_cast<ptrdiff_t>(i));
+  }
+  std::vector<int> numbers;
+  body.expr.inputs = 0;
+  for (const Block& block : blocks) numbers.push_back(kept[block.operand] ? body.expr.inputs++ : -1);
+  for (Instr& instr : body.expr.code) {
+    if (instr.prim == Prim::input) instr.immediate.integer = numbers[body.inputs[instr.immediate.integer]];
+  }
+
+  Attrs attrs{{"body", std::make_shared<const Expr>(std::move(body.expr))},
+              {"units", loop.units},
+              {"steps", loop.steps},
+              {"states", std::ssize(loop.states)},
+              {"reverse", static_cast<int64_t>(loop.reverse)}};
+  for (size_t i = 0; i < loop.stacks.size(); ++i)
+    attrs = attrs.with(stackKey(i), Dims{static_cast<int64_t>(loop.stacks[i].dtype), loop.stacks[i].width});
+  return makeNode(recurrenceOp, inputsOf(loop), attrs, outputTypes(loop));
+}
+
+/// The instructions whose values the body's derivative reads, but for constants and inputs at hand.
+std::vector<int> valuesToSave(const Expr& body, const std::function<bool(int64_t input)>& isAtHand) {
+  ExprBuilder builder;
+  const auto count = static_cast<int>(body.code.size());
+  Scalars values;
+  for (const Instr& instr : body.code)
+    values.push_back(builder.input(static_cast<int>(values.size()), instr.type));
+  std::vector<std::optional<Scalar>> upstream;
+  for (const int result : body.results)
+    upstream.emplace_back(builder.input(count + static_cast<int>(upstream.size()), body.code[result].type));
+  Scalars slopes;
+  for (const auto& slope : derivatives(body, values, upstream)) slopes.push_back(slope.value_or(0));
+  std::vector<int> read = builder.finish(slopes).inputs;
+  std::erase_if(read, [&](int number) {
+    if (number >= count) return true;
+    const Instr& instr = body.code[number];
+    return instr.prim == Prim::constant || (instr.prim == Prim::input && isAtHand(instr.immediate.integer));
+  });
+  return read;
+}
+
+/// How many inputs of the body come before those from sequences.
+int64_t carriedBlocks(const Recurrence& loop) {
+  return std::ssize(blocksOf(typesOf(joined({loop.matrix}, loop.states)), loop.units));
+}
+
+Tensors define(const Tensors& inputs, const Attrs& attrs) {
+  const Recurrence loop = recurrenceOf(inputs, attrs);
+  const Expr& body = attrs.expr("body");
+  const std::vector<TensorType> types = outputTypes(loop);
+  Tensors moving = loop.sequences;
+  std::erase_if(moving, [](const Tensor& x) { return x.size(0) == 1; });
+
+  const auto step = [&](const Tensors& states, const Tensors& slices) -> Iterated {
+    Tensors operands = joined({matmul(states[0], loop.matrix)}, states);
+    auto next = slices.begin();
+    for (const Tensor& x : loop.sequences)
+      operands.push_back(x.size(0) == 1 ? reshape(x, x.shape().slice(1, 3)) : *next++);
+    Tensors blocks;
+    for (const auto& [operand, column] : blocksOf(typesOf(operands), loop.units)) {
+      const Tensor& x = operands[operand];
+      blocks.push_back(slice(x, 1, column, std::min(column + loop.units, x.size(1))));
+    }
+    Tensors outputs;
+    for (const std::vector<int>& results : byOperand(body.results, types, loop.units)) {
+      Tensors parts;
+      for (const int result : results) {
+        parts.push_back(mapAll(
+            {types[outputs.size()].dtype, {states[0].size(0), loop.units}}, blocks,
+            [&](const Scalars& values) { return ExprBuilder::current().splice(body, values)[result]; }));
+      }
+      outputs.push_back(concat(parts, 1));
+    }
+    return {part(outputs, 0, states.size()), part(outputs, states.size())};
+  };
+  return iterateAsWritten(loop.states, moving, loop.steps, step, loop.reverse);
+}
+
+Tensors dropStacks(const Tensors& inputs, const Attrs& attrs, const std::vector<bool>& used) {
+  const Recurrence whole = recurrenceOf(inputs, attrs);
+  const Expr& body = attrs.expr("body");
+  const auto results = byOperand(body.results, outputTypes(whole), whole.units);
+  Recurrence loop = whole;
+  loop.stacks.clear();
+  ExprBuilder builder;
+  const Scalars values = builder.splice(body, readAll(builder, loop));
+  Scalars kept;
+  std::vector<size_t> places;
+  for (size_t i = 0; i < used.size(); ++i) {
+    if (i >= loop.states.size() && !used[i]) continue;
+    if (i >= loop.states.size()) loop.stacks.push_back(whole.stacks[i - loop.states.size()]);
+    for (const int result : results[i]) kept.push_back(values[result]);
+    places.push_back(i);
+  }
+  Tensors outputs(used.size());
+  for (const Tensor& output : nodeOf(loop, builder.finish(kept))) outputs[places[output.index()]] = output;
+  return outputs;
+}
+
+Tensor stackRows(const Tensor& x) { return reshape(x, {x.size(0) * x.size(1), x.size(2)}); }
+
+/// The loop back multiplies the gradient of a step's product by the transposed matrix, and carries the rest
+/// of each state's gradient. That of the matrix is one tall product afterwards.
+Tensors differentiate(const Backward& b) {
+  const Recurrence loop = recurrenceOf(b.inputs, b.attrs);
+  const Expr& body = b.attrs.expr("body");
+  const size_t states = loop.states.size();
+  const int64_t carried = carriedBlocks(loop);
+  const auto results = byOperand(body.results, outputTypes(loop), loop.units);
+  const auto isSequence = [&](int64_t input) { return input >= carried; };
+  std::map<int, size_t> savedIn;
+  for (const int number : valuesToSave(body, isSequence)) {
+    const auto found =
+        std::find(results.rbegin(), results.rend() - static_cast<ptrdiff_t>(states), std::vector{number});
+    if (found.base() == results.begin() + static_cast<ptrdiff_t>(states)) return {};
+    savedIn[number] = found.base() - 1 - results.begin();
+  }
+
+  const Recurrence::Stack productStack{loop.matrix.dtype(), loop.matrix.size(1)};
+  Recurrence back{transpose(loop.matrix),
+                  {full({productStack.dtype, {loop.states[0].size(0), productStack.width}}, 0)},
+                  joined(loop.sequences, part(b.outputs, states)),
+                  {productStack},
+                  loop.units,
+                  loop.steps,
+                  !loop.reverse};
+  for (size_t i = 0; i < b.outputs.size(); ++i) {
+    const TensorType type{computeType(b.outputs[i].dtype()), b.outputs[i].shape()};
+    if (i < states) back.states.push_back(b.upstream[i] ? cast(b.upstream[i], type.dtype) : full(type, 0));
+    if (i >= states && b.upstream[i]) back.sequences.push_back(b.upstream[i]);
+  }
+  std::vector<size_t> wanted;
+  for (size_t i = 1 + states; i < b.inputs.size(); ++i) {
+    if (!b.wanted[i]) continue;
+    const Tensor& x = b.inputs[i];
+    wanted.push_back(i);
+    back.stacks.push_back(
+        {x.size(0) == loop.steps ? x.dtype() : productStack.dtype, std::max(x.size(2), loop.units)});
+  }
+
+  const Tensors found = back.apply([&](const Scalars& all) {
+    const auto given = byOperand(all, typesOf(inputsOf(back)), loop.units);
+    const auto sequences = given.begin() + 2 + static_cast<ptrdiff_t>(states);
+    const auto stacks = sequences + std::ssize(loop.sequences);
+    Scalars arguments(carried,
+                      all[0]);  // What is read of these, and of all that follows from them, was saved.
+    for (auto blocks = sequences; blocks != stacks; ++blocks) arguments = joined(arguments, *blocks);
+    Scalars values = ExprBuilder::current().splice(body, arguments);
+    for (const auto& [number, output] : savedIn)
+      values[number] = stacks[static_cast<ptrdiff_t>(output - states)][0];
+
+    std::vector<std::optional<Scalar>> upstream;
+    auto flowing = stacks + std::ssize(loop.stacks);
+    for (size_t i = 0; i < results.size(); ++i) {
+      const Scalars* blocks = i < states ? &given[2 + i] : nullptr;
+      if (i >= states && b.upstream[i]) blocks = &*flowing++;
+      for (size_t k = 0; k < results[i].size(); ++k) {
+        upstream.push_back(blocks != nullptr ? std::optional((*blocks)[k]) : std::nullopt);
+        if (i == 0) upstream.back() = given[2][k] + given[0][k];
+      }
+    }
+    Scalars slopes;
+    for (const auto& slope : derivatives(body, values, upstream)) slopes.push_back(slope.value_or(0));
+    const auto ofInput = byOperand(slopes, typesOf(b.inputs), loop.units);
+    Scalars next = joined(part(slopes, 0, carried), ofInput[0]);
+    for (const size_t i : wanted) next = joined(next, ofInput[i]);
+    return next;
+  });
+
+  // Recurrence::apply made the last stack that of the first state as each step met it.
+  Tensors terms{matmul(transpose(stackRows(b.outputs.back())), stackRows(found[1 + states]))};
+  for (size_t i = 0; i < states; ++i) {
+    const Tensor total = i == 0 ? found[1] + matmul(found[0], back.matrix) : found[1 + i];
+    terms.push_back(cast(total, loop.states[i].dtype()));
+  }
+  terms.resize(b.inputs.size());
+  for (size_t k = 0; k < wanted.size(); ++k)
+    terms[wanted[k]] = sumTo(found[2 + states + k], b.inputs[wanted[k]].type());
+  return terms;
+}
+
+}  // namespace
+
+const Op recurrenceOp{
+    .name = "recurrence", .definition = define, .gradient = differentiate, .prune = dropStacks};
+
+// The node also stacks all that its gradient reads. The planner drops those stacks if nothing does.
+Tensors Recurrence::apply(const std::function<Scalars(const Scalars&)>& body) const {
+  ExprBuilder builder;
+  const Scalars inputs = readAll(builder, *this);
+  const Scalars met = byOperand(inputs, typesOf(inputsOf(*this)), units)[1];
+  ExprBuilder::Result made = builder.finish(joined(body(inputs), met));
+  const std::vector<int> results = made.expr.results;
+  const auto groups = byOperand(results, outputTypes(*this), units);
+
+  // Equal stacks are stored once: the gradients of an LSTM's product and of its input, for example.
+  Recurrence loop = *this;
+  loop.stacks.clear();
+  made.expr.results.clear();
+  std::map<std::pair<DType, std::vector<int>>, size_t> known;
+  const auto stack = [&](DType dtype, const std::vector<int>& blocks) {
+    const auto [entry, isNew] = known.try_emplace({dtype, blocks}, states.size() + loop.stacks.size());
+    if (isNew) {
+      loop.stacks.push_back({dtype, std::ssize(blocks) * units});
+      made.expr.results = joined(made.expr.results, blocks);
+    }
+    return entry->second;
+  };
+  const int64_t carried = carriedBlocks(*this);
+  std::vector<size_t> places;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (i < states.size()) made.expr.results = joined(made.expr.results, groups[i]);
+    places.push_back(i < states.size() ? i : stack(stacks[i - states.size()].dtype, groups[i]));
+  }
+  for (const int number :
+       valuesToSave(made.expr, [&](int64_t input) { return made.inputs[input] >= carried; }))
+    stack(matrix.dtype(), {number});
+  known.clear();
+  stack(matrix.dtype(), part(results, results.size() - met.size()));
+
+  const Tensor first = nodeOf(loop, std::move(made))[0];
+  Tensors outputs;
+  for (const size_t place : places) outputs.push_back(first.sibling(static_cast<int>(place)));
+  return outputs;
+}
+
+}  // namespace trestle
