@@ -1,77 +1,129 @@
-"""Print Trestle's training step time beside PyTorch's best mode, on the CPU in fp32 and on a GPU in bf16."""
+"""Measure Trestle beside the best of PyTorch, JAX and ONNX Runtime, and say which requirements are met."""
 
 import argparse
 import json
-import math
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
-from typing import Any
 
-HERE = Path(__file__).resolve().parent
-NETWORKS = ["lenet", "mlp", "cnn", "resnet18"]
-PRECISIONS = {"cpu": "fp32", "cuda": "bf16"}
-MODES = {"cpu": ["eager", "compiled"], "cuda": ["graph", "compiled"]}
-# Where it differs from the INI file's.
-BATCHES = {("cpu", "resnet18"): 32}
+import report
+import results
+import steps
+import tables
+from machine import Machine
+from networks import HERE
+from real_training import RealTraining
 
-
-def start(*command: object) -> "subprocess.Popen[str]":
-    return subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, text=True)
-
-
-def results(process: "subprocess.Popen[str]") -> list[dict[str, Any]]:
-    output = process.communicate()[0]
-    if process.returncode != 0:
-        sys.exit(f"failed: {process.args!r}")
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+PEERS = {"torch": "PyTorch", "jax": "JAX", "onnx": "ONNX Runtime"}
+# Of a time limit, the seconds that are kept for real training, which runs last.
+REAL_SECONDS = {"cuda": 35, "cpu": 5}
+MEMORY_GIB = {"cuda": 56, "cpu": 8}
 
 
-def compare(program: Path, device: str, networks: list[str], precision: str) -> None:
-    ours, batches = {}, {}
-    for network in networks:
-        command = [HERE / "ini" / f"{network}.ini", "--engine", device, "--precision", precision, "--json"]
-        if (device, network) in BATCHES:
-            command += ["--set", f"model.batch_size={BATCHES[device, network]}"]
-        batches[network] = results(start(program, "summary", *command))[0]["layers"][0]["shape"][0]
-        ours[network] = results(start(program, "bench", *command))[0]["step_ms"]
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", choices=tables.PRECISIONS, help="by default cuda if it is present")
+    add("--table", choices=tables.NAMES, nargs="+", default=tables.NAMES, help="by default all")
+    add("--network", choices=[*tables.NETWORKS, "all"], nargs="+", default=[], help="by default the usual")
+    add("--peer", choices=PEERS, nargs="+", default=list(PEERS), help="by default all")
+    add("--minutes", type=float, help="stop after this long, and print what there is")
+    add("--output", type=Path, default=HERE.parent / "build" / "results.jsonl", help="results are appended")
+    add("--peers-from", type=Path, nargs="+", default=[], help="run only Trestle, against recorded peers")
+    add("--show", type=Path, nargs="+", default=[], help="run nothing, and print these results")
+    add("--jobs", type=int, help="how many prepare side by side; by default it follows the cores")
+    add("--memory", type=float, help="roughly the GiB that they may take together")
+    add("--trestle", type=Path, default=HERE.parent / "build" / "trestle")
+    add("--python", default=sys.executable, help="an interpreter that has PyTorch and ONNX Runtime")
+    add("--jax-python", help="one that has JAX; by default the same")
+    add("--fashion-mnist", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="its folder")
+    options = parser.parse_args()
+    options.trestle = options.trestle.absolute()
+    for path in options.show or [options.trestle, *options.peers_from]:
+        if not path.is_file():
+            parser.error(f"there is no file {path}")
+    if not options.show and not options.output.parent.is_dir():
+        parser.error(f"there is no folder {options.output.parent} for --output")
+    options.jax_python = options.jax_python or options.python
+    options.network = tables.NETWORKS if "all" in options.network else options.network
+    return options
 
-    def peer(network: str, mode: str) -> "subprocess.Popen[str]":
-        script = HERE / "torch_step.py"
-        return start(
-            sys.executable, script, network, precision, mode, "--device", device, "--batch", batches[network]
+
+def find_device(options: argparse.Namespace) -> tuple[str, str]:
+    """Its name and its description."""
+    output = subprocess.run([options.trestle, "engines", "--json"], check=True, stdout=subprocess.PIPE).stdout
+    engines = {engine["name"]: engine for engine in map(json.loads, output.splitlines())}
+    device = options.device or ("cuda" if engines.get("cuda", {}).get("available") else "cpu")
+    engine = engines.get(device, {"available": False, "detail": "this build lacks it"})
+    if not engine["available"]:
+        sys.exit(f"{device} is not available: {engine['detail']}")
+    return device, engine["detail"]
+
+
+def chosen_tables(device: str, options: argparse.Namespace) -> list[tables.Table]:
+    return [table for table in tables.tables(device, options.network) if table.name in options.table]
+
+
+def measure(device: str, log: results.Log, options: argparse.Namespace) -> None:
+    began = time.perf_counter()
+
+    def machine_for(kept: float) -> Machine:
+        return Machine(
+            device, options.minutes and 60 * options.minutes - kept - (time.perf_counter() - began)
         )
 
-    # For a GPU the runs compile side by side, and a lock gives each the machine while it is timed.
-    jobs = (peer(network, mode) for network in networks for mode in MODES[device])
-    theirs = [results(process)[0] for process in (list(jobs) if device == "cuda" else jobs)]
+    chosen = chosen_tables(device, options)
+    rows = list(dict.fromkeys(row for table in chosen for row in table.rows))
+    peers = [] if options.peers_from else [PEERS[name] for name in options.peer]
+    jobs = steps.jobs_for(rows, [*peers, results.OURS])
+    # The first table is the last to be lost to a time limit. Otherwise the slowest compiles start first.
+    jobs.sort(key=lambda job: (job.row not in chosen[0].rows, -job.effort))
+    options.memory = options.memory or MEMORY_GIB[device]
+    machine = machine_for(REAL_SECONDS[device] if "real" in options.table else 0)
+    steps.Runner(machine, log, options).run(jobs)
+    seconds = time.perf_counter() - began
+    print(
+        f"{len(rows)} rows took {seconds:.0f} s, {machine.seconds_alone:.0f} s of it timing", file=sys.stderr
+    )
 
-    peer_name = f"PyTorch {theirs[0]['version']}"
-    print(f"\n| {device}, {precision} (batch) | Trestle ms | {peer_name} ms | Its best mode | Speed-up |")
-    print("|---|---|---|---|---|")
-    ratios = []
-    for network in networks:
-        best = min((run for run in theirs if run["workload"] == network), key=lambda run: run["step_ms"])
-        ratios.append(best["step_ms"] / ours[network])
-        times = f"{ours[network]:.3g} | {best['step_ms']:.3g}"
-        print(f"| {network} ({batches[network]}) | {times} | {best['mode']} | {ratios[-1]:.2f}x |")
-    print(f"| geometric mean | | | | {math.prod(ratios) ** (1 / len(ratios)):.2f}x |", flush=True)
+    if "real" in options.table:
+        machine = machine_for(0)
+        try:
+            RealTraining(machine, log, options).run(with_peer="PyTorch" in peers)
+        finally:
+            machine.close()
+
+
+def show(device: str, records: list[results.Record], options: argparse.Namespace) -> None:
+    print(f"\n## {report.heading(device, records)}")
+    for table in chosen_tables(device, options):
+        print(f"\n{report.step_table(table, records)}")
+    if "real" in options.table:
+        print(f"\n{report.real_table(device, records)}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--network", choices=NETWORKS, action="append", help="by default all")
-    parser.add_argument(
-        "--device", choices=PRECISIONS, action="append", help="by default each that is present"
-    )
-    parser.add_argument("--precision", choices=["fp32", "tf32", "bf16"])
-    parser.add_argument("--trestle", type=Path, default=HERE.parent / "build" / "trestle")
-    args = parser.parse_args()
-    engines = {engine["name"]: engine for engine in results(start(args.trestle, "engines", "--json"))}
-    for device in args.device or PRECISIONS:
-        print(f"\n{device}: {engines[device]['detail']}", flush=True)
-        if engines[device]["available"]:
-            compare(args.trestle, device, args.network or NETWORKS, args.precision or PRECISIONS[device])
+    options = parse()
+    records = results.read(options.show or options.peers_from)
+    if options.show:
+        for device in [options.device] if options.device else sorted({r["device"] for r in records}):
+            show(device, records, options)
+        return
+    device, hardware = find_device(options)
+    records = [
+        r for r in records if r.get("side") in PEERS.values() or r.get("measure") == "peer_to_accuracy"
+    ]
+    log = results.Log(options.output, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+    log.add({"device": device, "hardware": hardware})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        measure(device, log, options)
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+    finally:
+        show(device, records + log.records, options)
 
 
 if __name__ == "__main__":
