@@ -5,7 +5,6 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import report
@@ -67,12 +66,8 @@ def chosen_tables(device: str, options: argparse.Namespace) -> list[tables.Table
 
 
 def measure(device: str, log: results.Log, options: argparse.Namespace) -> None:
-    began = time.perf_counter()
-
     def machine_for(kept: float) -> Machine:
-        return Machine(
-            device, options.minutes and 60 * options.minutes - kept - (time.perf_counter() - began)
-        )
+        return Machine(device, options.minutes and 60 * options.minutes - kept - log.seconds())
 
     chosen = chosen_tables(device, options)
     rows = list(dict.fromkeys(row for table in chosen for row in table.rows))
@@ -83,7 +78,7 @@ def measure(device: str, log: results.Log, options: argparse.Namespace) -> None:
     options.memory = options.memory or MEMORY_GIB[device]
     machine = machine_for(REAL_SECONDS[device] if "real" in options.table else 0)
     steps.Runner(machine, log, options).run(jobs)
-    seconds = time.perf_counter() - began
+    seconds = log.seconds()
     print(
         f"{len(rows)} rows took {seconds:.0f} s, {machine.seconds_alone:.0f} s of it timing", file=sys.stderr
     )
@@ -115,7 +110,7 @@ def main() -> None:
     records = [
         r for r in records if r.get("side") in PEERS.values() or r.get("measure") == "peer_to_accuracy"
     ]
-    log = results.Log(options.output, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+    log = results.Log(options.output)
     log.add({"device": device, "hardware": hardware})
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

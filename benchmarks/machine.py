@@ -7,6 +7,7 @@ nothing is free.
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -21,6 +22,10 @@ PATIENCE = {"cuda": 45, "cpu": 300}
 
 class Failure(Exception):
     """One measurement went wrong; the others go on."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.record = {"error": message} | ({"log": log[-4000:]} if log else {})
 
 
 class Process:
@@ -51,9 +56,14 @@ class Process:
         assert self.child.stdout
         if line := self.child.stdout.readline():
             return str(line)
+        if self.killed_for:
+            raise Failure(self.killed_for)
+        status = self.child.wait()
         self.log.seek(0)
-        last = self.log.read().strip().rpartition("\n")[2]
-        raise Failure(self.killed_for or f"ended with status {self.child.wait()}: {last}")
+        log = self.log.read().strip()
+        # Libraries follow an exception with lines of advice.
+        cause = re.findall(r"^[\w.]*(?:Error|Failed): .*", log, re.MULTILINE) or [log.rpartition("\n")[2]]
+        raise Failure(cause[-1] or f"ended with status {status}", log)
 
     def signal(self, number: int) -> None:
         if self.child.returncode is None:

@@ -70,7 +70,7 @@ class RealTraining:
         try:
             result: Record = {"value": value()}
         except Failure as failure:
-            result = {"error": str(failure)}
+            result = failure.record
         self.log.add({"device": self.machine.device, "measure": measure} | result)
 
     def run(self, with_peer: bool) -> None:

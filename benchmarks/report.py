@@ -114,8 +114,11 @@ def real_table(device: str, records: list[Record]) -> str:
     )
 
 
+def hardware(device: str, records: list[Record]) -> str:
+    found = (r["hardware"] for r in reversed(records) if r["device"] == device and "hardware" in r)
+    return str(next(found, device))
+
+
 def heading(device: str, records: list[Record]) -> str:
-    ours = [record for record in records if record["device"] == device]
-    hardware = ["", *(record["hardware"] for record in ours if "hardware" in record)][-1]
-    versions = sorted({f"{record['side']} {record['version']}" for record in ours if "version" in record})
-    return "; ".join(filter(None, [hardware or device, ", ".join(versions)]))
+    versions = {f"{r['side']} {r['version']}" for r in records if r["device"] == device and "version" in r}
+    return "; ".join([hardware(device, records), *sorted(versions)])

@@ -4,7 +4,9 @@ import dataclasses
 import json
 import math
 import threading
+import time
 from collections.abc import Iterable
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,15 @@ def read(paths: Iterable[Path]) -> list[Record]:
 
 
 class Log:
-    def __init__(self, path: Path, run: str) -> None:
-        self.path, self.run = path, run
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.run = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+        self.began = time.perf_counter()
         self.records: list[Record] = []
         self.lock = threading.Lock()
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self.began
 
     def add(self, record: Record) -> None:
         record = {"run": self.run, **record}

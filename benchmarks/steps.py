@@ -150,7 +150,7 @@ class Runner:
                     result = worker.measure(job.row, mode)
                 times[mode] = result.get("step_ms", 0)
             except Failure as failure:
-                result = {"error": str(failure)}
+                result = failure.record
                 if worker:
                     worker.stack.close()
                     worker = None
@@ -166,7 +166,7 @@ class Runner:
                 f"{result['step_ms']:.4g} ms" if "step_ms" in result else "done"
             )
             what = f"{row.task} {row.network} ({row.batch}) {row.precision} {job.side} {mode}"
-            sys.stderr.write(f"{what.strip()}: {outcome[:200]}\n")
+            sys.stderr.write(f"{self.log.seconds():3.0f} s  {what.strip()}: {outcome[:200]}\n")
 
     def worker_for(self, job: Job) -> Worker:
         with self.changed:

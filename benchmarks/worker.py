@@ -63,9 +63,11 @@ def step_ms(step: Step, device: str) -> float:
 
     window(1)
     calls = FEWEST_CALLS[device]
-    while (seconds := window(calls)) < WINDOW_SECONDS[device] / 2:
-        calls *= 2
-    windows = [seconds, *(window(calls) for _ in range(WINDOWS - 1))]
+    windows: list[float] = []
+    while len(windows) < WINDOWS:
+        windows.append(window(calls))
+        if windows[-1] < WINDOW_SECONDS[device] / 2:  # Also after longer ones, which were then disturbed.
+            calls, windows = 2 * calls, []
     return statistics.median(windows) / (calls * step.steps_per_call) * 1e3
 
 
