@@ -4,6 +4,7 @@
 #include <set>
 
 #include "engine/engine.h"
+#include "model/checkpoint.h"
 #include "model/runner.h"
 
 namespace trestle::cli {
@@ -45,6 +46,10 @@ std::unique_ptr<Model> openTrainedModel(const Options& options) {
     warn("the weights are untrained; give --weights FILE");
   }
   return model;
+}
+
+void loadToFineTune(Model& model, const Options& options) {
+  note(fmt::format("weights from {}: {}", options.weights, toString(loadMatching(model, options.weights))));
 }
 
 Json fieldsOf(const std::string& prefix, const RunStats& stats) {

@@ -12,6 +12,9 @@ std::unique_ptr<Model> openModel(const Options& options);
 /// With the weights given, else the checkpoint's own, else those at save_path.
 std::unique_ptr<Model> openTrainedModel(const Options& options);
 
+/// Loads the weights that fit, and says which those were.
+void loadToFineTune(Model& model, const Options& options);
+
 /// The figures as fields and as text, with `prefix` before each name.
 Json fieldsOf(const std::string& prefix, const RunStats& stats);
 std::string describe(const std::string& prefix, const RunStats& stats);

@@ -33,7 +33,8 @@ void prepareRun(Model& model, const Options& options) {
     throw InputError("--resume needs the checkpoint to go on from; give it with --save FILE");
   }
   const bool wasSaved = resume && model.savePath.has() && fs::exists(*model.savePath);
-  if (wasSaved || !options.weights.empty())
+  if (!resume && !options.weights.empty()) loadToFineTune(model, options);
+  if (wasSaved || (resume && !options.weights.empty()))
     model.load(wasSaved ? *model.savePath : fs::path(options.weights));
   if (!resume) return;
   model.setProperty({"continue_train=true"});
@@ -65,6 +66,7 @@ void catchInterrupts() {
 void train(const Options& options) {
   const std::unique_ptr<Model> model = openModel(options);
   prepareRun(*model, options);
+  const std::unique_ptr<Samples> samples = openTrainingSamples(*model);  // The test set takes its classes.
   const bool tests = hasSamples(*model, DatasetMode::test);
   if (tests) openSamples(*model, DatasetMode::test);  // Now, and not after hours of training.
   if (!model->savePath.has() && !model->saveBestPath.has())

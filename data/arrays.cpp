@@ -2,14 +2,8 @@
 
 #include <algorithm>
 
-#include "data/fit.h"
-
 namespace trestle {
 namespace {
-
-SharedArray share(std::string name, Array array) {
-  return {std::move(name), std::make_shared<const Array>(std::move(array))};
-}
 
 size_t countInputs(const std::vector<Field>& fields) {
   return std::ranges::count(fields, Field::Role::input, &Field::role);
@@ -69,7 +63,7 @@ std::unique_ptr<Samples> ArrayFiles::open(const std::vector<Field>& fields, uint
   const auto load = [&](const Property<Paths>& files, bool labels) {
     if (const auto problem = miscount(files->size(), fields, labels)) throw files.error(*problem);
     try {
-      for (const std::filesystem::path& file : *files) arrays.push_back(share(file.string(), read_(file)));
+      for (const std::filesystem::path& file : *files) arrays.push_back(read_(file, cacheBytes()));
     } catch (const InputError& problem) {
       throw files.error(problem.what());
     }

@@ -7,21 +7,22 @@
 #include <vector>
 
 #include "data/dataset.h"
+#include "data/fit.h"
 
 namespace trestle {
 
 /// The arrays are read from files, one each, by `read`.
 class ArrayFiles final : public Dataset {
  public:
-  using Reader = Array (*)(const std::filesystem::path&);
+  using Reader = SharedArray (*)(const std::filesystem::path&, int64_t cacheBytes);
+
+  using Paths = std::vector<std::filesystem::path>;
+  static Kind<Paths> paths();
 
   explicit ArrayFiles(Reader read) : read_(read) {}
   std::unique_ptr<Samples> open(const std::vector<Field>& fields, uint64_t seed) const override;
 
  private:
-  using Paths = std::vector<std::filesystem::path>;
-  static Kind<Paths> paths();
-
   Property<Paths> inputs_{
       this, "path", required,
       "The file of inputs, or one for each model input. Unsigned bytes are scaled to 0..1.", paths()};

@@ -2,6 +2,13 @@
 
 namespace trestle {
 
+Kind<std::vector<std::string>> Dataset::words() {
+  return kinds::listOf(Kind<std::string>{"a name", [](const Setting& setting) {
+                                           return setting.value.empty() ? std::nullopt
+                                                                        : std::optional(setting.value);
+                                         }});
+}
+
 Registry<Dataset>& datasetTypes() {
   static Registry<Dataset> types("data set");
   return types;

@@ -19,14 +19,6 @@ struct Reading {
   bool channelsLast = false;
 };
 
-Dims squeeze(const Dims& shape) {
-  Dims kept;
-  for (const int64_t size : shape) {
-    if (size != 1) kept.push_back(size);
-  }
-  return kept;
-}
-
 bool isFlat(const Dims& shape) { return squeeze(shape).size() <= 1; }
 
 /// Whether the values of one shape can be taken, in order, as the other without scrambling an axis.
@@ -50,7 +42,7 @@ std::optional<Reading> readAs(const Field& field, DType dtype, int64_t samples, 
 }
 
 Reading chooseReading(const SharedArray& source, const Field& field, Batching batching) {
-  const auto& [dtype, shape] = source.array->type();
+  const auto& [dtype, shape] = source.type;
   std::optional<Reading> reading;
   if (!shape.empty()) {
     reading = readAs(field, dtype, shape[0], shape == Dims{0} ? field.shape : shape.slice(1, shape.size()));
@@ -69,40 +61,54 @@ Reading chooseReading(const SharedArray& source, const Field& field, Batching ba
 }
 
 /// Whether a target is 8-bit images, as an autoencoder's is, rather than small numbers or a mask of 0 and 1.
-bool isImageTarget(const Array& array, const Field& field, const Array& firstInput) {
-  if (array.dtype() != DType::u8 || (field.role != Role::values && field.role != Role::binary)) return false;
-  const bool images =
-      !isFlat(array.shape().slice(1, array.shape().size())) || array.type() == firstInput.type();
-  return images && std::ranges::any_of(array.values<uint8_t>(), [](uint8_t value) { return value > 1; });
+bool isImageTarget(const SharedArray& source, const Field& field, const SharedArray& firstInput) {
+  const auto& [dtype, shape] = source.type;
+  if (dtype != DType::u8 || (field.role != Role::values && field.role != Role::binary)) return false;
+  const bool images = !isFlat(shape.slice(1, shape.size())) || source.type == firstInput.type;
+  return images && std::any_of(source.values.get(), source.values.get() + shape.count(),
+                               [](std::byte value) { return value > std::byte{1}; });
 }
 
 void checkClassIds(const SharedArray& source, const Field& field) {
-  const std::vector<double> ids = source.array->toVector<double>();
+  std::vector<double> ids(source.type.shape.count());
+  copyStrided({std::ssize(ids)}, DType::f64, ids.data(), {1}, source.type.dtype, source.values.get(), {1});
   const int64_t classes = field.shape[-1];
   const auto bad = std::ranges::find_if_not(
       ids, [&](double id) { return id >= 0 && id < static_cast<double>(classes) && id == std::floor(id); });
   if (bad == ids.end()) return;
   throw InputError("{}, of shape {}: sample {} has the class {}, but {}, takes whole numbers from 0 to {}",
-                   source.name, toString(source.array->shape()),
+                   source.name, toString(source.type.shape),
                    (bad - ids.begin()) / (field.shape.count() / classes), *bad, toString(field), classes - 1);
 }
 
-std::shared_ptr<const Array> toColumn(const std::shared_ptr<const Array>& array, const Reading& reading,
-                                      const Column& column) {
-  if (array->dtype() == column.dtype && !reading.channelsLast) return array;
-  const Dims shape{reading.samples, column.shape[0], column.shape[1], column.shape[2]};
-  auto result = std::make_shared<Array>(column.dtype, shape);
-  copyStrided(shape, column.dtype, result->bytes().data(), denseStrides(shape), array->dtype(),
-              array->bytes().data(),
-              denseStrides(shape, reading.channelsLast ? Dims{0, 2, 3, 1} : allAxes(4)));
-  return result;
+Rows toRows(const SharedArray& source, const Reading& reading, const Column& column, bool lazily) {
+  const DType stored = source.type.dtype;
+  if (stored == column.dtype && !reading.channelsLast) return {source.values, column.sampleBytes()};
+  const Dims order = reading.channelsLast ? Dims{0, 2, 3, 1} : allAxes(4);
+  const auto convert = [=](const std::byte* from, std::byte* to, int64_t samples = 1) {
+    const Dims shape{samples, column.shape[0], column.shape[1], column.shape[2]};
+    copyStrided(shape, column.dtype, to, denseStrides(shape), stored, from, denseStrides(shape, order));
+  };
+  if (lazily) return {source.values, byteSize(stored, column.shape.count()), convert};
+  Array all(column.dtype, {reading.samples, column.shape.count()});
+  convert(source.values.get(), all.bytes().data(), reading.samples);
+  return {share(source.name, std::move(all)).values, column.sampleBytes()};
 }
 
 }  // namespace
 
+SharedArray share(std::string name, Array array) {
+  const auto held = std::make_shared<const Array>(std::move(array));
+  return {std::move(name), held->type(), {held, held->bytes().data()}};
+}
+
+bool takesProbabilities(const Field& field) {
+  return field.role == Role::binary || (field.role == Role::classes && field.shape[-1] > 1);
+}
+
 void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field,
                         int64_t firstSample) {
-  if (field.role != Role::binary && (field.role != Role::classes || field.shape[-1] == 1)) return;
+  if (!takesProbabilities(field)) return;
   const auto bad = std::ranges::find_if(values, [](float value) { return value < 0 || value > 1; });
   if (bad == values.end()) return;
   throw InputError("{}: sample {} has the value {}, but {}, takes values from 0 to 1", name,
@@ -128,13 +134,16 @@ std::unique_ptr<Samples> fitArrays(const std::vector<SharedArray>& arrays, const
     }
     if (reading.encoding == Encoding::classIds) {
       checkClassIds(source, field);
-    } else if (isImageTarget(*source.array, field, *arrays[0].array)) {
+    } else if (isImageTarget(source, field, arrays[0])) {
       reading.encoding = Encoding::pixels;
     }
     const Column& column = columns.emplace_back(Column::of(field, reading.encoding));
-    const std::shared_ptr<const Array> array = toColumn(source.array, reading, column);
-    if (column.encoding == Encoding::plain) checkProbabilities(source.name, array->values<float>(), field);
-    rows.push_back({{array, array->bytes().data()}, column.sampleBytes()});
+    const bool checked = column.encoding == Encoding::plain && takesProbabilities(field);
+    rows.push_back(toRows(source, reading, column, source.onDisk && !checked));
+    if (checked) {
+      const auto* values = reinterpret_cast<const float*>(rows.back().first.get());
+      checkProbabilities(source.name, {values, values + (size * field.shape.count())}, field);
+    }
   }
   return samplesInMemory(size, std::move(columns), std::move(rows));
 }

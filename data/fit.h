@@ -12,13 +12,20 @@ namespace trestle {
 
 struct SharedArray {
   std::string name;  ///< For messages.
-  std::shared_ptr<const Array> array;
+  TensorType type;
+  std::shared_ptr<const std::byte> values;
+  /// Too large to convert at once.
+  bool onDisk = false;
 };
+
+SharedArray share(std::string name, Array array);
 
 /// Whether the arrays must have a batch axis with at least one sample on it.
 enum class Batching : uint8_t { required, optional };
 
-/// Throws if the field is the label of a softmax or a sigmoid, and a value is not from 0 to 1.
+/// Whether it is the label of a softmax or a sigmoid.
+bool takesProbabilities(const Field& field);
+/// Throws if it is, and a value is not from 0 to 1.
 void checkProbabilities(const std::string& name, std::span<const float> values, const Field& field,
                         int64_t firstSample = 0);
 

@@ -51,19 +51,20 @@ class Permutation {
   std::array<uint64_t, 6> keys_{};
 };
 
-/// A ring of chunks, each of as many batches as fill about a megabyte. The two threads meet once per chunk.
+/// A ring of chunks, each of as many batches as fill about a megabyte. The workers fill them in order, a
+/// slice at a time, and meet the caller once per chunk. Positions count samples from the first that is
+/// delivered.
 class Queue final : public Batches {
  public:
   Queue(const Samples& samples, const LoaderOptions& options)
       : samples_(samples),
         shuffle_(options.shuffle),
         order_(samples.size(), options.seed, options.epoch),
-        batchSize_(std::clamp<int64_t>(samples.size(), 1, options.batchSize)) {
-    const int64_t all = divideUp(samples.size(), batchSize_);
-    firstBatch_ = std::min(options.firstBatch, all);
-    batches_ = all - firstBatch_;
+        batchSize_(std::clamp<int64_t>(samples.size(), 1, options.batchSize)),
+        skipped_(std::min(options.firstBatch, divideUp(samples.size(), batchSize_)) * batchSize_),
+        size_(std::max<int64_t>(samples.size() - skipped_, 0)) {
     batch_.columns.resize(samples.columns().size());
-    if (batches_ == 0) return;
+    if (size_ == 0) return;
 
     int64_t batchBytes = 0;
     for (const Column& column : samples.columns()) {
@@ -71,89 +72,114 @@ class Queue final : public Batches {
       batchBytes += byteSize(column.dtype, Dims{batchSize_, column.shape.count()}.count());
     }
     batchBytes = std::max<int64_t>(batchBytes, 1);
-    perChunk_ = std::min(divideUp(chunkBytes, batchBytes), batches_);
-    const int64_t most = std::max<int64_t>(prefetchLimit / (perChunk_ * batchBytes), 1);
-    const int64_t ahead = std::min(std::max<int64_t>(divideUp(options.prefetch, perChunk_), 2), most);
-    ring_.resize(std::min(ahead + 1, divideUp(batches_, perChunk_)));
-    thread_ = std::thread([this] { produce(); });
+    // Slow samples are handed over sooner, so that the first step does not wait for a thousand of them.
+    const int64_t batches = std::min(divideUp(chunkBytes, batchBytes),
+                                     divideUp(samples.isSlow() ? slowChunk : size_, batchSize_));
+    perChunk_ = std::min(batches * batchSize_, size_);
+    const int64_t most = std::max<int64_t>(prefetchLimit / (batches * batchBytes), 1);
+    const int64_t ahead = std::min(std::max<int64_t>(divideUp(options.prefetch, batches), 2), most);
+    ring_.resize(std::min(ahead + 1, divideUp(size_, perChunk_)));
+
+    const int64_t usual =
+        samples.isSlow() ? std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, 8) : 1;
+    const int64_t workers = options.workers > 0 ? options.workers : usual;
+    perSlice_ = divideUp(perChunk_, workers > 1 ? 2 * workers : 1);
+    if (perSlice_ == size_) {
+      work();  // There is nothing to overlap it with.
+      return;
+    }
+    try {
+      while (std::ssize(threads_) < workers) threads_.emplace_back([this] { work(); });
+    } catch (const std::system_error&) {
+      if (threads_.empty()) throw;  // Otherwise fewer will do.
+    }
   }
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
   ~Queue() override {
-    publish([&] { stopping_ = true; });
-    if (thread_.joinable()) thread_.join();
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    hasRoom_.notify_all();
+    for (std::thread& thread : threads_) thread.join();
   }
 
   const Batch* next() override {
-    if (taken_ == batches_) return nullptr;
+    if (taken_ == size_) return nullptr;
     if (taken_ % perChunk_ == 0) {
-      const int64_t chunk = taken_ / perChunk_;
-      publish([&] { released_ = chunk; });
       std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return filled_ > chunk || failure_; });
-      if (filled_ <= chunk) std::rethrow_exception(failure_);
+      released_ = taken_ / perChunk_;
+      hasRoom_.notify_all();
+      const int64_t end = endOfChunk(taken_);
+      hasChunk_.wait(lock, [&] { return claimed_ >= std::min(end, failedAt_) && chunkOf(taken_).busy == 0; });
+      if (failedAt_ < end) std::rethrow_exception(failure_);
     }
-    batch_.size = sizeOf(taken_);
+    batch_.size = std::min(batchSize_, size_ - taken_);
     for (size_t column = 0; column < batch_.columns.size(); ++column)
-      batch_.columns[column] = bytesOf(taken_, column);
-    batch_.last = ++taken_ == batches_;
+      batch_.columns[column] = {bytesOf(taken_, column),
+                                static_cast<size_t>(batch_.size * sampleBytes_[column])};
+    taken_ += batch_.size;
+    batch_.last = taken_ == size_;
     return &batch_;
   }
 
  private:
-  /// A buffer for each column.
-  using Chunk = std::vector<std::vector<std::byte>>;
+  static constexpr int64_t slowChunk = 256;
 
-  // Batches and chunks are counted from the first one that is delivered.
-  int64_t startOf(int64_t batch) const { return (firstBatch_ + batch) * batchSize_; }
-  int64_t sizeOf(int64_t batch) const { return std::min(batchSize_, samples_.size() - startOf(batch)); }
+  struct Chunk {
+    /// One for each column.
+    std::vector<std::unique_ptr<std::byte[]>> buffers;
+    /// Slices that are being filled.
+    int64_t busy = 0;
+  };
 
-  std::span<std::byte> bytesOf(int64_t batch, size_t column) {
-    const int64_t bytes = sampleBytes_[column];
-    return std::span(ring_[batch / perChunk_ % ring_.size()][column])
-        .subspan(batch % perChunk_ * batchSize_ * bytes, sizeOf(batch) * bytes);
+  Chunk& chunkOf(int64_t position) { return ring_[position / perChunk_ % ring_.size()]; }
+  int64_t endOfChunk(int64_t position) const {
+    return std::min((position / perChunk_ + 1) * perChunk_, size_);
+  }
+  std::byte* bytesOf(int64_t position, size_t column) {
+    return &chunkOf(position).buffers[column][position % perChunk_ * sampleBytes_[column]];
   }
 
-  template <class Change>
-  void publish(const Change& change) {
-    {
-      const std::scoped_lock lock(mutex_);
-      change();
-    }
-    changed_.notify_one();
-  }
-
-  void produce() {
-    try {
-      for (int64_t chunk = 0; chunk * perChunk_ < batches_; ++chunk) {
-        {
-          std::unique_lock lock(mutex_);
-          changed_.wait(lock, [&] { return stopping_ || chunk - released_ < std::ssize(ring_); });
-        }
-        if (stopping_) return;
-        fill(chunk);
-        publish([&] { filled_ = chunk + 1; });
+  void work() {
+    std::unique_lock lock(mutex_);
+    const auto isDone = [&] { return stopping_ || failure_ || claimed_ == size_; };
+    while (true) {
+      hasRoom_.wait(lock, [&] { return isDone() || (claimed_ / perChunk_) - released_ < std::ssize(ring_); });
+      if (isDone()) return;
+      const int64_t first = claimed_;
+      const int64_t end = claimed_ = std::min(first + perSlice_, endOfChunk(first));
+      Chunk& chunk = chunkOf(first);
+      ++chunk.busy;
+      try {
+        while (chunk.buffers.size() < sampleBytes_.size())
+          chunk.buffers.push_back(
+              std::make_unique_for_overwrite<std::byte[]>(perChunk_ * sampleBytes_[chunk.buffers.size()]));
+        lock.unlock();
+        fill(first, end);
+        lock.lock();
+      } catch (...) {
+        if (!lock) lock.lock();
+        // The earliest is reported, so the message does not depend on which thread was faster.
+        if (first < failedAt_) std::tie(failedAt_, failure_) = std::pair(first, std::current_exception());
       }
-    } catch (...) {
-      publish([&] { failure_ = std::current_exception(); });
+      if (--chunk.busy == 0) hasChunk_.notify_one();
     }
   }
 
-  void fill(int64_t chunk) {
-    if (chunk < std::ssize(ring_)) {
-      for (const int64_t bytes : sampleBytes_) ring_[chunk].emplace_back(perChunk_ * batchSize_ * bytes);
-    }
-    const int64_t end = std::min((chunk + 1) * perChunk_, batches_);
-    for (int64_t batch = chunk * perChunk_; batch < end && !stopping_; ++batch) {
-      indices_.resize(sizeOf(batch));
-      for (int64_t position = startOf(batch); int64_t& index : indices_) {
+  void fill(int64_t first, int64_t end) {
+    std::array<int64_t, 64> buffer{};
+    const int64_t step = samples_.isSlow() ? 1 : std::ssize(buffer);
+    for (; first < end && !stopping_; first += step) {
+      const std::span indices = std::span(buffer).first(std::min(step, end - first));
+      for (int64_t position = skipped_ + first; int64_t& index : indices) {
         index = shuffle_ ? order_(position) : position;
         ++position;
       }
-      for (size_t column = 0; column < sampleBytes_.size(); ++column) {
-        samples_.gather(indices_, column, bytesOf(batch, column).data());
-      }
+      for (size_t column = 0; column < sampleBytes_.size(); ++column)
+        samples_.gather(indices, column, bytesOf(first, column));
     }
   }
 
@@ -161,27 +187,28 @@ class Queue final : public Batches {
   bool shuffle_;
   Permutation order_;
   int64_t batchSize_;
-  int64_t firstBatch_ = 0;
-  int64_t batches_ = 0;
+  int64_t skipped_;
+  int64_t size_;
   int64_t perChunk_ = 1;
+  int64_t perSlice_ = 1;
   std::vector<int64_t> sampleBytes_;
-  std::vector<Chunk> ring_;
 
   // The caller's.
   int64_t taken_ = 0;
   Batch batch_;
-  // The reading thread's.
-  std::vector<int64_t> indices_;
 
-  // Changed under the mutex. The chunks from `released_` up to `filled_` belong to the caller.
+  // Changed under the mutex. Chunks before number `released_` may be filled again.
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable hasRoom_;
+  std::condition_variable hasChunk_;
+  std::vector<Chunk> ring_;
   int64_t released_ = 0;
-  int64_t filled_ = 0;
+  int64_t claimed_ = 0;
+  int64_t failedAt_ = INT64_MAX;
   std::exception_ptr failure_;
   std::atomic<bool> stopping_ = false;
 
-  std::thread thread_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace

@@ -27,6 +27,8 @@ struct LoaderOptions {
   int64_t firstBatch = 0;
   /// At least this many batches are read ahead, as long as they fit in 1 GiB.
   int64_t prefetch = 1;
+  /// Threads that read; 0 leaves it to the loader.
+  int64_t workers = 0;
 };
 
 /// How much a loader tries to hand over at once: waking a thread can take as long as a small training step.
@@ -44,7 +46,7 @@ class Batches {
   virtual const Batch* next() = 0;
 };
 
-/// One epoch of batches, read ahead by a thread of its own. Every sample comes once, so the last batch may
+/// One epoch of batches, read ahead by threads of its own. Every sample comes once, so the last batch may
 /// be short. The samples must outlive the loader.
 class Loader {
  public:

@@ -1,14 +1,38 @@
 #pragma once
 
-#include <string>
-#include <vector>
+#include <map>
+
+#include "data/samples.h"
 
 namespace trestle {
 
+class Dataset;
+
+/// What the training set fixed about one input or label.
+struct FieldProfile {
+  Names names;
+  Scaling scaling;
+};
+
 /// What a model knows about the data that it was trained on. It travels in checkpoints.
 struct DataProfile {
-  /// By their numbers. Empty if the classes have no names.
-  std::vector<std::string> classes;
+  /// By the layer's name.
+  std::map<std::string, FieldProfile> inputs;
+  std::map<std::string, FieldProfile> labels;
+
+  /// The training set for as long as anything has it open, so that it is read once. Not saved.
+  std::weak_ptr<const Dataset> source;
+  std::weak_ptr<const Samples> samples;
+
+  bool isKnown() const { return !inputs.empty(); }
+  bool scales() const;
+  /// Empty if nothing is known of the field.
+  const FieldProfile& of(const Field& field) const;
+  FieldProfile& edit(const Field& field);
 };
+
+/// Throws InputError if a name is not UTF-8.
+std::string toJson(const DataProfile& profile);
+DataProfile profileFromJson(const std::string& text);
 
 }  // namespace trestle

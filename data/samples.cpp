@@ -13,9 +13,19 @@ class SamplesInMemory final : public Samples {
   SamplesInMemory(int64_t size, std::vector<Column> columns, std::vector<Rows> rows)
       : Samples(size, std::move(columns)), rows_(std::move(rows)) {}
 
+  bool isSlow() const override {
+    return std::ranges::any_of(rows_, [](const Rows& rows) { return rows.convert != nullptr; });
+  }
+
  private:
   void copySample(int64_t index, size_t column, std::span<std::byte> out) const override {
-    std::memcpy(out.data(), rows_[column].first.get() + (index * rows_[column].stride), out.size());
+    const Rows& rows = rows_[column];
+    const std::byte* sample = rows.first.get() + (index * rows.stride);
+    if (rows.convert) {
+      rows.convert(sample, out.data());
+    } else {
+      std::memcpy(out.data(), sample, out.size());
+    }
   }
 
   std::vector<Rows> rows_;

@@ -1,6 +1,6 @@
 sources += files(
-  'description.cpp', 'description_json.cpp', 'elements.cpp', 'file.cpp', 'idx.cpp', 'ini.cpp', 'ini_syntax.cpp',
-  'nntrainer_bin.cpp', 'npy.cpp', 'safetensors.cpp',
+  'csv.cpp', 'description.cpp', 'description_json.cpp', 'elements.cpp', 'file.cpp', 'idx.cpp', 'image.cpp',
+  'ini.cpp', 'ini_syntax.cpp', 'nntrainer_bin.cpp', 'npy.cpp', 'safetensors.cpp',
   'event_file.cpp', 'trace_file.cpp',
 )
 
@@ -12,5 +12,6 @@ endif
 private_dependencies += [
   iniparser,
   dependency('nlohmann_json', include_type: 'system'),
+  dependency('stb', include_type: 'system').partial_dependency(compile_args: true),
   dependency('zlib', include_type: 'system'),
 ]

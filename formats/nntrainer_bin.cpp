@@ -16,6 +16,17 @@ void writeFloats(std::ostream& out, const std::vector<Array>& arrays) {
   for (const Array& array : arrays) writeBytes(out, array.to(DType::f32).bytes());
 }
 
+/// Why a file is too small for the weights, if that can be told. An integer-quantised tensor starts with its
+/// scheme, a 16-bit number below 8, and takes from half a byte to just over 2 bytes a value.
+std::string narrowerType(std::string_view bytes, int64_t weightBytes) {
+  const int64_t size = std::ssize(bytes);
+  if (size < 4 || size * 8 < weightBytes || size * 5 > weightBytes * 3) return "";
+  if (size == weightBytes / 2 || size == (weightBytes / 2) + progressBytes) return "FP16 weights";
+  const bool hasScheme = static_cast<uint8_t>(bytes[0]) < 8 && bytes[1] == 0;
+  return hasScheme ? "integer-quantised weights (QINT4, QINT8, QINT16, UINT4, UINT8 or UINT16)"
+                   : "block-quantised weights (Q4_0, Q4_K or Q6_K)";
+}
+
 }  // namespace
 
 BinFile readBin(const std::filesystem::path& path, const std::vector<Dims>& shapes,
@@ -43,11 +54,15 @@ BinFile readBin(const std::filesystem::path& path, const std::vector<Dims>& shap
     extra = 0;
   }
   if (extra != 0 && extra != progressBytes && !hasMoments) {
+    const std::string narrower = narrowerType(mapped.text(), weightBytes);
     throw InputError(
         "{}: the file has {} bytes, but this model's FP32 weights take {} ({} with the epoch, {} with Adam's "
-        "state); it is cut short or belongs to another model",
+        "state); it is cut short or belongs to another model{}",
         path.string(), rest.size(), weightBytes, weightBytes + progressBytes,
-        weightBytes + markerBytes + momentBytes + progressBytes);
+        weightBytes + markerBytes + momentBytes + progressBytes,
+        narrower.empty()
+            ? ""
+            : fmt::format(", or it holds nntrainer's {}, which cannot be read; save it as FP32", narrower));
   }
 
   const auto take = [&](DType dtype, const Dims& shape) {

@@ -61,7 +61,15 @@ Array fromColumnMajor(const Array& stored) {
   return array;
 }
 
-Array parseNpy(const MappedFile& file) {
+struct Header {
+  const ElementFormat& format;
+  Dims shape;
+  std::endian order;
+  bool columnMajor;
+  std::span<const std::byte> data;
+};
+
+Header parseHeader(const MappedFile& file) {
   const std::string_view text = file.text();
   if (text.starts_with("PK"))
     throw InputError("this is a zip archive (.npz?); save each array with numpy.save");
@@ -82,10 +90,14 @@ Array parseNpy(const MappedFile& file) {
   if (!fortran.starts_with("True") && !fortran.starts_with("False")) {
     throw InputError("the header's fortran_order is neither True nor False");
   }
-  Array array =
-      decodeElements(file.bytes().subspan(start + length), format, parseShape(after(header, "shape")),
-                     type[1] == '>' ? std::endian::big : std::endian::little);
-  if (fortran.starts_with("True") && array.count() > 0) return fromColumnMajor(array);
+  return {format, parseShape(after(header, "shape")), type[1] == '>' ? std::endian::big : std::endian::little,
+          fortran.starts_with("True"), file.bytes().subspan(start + length)};
+}
+
+Array parseNpy(const MappedFile& file) {
+  const Header header = parseHeader(file);
+  Array array = decodeElements(header.data, header.format, header.shape, header.order);
+  if (header.columnMajor && array.count() > 0) return fromColumnMajor(array);
   return array;
 }
 
@@ -94,6 +106,17 @@ Array parseNpy(const MappedFile& file) {
 Array readNpy(const std::filesystem::path& path) {
   const MappedFile file(path);
   return namingFile(path, [&] { return parseNpy(file); });
+}
+
+std::optional<MappedArray> mapNpy(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  const Header header = namingFile(path, [&] { return parseHeader(*file); });
+  const TensorType type{header.format.dtype, header.shape};
+  const bool asStored = header.order == std::endian::little && !header.columnMajor &&
+                        header.format.bytes == elementFormat(type.dtype).bytes &&
+                        std::ssize(header.data) == type.bytes() &&
+                        (header.data.data() - file->bytes().data()) % header.format.bytes == 0;
+  return asStored ? std::optional(MappedArray{type, {file, header.data.data()}}) : std::nullopt;
 }
 
 void writeNpy(const std::filesystem::path& path, const Array& array) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
+#include <optional>
 
 #include "tensor/array.h"
 
@@ -9,6 +11,14 @@ namespace trestle {
 
 /// Reads either byte order and either axis order. bool becomes i8, 16-bit integers i32, and uint64 i64.
 Array readNpy(const std::filesystem::path& path);
+
+struct MappedArray {
+  TensorType type;
+  std::shared_ptr<const std::byte> values;
+};
+
+/// Leaves the values on disk. Gives nothing unless they are stored as an Array would hold them.
+std::optional<MappedArray> mapNpy(const std::filesystem::path& path);
 
 /// Writes atomically. NumPy has no bf16, so that is written as f32.
 void writeNpy(const std::filesystem::path& path, const Array& array);

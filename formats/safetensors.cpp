@@ -65,7 +65,7 @@ void checkCoverage(const std::vector<Entry>& entries, int64_t size) {
   }
 }
 
-TensorFile parseFile(const MappedFile& mapped) {
+TensorFile parseFile(const MappedFile& mapped, bool withTensors) {
   const std::string_view text = mapped.text();
   uint64_t length = 0;
   if (text.size() <= sizeof length || text[sizeof length] != '{') throw InputError("not a safetensors file");
@@ -93,6 +93,7 @@ TensorFile parseFile(const MappedFile& mapped) {
   std::ranges::stable_sort(entries, {},
                            [](const Entry& entry) { return std::pair(entry.offsets[0], entry.offsets[1]); });
   checkCoverage(entries, std::ssize(data));
+  if (!withTensors) return file;
   for (const Entry& entry : entries) {
     const auto bytes = data.subspan(entry.offsets[0], entry.offsets[1] - entry.offsets[0]);
     file.tensors.push_back({entry.name, decodeElements(bytes, *entry.format, entry.shape)});
@@ -104,7 +105,12 @@ TensorFile parseFile(const MappedFile& mapped) {
 
 TensorFile readSafetensors(const std::filesystem::path& path) {
   const MappedFile file(path);
-  return namingFile(path, [&] { return parseFile(file); });
+  return namingFile(path, [&] { return parseFile(file, true); });
+}
+
+Metadata readSafetensorsMetadata(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  return namingFile(path, [&] { return parseFile(file, false).metadata; });
 }
 
 void writeSafetensors(const std::filesystem::path& path, const TensorFile& file) {

@@ -47,6 +47,14 @@ int64_t Dims::count() const {
 std::string toString(const Dims& dims) { return fmt::format("[{}]", fmt::join(dims, ", ")); }
 std::string toColonString(const Dims& dims) { return fmt::to_string(fmt::join(dims, ":")); }
 
+Dims squeeze(const Dims& shape) {
+  Dims kept;
+  for (const int64_t size : shape) {
+    if (size != 1) kept.push_back(size);
+  }
+  return kept;
+}
+
 Dims allAxes(int rank) {
   Dims axes = Dims::filled(rank, 0);
   std::iota(axes.begin(), axes.end(), 0);

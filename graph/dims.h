@@ -49,6 +49,8 @@ std::string toString(const Dims& dims);
 /// "1:28:28", as shapes are written in a model file.
 std::string toColonString(const Dims& dims);
 
+/// Without the axes of size 1.
+Dims squeeze(const Dims& shape);
 /// 0, 1, ..., rank - 1.
 Dims allAxes(int rank);
 /// Row-major strides.

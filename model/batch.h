@@ -15,8 +15,9 @@ struct BatchType {
 std::string planKey(const BatchType& batch);
 
 /// Each adds placeholders for its columns to the program, and returns them as f32 in their fields' shapes.
-/// The inputs come first.
-Tensors receiveInputs(Program& program, const Network& network, const BatchType& batch, bool training);
+/// The inputs come first, and have their transforms applied. `firstSample` is as in a Trace.
+Tensors receiveInputs(Program& program, const Network& network, const BatchType& batch, bool training,
+                      const Tensor& firstSample = {});
 Tensors receiveLabels(Program& program, const Network& network, const BatchType& batch);
 
 }  // namespace trestle

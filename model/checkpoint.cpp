@@ -2,8 +2,10 @@
 
 #include <set>
 
+#include "data/classes.h"
 #include "engine/variable.h"
 #include "formats/description_json.h"
+#include "formats/file.h"
 #include "formats/ini.h"
 #include "formats/nntrainer_bin.h"
 #include "formats/safetensors.h"
@@ -21,6 +23,7 @@ struct Loaded {
   int64_t position = 0;
   int64_t step = 0;
   Best best;
+  DataProfile profile;
 };
 
 bool isBin(const fs::path& path) { return toLower(path.extension().string()) == ".bin"; }
@@ -99,10 +102,12 @@ Description portable(Description description, const fs::path& file) {
                setting.key == "engine" || setting.key == "threads";
       });
     }
+    const Setting* type = section.find("type");
+    const bool labelsAreColumns = type != nullptr && toLower(type->value) == "csv";
     for (Setting& setting : section.settings) {
-      if (isReservedSection(section.name) && (setting.key == "path" || setting.key == "labels")) {
+      const bool isPath = setting.key.ends_with("path") || (setting.key == "labels" && !labelsAreColumns);
+      if (isReservedSection(section.name) && isPath)
         setting.value = relocated(setting, fs::absolute(file).parent_path());
-      }
     }
   }
   return description;
@@ -112,11 +117,12 @@ void saveSafetensors(Model& model, const fs::path& path) {
   Runner& runner = model.runner();
   const int64_t step = stepOf(runner);
   TensorFile file{{},
-                  {{"trestle_format", std::to_string(checkpointVersion)},
+                  {{"trestle_format", runner.profile.scales() ? "2" : "1"},
                    {"description", toJson(portable(model.description(), path))},
                    {"epoch", std::to_string(runner.epoch)},
                    {"position", std::to_string(runner.position)},
                    {"step", std::to_string(step)}}};
+  if (runner.profile.isKnown()) file.metadata["data"] = toJson(runner.profile);
   if (std::isfinite(runner.best.loss)) {
     file.metadata["best_accuracy"] = fmt::format("{}", runner.best.accuracy);
     file.metadata["best_epoch"] = std::to_string(runner.best.epoch);
@@ -130,16 +136,16 @@ void saveSafetensors(Model& model, const fs::path& path) {
 }
 
 template <class T>
-T metadata(const TensorFile& file, const fs::path& path, const std::string& key, const Kind<T>& kind,
+T metadata(const Metadata& file, const fs::path& path, const std::string& key, const Kind<T>& kind,
            T fallback) {
-  const auto found = file.metadata.find(key);
-  if (found == file.metadata.end()) return fallback;
+  const auto found = file.find(key);
+  if (found == file.end()) return fallback;
   if (const std::optional<T> value = kind.parse({key, found->second})) return *value;
   throw InputError("{}: its '{}' is '{}'; expected {}", path.string(), key, found->second, kind.expected);
 }
 
 /// 0 for a safetensors file that another program wrote.
-int64_t versionOf(const TensorFile& file, const fs::path& path) {
+int64_t versionOf(const Metadata& file, const fs::path& path) {
   const auto version = metadata<int64_t>(file, path, "trestle_format", kinds::integer(1), 0);
   if (version > checkpointVersion) {
     throw InputError("{} has format version {}, and this release reads up to {}; upgrade Trestle",
@@ -148,9 +154,43 @@ int64_t versionOf(const TensorFile& file, const fs::path& path) {
   return version;
 }
 
+/// The file's profile under this model's names: the only input or label may have been renamed. Whatever does
+/// not fit is an error if `strict`, and otherwise dropped.
+DataProfile profileIn(const Metadata& file, const fs::path& path, const Network& network, bool strict) {
+  if (versionOf(file, path) == 0 || !file.contains("data")) return {};
+  const DataProfile stored = namingFile(path, [&] { return profileFromJson(file.at("data")); });
+  DataProfile profile{.labels = stored.labels};
+  for (const Field& input : network.inputFields()) {
+    const bool only = stored.inputs.size() == 1 && network.inputFields().size() == 1;
+    const FieldProfile& own = only ? stored.inputs.begin()->second : stored.of(input);
+    const bool fits =
+        own.scaling.fits(input.shape) && (only || stored.inputs.contains(input.name) || !stored.scales());
+    if (!fits && strict)
+      throw InputError("{}: its normalisation does not fit {}", path.string(), toString(input));
+    profile.edit(input) = fits ? own : FieldProfile{};
+  }
+  for (const Field& label : network.labelFields()) {
+    const bool only = stored.labels.size() == 1 && network.heads().size() == 1;
+    const FieldProfile& own = only ? stored.labels.begin()->second : stored.of(label);
+    if (only) profile.labels.clear();
+    profile.edit(label) = std::ssize(own.names.classes) <= classCount(label) ? own : FieldProfile{};
+  }
+  return profile;
+}
+
+std::string layerOf(const std::string& weight) { return weight.substr(0, weight.find(':')); }
+
+/// Optimizer state has a third part to its name.
+bool isWeightName(const std::string& name) { return std::ranges::count(name, ':') < 2; }
+
+bool fits(const Variable& variable, const Array& values) {
+  return squeeze(values.shape()) == squeeze(variable.type.shape) &&
+         (isFloat(variable.type.dtype) ? isFloat(values.dtype()) : values.dtype() == variable.type.dtype);
+}
+
 Loaded loadSafetensors(Model& model, const fs::path& path) {
-  TensorFile file = readSafetensors(path);
-  Loaded loaded;
+  auto [tensors, file] = readSafetensors(path);
+  Loaded loaded{.profile = profileIn(file, path, model.runner().network, true)};
   if (versionOf(file, path) > 0) {
     loaded.epoch = metadata<int64_t>(file, path, "epoch", kinds::integer(0), 0);
     loaded.position = metadata<int64_t>(file, path, "position", kinds::integer(0), 0);
@@ -160,7 +200,7 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
                    metadata(file, path, "best_epoch", kinds::integer(0), loaded.epoch)};
   }
   std::map<std::string, Array> arrays;
-  for (NamedArray& tensor : file.tensors) arrays.emplace(tensor.name, std::move(tensor.array));
+  for (NamedArray& tensor : tensors) arrays.emplace(tensor.name, std::move(tensor.array));
   const auto match = [&](Variable& variable) {
     auto found = arrays.extract(variable.name);
     if (found.empty()) return false;
@@ -176,8 +216,7 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
 
   std::vector<std::string> unused;
   for (const auto& entry : arrays) {
-    if (std::ranges::count(entry.first, ':') < 2)
-      unused.push_back(entry.first);  // Not another optimizer's state.
+    if (isWeightName(entry.first)) unused.push_back(entry.first);
   }
   if (!missing.empty()) {
     throw InputError("{} lacks these weights: {}{}", path.string(), join(missing),
@@ -188,18 +227,21 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
   return loaded;
 }
 
-Dims squeezed(const Dims& shape) {
-  Dims result;
-  for (const int64_t size : shape) {
-    if (size != 1) result.push_back(size);
+/// A layer stands for all its weights, unless it is among the `divided`.
+std::string byLayer(const std::vector<std::string>& names, const std::set<std::string>& divided) {
+  std::vector<std::string> parts;
+  for (const std::string& name : names) {
+    const std::string layer = layerOf(name);
+    const std::string& part = divided.contains(layer) ? name : layer;
+    if (std::ranges::find(parts, part) == parts.end()) parts.push_back(part);
   }
-  return result;
+  return join(parts);
 }
 
 }  // namespace
 
 void checkFits(const Variable& variable, const Array& values, const std::string& source) {
-  if (squeezed(values.shape()) != squeezed(variable.type.shape) || !isFloat(values.dtype())) {
+  if (!fits(variable, values)) {
     throw InputError("{}: {} is {}, but the model needs {}", source, variable.name, toString(values.type()),
                      toString(variable.type));
   }
@@ -218,6 +260,7 @@ void loadCheckpoint(Model& model, const fs::path& path) {
   runner.epoch = loaded.epoch;
   runner.position = loaded.position;
   runner.best = loaded.best;
+  runner.profile = loaded.profile;
   std::set<const Variable*> found;
   for (const auto& entry : loaded.values) found.insert(entry.first);
   runner.lacksOptimizerState =
@@ -225,22 +268,81 @@ void loadCheckpoint(Model& model, const fs::path& path) {
                                               [&](const Variable* slot) { return found.contains(slot); });
 }
 
+LoadReport loadMatching(Model& model, const fs::path& path) {
+  Runner& runner = model.runner();
+  if (isBin(path)) {
+    model.load(path);
+    runner.restart();
+    return {.matched = model.weightNames()};
+  }
+  const TensorFile file = readSafetensors(path);
+  DataProfile profile = profileIn(file.metadata, path, runner.network, false);
+  std::map<std::string, const Array*> arrays;
+  for (const auto& [name, array] : file.tensors) arrays[name] = &array;
+
+  LoadReport report;
+  std::vector<std::string> frozen;
+  for (const Weight* weight : runner.network.weights()) {
+    const Variable& variable = *weight->variable;
+    const auto found = arrays.find(variable.name);
+    const bool matches = found != arrays.end() && fits(variable, *found->second);
+    (matches ? report.matched : report.fresh).push_back(variable.name);
+    if (!matches && weight->spec.hasGradient && !weight->trained) frozen.push_back(variable.name);
+    if (matches || found == arrays.end()) continue;
+    report.skipped.push_back(
+        {variable.name, fmt::format("the file has {}, the model {}", toString(found->second->type()),
+                                    toString(variable.type))});
+  }
+  const std::vector<std::string> names = model.weightNames();
+  for (const auto& [name, array] : file.tensors) {
+    if (isWeightName(name) && std::ranges::count(names, name) == 0)
+      report.skipped.push_back({name, "not in the model"});
+  }
+  if (report.matched.empty())
+    throw InputError("no weight in {} fits the model by name and shape: {}", path.string(), toString(report));
+  if (!frozen.empty()) warn(fmt::format("these weights are neither loaded nor trained: {}", join(frozen)));
+
+  for (const std::string& name : report.matched) model.setWeight(name, *arrays[name]);
+  runner.restart();
+  runner.lacksOptimizerState = false;
+  // The names of the classes belong to the old head, and hold only if it is whole and still comes last.
+  if (!report.skipped.empty() || layerOf(report.matched.back()) != layerOf(names.back()))
+    profile.labels.clear();
+  runner.profile = std::move(profile);
+  return report;
+}
+
+std::string toString(const LoadReport& report) {
+  std::set<std::string> matchedLayers;
+  std::set<std::string> divided;
+  for (const std::string& name : report.matched) matchedLayers.insert(layerOf(name));
+  for (const std::string& name : report.fresh) {
+    if (matchedLayers.contains(layerOf(name))) divided.insert(layerOf(name));
+  }
+  std::string text = fmt::format("{} matched, {} skipped, {} new", report.matched.size(),
+                                 report.skipped.size(), report.fresh.size());
+  if (!report.matched.empty()) text += "\n  matched: " + byLayer(report.matched, divided);
+  for (const auto& [name, reason] : report.skipped) text += fmt::format("\n  skipped: {} ({})", name, reason);
+  if (!report.fresh.empty()) text += "\n  new: " + byLayer(report.fresh, divided);
+  return text;
+}
+
 bool holdsBest(const fs::path& path, const Best& best) {
   try {
     return std::isfinite(best.loss) &&
-           metadata(readSafetensors(path), path, "best_loss", kinds::number(), HUGE_VAL) == best.loss;
+           metadata(readSafetensorsMetadata(path), path, "best_loss", kinds::number(), HUGE_VAL) == best.loss;
   } catch (const InputError&) {
     return false;
   }
 }
 
 Description readDescription(const fs::path& path) {
-  TensorFile file = readSafetensors(path);
-  if (versionOf(file, path) == 0 || !file.metadata.contains("description")) {
+  const Metadata file = readSafetensorsMetadata(path);
+  if (versionOf(file, path) == 0 || !file.contains("description")) {
     throw InputError("{} holds only weights; give the model's INI file, and this as its weights",
                      path.string());
   }
-  return descriptionFromJson(file.metadata["description"], {path.string(), path.parent_path()});
+  return descriptionFromJson(file.at("description"), {path.string(), path.parent_path()});
 }
 
 }  // namespace trestle

@@ -7,18 +7,41 @@ namespace trestle {
 
 struct Best;
 
-/// Raised whenever an older release could misread a file. Every earlier version must still load.
-constexpr int checkpointVersion = 1;
+/// Raised whenever an older release could misread a file. Every earlier version must still load, and a file
+/// has the lowest version that says all it holds: 2 if its inputs are normalised.
+constexpr int checkpointVersion = 2;
 
 void saveCheckpoint(Model& model, const std::filesystem::path& path);
 /// Checks the whole file before it changes anything.
 void loadCheckpoint(Model& model, const std::filesystem::path& path);
+
+/// What became of each weight when a model took what it could from a file.
+struct LoadReport {
+  struct Skipped {
+    std::string name;
+    std::string reason;
+  };
+
+  std::vector<std::string> matched;
+  /// In the file, but of another shape or not in the model.
+  std::vector<Skipped> skipped;
+  /// In the model, and left as they were.
+  std::vector<std::string> fresh;
+};
+
+/// For fine-tuning: loads the weights whose names and shapes fit, with their normalisation, and starts the
+/// run over. Throws, changing nothing, if none fits. A .bin file has no names, so it must fit as a whole.
+LoadReport loadMatching(Model& model, const std::filesystem::path& path);
+/// A line of counts, then a line for each kind.
+std::string toString(const LoadReport& report);
+
 /// Whether the file is a checkpoint that was saved with this best result.
 bool holdsBest(const std::filesystem::path& path, const Best& best);
 /// The model that a safetensors checkpoint carries.
 Description readDescription(const std::filesystem::path& path);
 
-/// Throws, in the name of `source`, unless the shapes agree apart from axes of size 1.
+/// Throws, in the name of `source`, unless the shapes agree apart from axes of size 1, and the types
+/// are both floats or the same.
 void checkFits(const Variable& variable, const Array& values, const std::string& source);
 
 }  // namespace trestle

@@ -1,9 +1,38 @@
-#include <numeric>
+#include "model/inference.h"
 
-#include "model/model.h"
+#include "model/datasets.h"
 #include "model/runner.h"
 
 namespace trestle {
+
+void inferBatches(Model& model, const Samples& samples, const std::function<void(Plan&, const Batch&)>& use) {
+  Runner& runner = model.runner();
+  std::vector<Column> inputs = normalized(model, samples.columns());
+  inputs.resize(runner.network.inputFields().size());
+  Loader loader(samples, {.batchSize = *model.batchSize});
+  while (const Batch* batch = loader.next()) {
+    Plan& plan = runner.inferencePlan({batch->size, inputs});
+    for (size_t i = 0; i < inputs.size(); ++i) plan.feed(i, batch->columns[i]);
+    plan.run();
+    use(plan, *batch);
+  }
+  runner.checkIds();
+}
+
+std::vector<Array> infer(Model& model, const Samples& samples) {
+  std::vector<Array> outputs;
+  for (const Dims& shape : model.runner().network.resultShapes())
+    outputs.emplace_back(DType::f32, Dims{samples.size(), shape[0], shape[1], shape[2]});
+  int64_t first = 0;
+  inferBatches(model, samples, [&](Plan& plan, const Batch& batch) {
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const size_t sampleBytes = outputs[i].bytes().size() / samples.size();
+      plan.fetch(i, outputs[i].bytes().subspan(first * sampleBytes, batch.size * sampleBytes));
+    }
+    first += batch.size;
+  });
+  return outputs;
+}
 
 std::vector<Array> Model::inference(std::vector<Array> inputs) {
   std::vector<NamedArray> named;
@@ -13,30 +42,7 @@ std::vector<Array> Model::inference(std::vector<Array> inputs) {
 }
 
 std::vector<Array> Model::inferenceNamed(std::vector<NamedArray> inputs) {
-  const std::unique_ptr<Samples> samples =
-      samplesFromArrays(std::move(inputs), runner().network.inputFields());
-  std::vector<Array> outputs;
-  for (const Dims& shape : runner_->network.resultShapes())
-    outputs.emplace_back(DType::f32, Dims{samples->size(), shape[0], shape[1], shape[2]});
-
-  std::vector<std::byte> column;
-  for (int64_t first = 0; first < samples->size(); first += *batchSize) {
-    std::vector<int64_t> indices(std::min(*batchSize, samples->size() - first));
-    std::iota(indices.begin(), indices.end(), first);
-    Plan& plan = runner_->inferencePlan({std::ssize(indices), samples->columns()});
-    for (size_t i = 0; i < samples->columns().size(); ++i) {
-      column.resize(indices.size() * samples->columns()[i].sampleBytes());
-      samples->gather(indices, i, column.data());
-      plan.feed(i, column);
-    }
-    plan.run();
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      const size_t sampleBytes = outputs[i].bytes().size() / samples->size();
-      plan.fetch(i, outputs[i].bytes().subspan(first * sampleBytes, indices.size() * sampleBytes));
-    }
-  }
-  runner_->checkIds();
-  return outputs;
+  return infer(*this, *samplesFromArrays(std::move(inputs), runner().network.inputFields()));
 }
 
 }  // namespace trestle

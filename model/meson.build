@@ -12,6 +12,7 @@ sources += files(
   'model.cpp',
   'network.cpp',
   'optimizer.cpp',
+  'predict.cpp',
   'rmsprop.cpp',
   'run_log.cpp',
   'runner.cpp',

@@ -100,8 +100,8 @@ struct TrainingBatch {
   }
 
   void differentiate() {
-    Trace trace = network.trace(receiveInputs(program, network, batch, true), true,
-                                kind.accumulates ? state.groupSamples->tensor() : Tensor());
+    const Tensor first = kind.accumulates ? state.groupSamples->tensor() : Tensor();
+    Trace trace = network.trace(receiveInputs(program, network, batch, true, first), true, first);
     const Objective objective = measure(program, network, state.training, batch, trace);
     loss = objective.withRegularizers;
     for (size_t i = 0; i < objective.labels.size(); ++i)

@@ -163,7 +163,7 @@ void Model::startRun(const Samples* validation) {
 std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
                                      const TrainCallbacks& callbacks) {
   setProperty(properties);
-  const std::unique_ptr<Samples> samples = openSamples(*this, DatasetMode::train);
+  const std::unique_ptr<Samples> samples = openTrainingSamples(*this);
   const std::unique_ptr<Samples> validation =
       hasSamples(*this, DatasetMode::valid) ? openSamples(*this, DatasetMode::valid) : nullptr;
   startRun(validation.get());

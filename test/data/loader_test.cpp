@@ -58,7 +58,8 @@ TEST(Loader, DeliversEverySampleOnceWhateverTheBatching) {
   const auto upTo = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };
   for (int trial = 0; trial < 60; ++trial) {
     const Numbered samples(trial == 0 ? 0 : upTo(600), 1 + upTo(8000));
-    LoaderOptions options{.batchSize = 1 + upTo(70), .seed = random(), .prefetch = upTo(20)};
+    LoaderOptions options{
+        .batchSize = 1 + upTo(70), .seed = random(), .prefetch = upTo(20), .workers = upTo(4)};
     Order all(samples.size());
     std::iota(all.begin(), all.end(), 0);
     EXPECT_EQ(epochOf(samples, options), all);
@@ -95,7 +96,7 @@ TEST(Loader, EveryOrderIsEquallyLikely) {
 
 TEST(Loader, RethrowsAfterTheBatchesBeforeTheFault) {
   const Numbered samples(10, 200'000, 5);
-  Loader loader(samples, {});
+  Loader loader(samples, {.workers = 3});
   for (int64_t i = 0; i < 5; ++i) EXPECT_EQ(indicesIn(*loader.next(), 0), Order{i});
   EXPECT_TRUE(refuses([&] { loader.next(); }, {"sample 5"}));
   EXPECT_TRUE(refuses([&] { loader.next(); }, {"sample 5"}));

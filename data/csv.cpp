@@ -1,0 +1,259 @@
+// A table with a row for each sample.
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "data/classes.h"
+#include "data/csv_columns.h"
+#include "data/fit.h"
+
+namespace trestle {
+namespace {
+
+using Row = CsvFile::Row;
+
+bool isProbability(std::optional<double> value) { return value >= 0 && value <= 1; }
+
+/// Whether 1,234 could as well mean a thousand and more.
+bool mayGroupThousands(std::string_view cell) {
+  if (cell.starts_with('-')) cell.remove_prefix(1);
+  const size_t comma = cell.find(',');
+  return comma >= 1 && comma <= 3 && cell.size() == comma + 4 && cell[0] != '0';
+}
+
+/// A label of one column that holds classes. Each distinct cell has a code, in the order of appearance.
+struct ClassLabel {
+  std::map<std::string, int32_t> codes;
+  std::vector<std::string> found;
+  bool onlyProbabilities = true;
+  std::vector<int32_t> codeOfRow;
+  std::vector<double> valueOfCode;
+};
+
+/// Checks every cell once, and keeps the first rows as numbers. The others are read again when they are
+/// needed.
+class Table {
+ public:
+  Table(const std::filesystem::path& path, const ColumnKeys& keys, const std::vector<Field>& fields,
+        int64_t cacheBytes)
+      : file_(path), fields_(fields), layout_(layOutTable(file_, keys, fields)), names_(fields.size()) {
+    for (size_t i = 0; i < fields.size(); ++i) {
+      for (const size_t column : layout_.columns[i]) names_[i].columns.push_back(layout_.names[column]);
+      const bool isClass = fields[i].role != Field::Role::input && layout_.columns[i].size() == 1 &&
+                           (fields[i].shape[-1] > 1 || fields[i].role == Field::Role::binary);
+      columns_.push_back(isClass ? classColumn(fields[i]) : Column::of(fields[i], Column::Encoding::plain));
+      offsets_.push_back(width_);
+      if (isClass) {
+        classLabels_[i] = {};
+      } else {
+        width_ += fields[i].shape.count();
+      }
+    }
+    scan(cacheBytes / static_cast<int64_t>(sizeof(float)) / width_);
+    for (auto& [i, label] : classLabels_) number(label, i);
+  }
+
+  int64_t size() const { return std::ssize(rows_); }
+  bool isCached() const { return std::ssize(cache_) == size() * width_; }
+  const std::vector<Column>& columns() const { return columns_; }
+  const std::vector<Names>& names() const { return names_; }
+  std::string placeOf(int64_t index) const { return fmt::format("{}:{}", file_.name(), rows_[index].line); }
+
+  void copy(int64_t index, size_t field, std::span<std::byte> out) const {
+    if (const auto label = classLabels_.find(field); label != classLabels_.end()) {
+      writeClass(label->second.valueOfCode[label->second.codeOfRow[index]], columns_[field], out);
+    } else if (index * width_ < std::ssize(cache_)) {
+      std::memcpy(out.data(), &cache_[(index * width_) + offsets_[field]], out.size());
+    } else {
+      Row row;
+      CsvFile::Place place = rows_[index];
+      file_.read(place, row);
+      std::vector<float> values;
+      appendValues(row, field, values);
+      std::memcpy(out.data(), values.data(), out.size());
+    }
+  }
+
+ private:
+  InputError error(const Row& row, size_t column, const std::string& problem) const {
+    return InputError("{}:{}: {} {}", file_.name(), row.start.line, layout_.describe(column), problem);
+  }
+
+  static std::string_view cellOf(const Row& row, size_t column) {
+    return column < row.cells.size() ? row.cells[column] : "";
+  }
+
+  InputError missing(const Row& row, size_t column) const {
+    const std::string_view cell = cellOf(row, column);
+    return error(row, column,
+                 fmt::format("has no value{}; fill it in or remove the row",
+                             cell.empty() ? "" : fmt::format(" ('{}')", cell)));
+  }
+
+  double truthIn(const Row& row, size_t column) const {
+    const std::string_view cell = cellOf(row, column);
+    if (isMissing(cell)) throw missing(row, column);
+    const std::string word = toLower(cell);
+    if (word == "true" || word == "false") return word == "true" ? 1 : 0;
+    throw error(
+        row, column,
+        fmt::format(
+            "holds '{:.60}', which is not a number; correct it, or leave the column out with ignore =",
+            cell));
+  }
+
+  void appendValues(const Row& row, size_t index, std::vector<float>& values) const {
+    const Field& field = fields_[index];
+    const bool probabilities = takesProbabilities(field);
+    for (const size_t column : layout_.columns[index]) {
+      const std::optional<double> number = cellNumber(cellOf(row, column));
+      const double value = number ? *number : truthIn(row, column);
+      const auto misfit = [&](const std::string& wanted) {
+        return error(row, column, fmt::format("holds {}, but {}, takes {}", value, toString(field), wanted));
+      };
+      if (std::abs(value) > FLT_MAX) throw misfit("32-bit floats");
+      if (probabilities && !isProbability(value)) throw misfit("values from 0 to 1");
+      if (field.idCount > 0 &&
+          (value < 0 || value >= static_cast<double>(field.idCount) || value != std::floor(value)))
+        throw misfit(fmt::format("ids from 0 to {}", field.idCount - 1));
+      values.push_back(static_cast<float>(value));
+    }
+  }
+
+  void noteClass(const Row& row, size_t index, ClassLabel& label) const {
+    const Field& field = fields_[index];
+    const size_t column = layout_.columns[index][0];
+    const std::string_view cell = cellOf(row, column);
+    if (isMissing(cell) && (cell.empty() || std::ranges::count(field.known.classes, cell) == 0))
+      throw missing(row, column);
+    const std::optional<double> value = cellNumber(cell);
+    // 1 and 1.0 are one class.
+    const auto [entry, isNew] =
+        label.codes.try_emplace(value ? fmt::format("{}", *value + 0.0) : cellText(cell), label.found.size());
+    label.codeOfRow.push_back(entry->second);
+    if (!isNew) return;
+    label.onlyProbabilities = label.onlyProbabilities && field.shape[-1] == 1 && isProbability(value);
+    if (std::ssize(label.found) >= classCount(field) && !label.onlyProbabilities) {
+      throw error(row, column,
+                  fmt::format("holds '{:.60}', but {}, is for {} classes, and there are already {}", cell,
+                              toString(field), classCount(field), someOf(label.found)));
+    }
+    label.found.push_back(entry->first);
+  }
+
+  void number(ClassLabel& label, size_t index) {
+    if (label.onlyProbabilities) {
+      for (const std::string& name : label.found) label.valueOfCode.push_back(*cellNumber(name));
+      if (std::ranges::any_of(label.valueOfCode, [](double value) { return value != 0 && value != 1; }))
+        return;
+    }
+    const Numbering numbering =
+        namingFile(file_.name(), [&] { return numberClasses(label.found, fields_[index]); });
+    label.valueOfCode.assign(numbering.numbers.begin(), numbering.numbers.end());
+    names_[index].classes = numbering.classes;
+    if (label.found.size() == 1 && !fields_[index].keepsColumns) {
+      warn(fmt::format("{}: every row has the same class in {}; choose the column with labels =",
+                       file_.name(), layout_.describe(layout_.columns[index][0])));
+    }
+  }
+
+  /// A comma or a point can also group thousands. Read as a decimal mark, it would give a wrong number.
+  void noteMarks(const Row& row, size_t field) {
+    for (const size_t column : layout_.columns[field]) {
+      const std::string_view cell = row.cells[column];
+      const auto mark =
+          std::ranges::find_if(cell, [](char letter) { return letter == '.' || letter == ','; });
+      if (mark == cell.end()) continue;
+      if (decimalMark_ == *mark) {
+        if (doubt_ && !mayGroupThousands(cell)) doubt_.reset();
+        continue;
+      }
+      const auto unclear = [&](const char* reason) {
+        return error(
+            row, column,
+            fmt::format("holds '{}', {}; save numbers without separators for thousands", cell, reason));
+      };
+      if (decimalMark_ != 0) throw unclear("but earlier numbers have the other decimal mark");
+      decimalMark_ = *mark;
+      if (*mark == ',' && file_.separator() != ';' && mayGroupThousands(cell))
+        doubt_ = unclear("whose comma may or may not be a decimal mark");
+    }
+  }
+
+  void scan(int64_t cachedRows) {
+    Row row;
+    std::vector<float> values;
+    for (CsvFile::Place place = layout_.firstRow; file_.read(place, row); rows_.push_back(row.start)) {
+      for (size_t column = layout_.names.size(); column < row.cells.size(); ++column) {
+        if (!row.cells[column].empty())
+          throw error(
+              row, column,
+              fmt::format("is past the {} of the first row; is a quote missing?", layout_.names.size()));
+      }
+      values.clear();
+      for (size_t i = 0; i < fields_.size(); ++i) {
+        if (const auto label = classLabels_.find(i); label != classLabels_.end()) {
+          noteClass(row, i, label->second);
+        } else {
+          appendValues(row, i, values);
+          noteMarks(row, i);
+        }
+      }
+      if (size() < cachedRows) cache_.insert(cache_.end(), values.begin(), values.end());
+    }
+    if (doubt_) throw InputError(*doubt_);
+    if (rows_.empty()) throw InputError("{} has a header but no rows", file_.name());
+  }
+
+  CsvFile file_;
+  std::vector<Field> fields_;
+  TableLayout layout_;
+  std::vector<Names> names_;
+  std::vector<Column> columns_;
+  std::map<size_t, ClassLabel> classLabels_;
+  std::vector<CsvFile::Place> rows_;
+  /// A cached row has `width_` values, and each field that is not a class starts at its offset.
+  std::vector<float> cache_;
+  std::vector<int64_t> offsets_;
+  int64_t width_ = 0;
+  char decimalMark_ = 0;
+  std::optional<InputError> doubt_;
+};
+
+class TableSamples final : public Samples {
+ public:
+  explicit TableSamples(std::unique_ptr<const Table> table)
+      : Samples(table->size(), table->columns()), table_(std::move(table)) {
+    names = table_->names();
+  }
+
+  bool isSlow() const override { return !table_->isCached(); }
+  std::string placeOf(int64_t index) const override { return table_->placeOf(index); }
+
+ private:
+  void copySample(int64_t index, size_t column, std::span<std::byte> out) const override {
+    table_->copy(index, column, out);
+  }
+
+  std::unique_ptr<const Table> table_;
+};
+
+class CsvDataset final : public Dataset {
+ public:
+  bool hasNames() const override { return true; }
+
+  std::unique_ptr<Samples> open(const std::vector<Field>& fields, uint64_t /*seed*/) const override {
+    return std::make_unique<TableSamples>(std::make_unique<const Table>(*path_, keys_, fields, cacheBytes()));
+  }
+
+ private:
+  Property<std::filesystem::path> path_{this, "path", required, "The table. It may be larger than memory.",
+                                        kinds::inputPath()};
+  ColumnKeys keys_{this};
+};
+
+const bool registered = datasetTypes().add<CsvDataset>(
+    "csv", "A table with a row for each sample. Features are numbers, and classes are numbers or text.");
+
+}  // namespace
+}  // namespace trestle

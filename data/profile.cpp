@@ -1,0 +1,75 @@
+#include "data/profile.h"
+
+#include <nlohmann/json.hpp>
+
+#include "graph/error.h"
+
+namespace trestle {
+namespace {
+
+using nlohmann::json;
+using Fields = std::map<std::string, FieldProfile>;
+
+json write(const Fields& fields) {
+  json object = json::object();
+  for (const auto& [layer, field] : fields) {
+    json& entry = object[layer] = json::object();
+    if (!field.names.columns.empty()) entry["columns"] = field.names.columns;
+    if (!field.names.classes.empty()) entry["classes"] = field.names.classes;
+    if (!field.scaling.mean.empty())
+      entry.update({{"mean", field.scaling.mean}, {"std", field.scaling.deviation}});
+  }
+  return object;
+}
+
+Fields read(const json& object) {
+  Fields fields;
+  for (const auto& [layer, entry] : object.get_ref<const json::object_t&>()) {
+    const std::vector<std::string> noNames;
+    const std::vector<float> noNumbers;
+    const Scaling scaling{entry.value("mean", noNumbers), entry.value("std", noNumbers)};
+    if (scaling.mean.size() != scaling.deviation.size() ||
+        !std::ranges::all_of(scaling.deviation, [](float value) { return value > 0; })) {
+      throw InputError("the normalisation of [{}] is damaged", layer);
+    }
+    fields[layer] = {{entry.value("columns", noNames), entry.value("classes", noNames)}, scaling};
+  }
+  return fields;
+}
+
+}  // namespace
+
+bool DataProfile::scales() const {
+  return std::ranges::any_of(inputs, [](const auto& entry) { return !entry.second.scaling.mean.empty(); });
+}
+
+const FieldProfile& DataProfile::of(const Field& field) const {
+  static const FieldProfile nothing;
+  const Fields& fields = field.role == Field::Role::input ? inputs : labels;
+  const auto found = fields.find(field.name);
+  return found == fields.end() ? nothing : found->second;
+}
+
+FieldProfile& DataProfile::edit(const Field& field) {
+  return (field.role == Field::Role::input ? inputs : labels)[field.name];
+}
+
+std::string toJson(const DataProfile& profile) {
+  try {
+    return json{{"inputs", write(profile.inputs)}, {"labels", write(profile.labels)}}.dump();
+  } catch (const json::type_error&) {
+    throw InputError(
+        "the name of a class or a column is not UTF-8; save the file as CSV UTF-8, or rename the folder");
+  }
+}
+
+DataProfile profileFromJson(const std::string& text) {
+  try {
+    const json object = json::parse(text);
+    return {read(object.at("inputs")), read(object.at("labels"))};
+  } catch (const json::exception& problem) {
+    throw InputError("its record of classes and normalisation is damaged: {}", problem.what());
+  }
+}
+
+}  // namespace trestle

@@ -1,0 +1,49 @@
+// Tables as spreadsheets and programs save them: commas, semicolons, tabs or bars between cells, any line
+// ending, quotes, and perhaps a byte order mark.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "formats/file.h"
+
+namespace trestle {
+
+/// Read from disk as needed. Any number of threads may read rows.
+class CsvFile {
+ public:
+  struct Place {
+    int64_t offset = 0;
+    int64_t line = 1;
+  };
+  struct Row {
+    Place start;
+    /// Without the spaces and quotes around them. A quote inside is still doubled: see cellText.
+    std::vector<std::string_view> cells;
+  };
+
+  explicit CsvFile(const std::filesystem::path& path);
+
+  const std::string& name() const { return name_; }
+  char separator() const { return separator_; }
+  Place begin() const { return begin_; }
+  /// Reads the next row that is not blank, and moves `place` past it. False at the end.
+  bool read(Place& place, Row& row) const;
+
+ private:
+  std::string_view readQuoted(Place& place) const;
+  void chooseSeparator();
+
+  std::string name_;
+  MappedFile file_;
+  Place begin_;
+  char separator_ = ',';
+};
+
+std::string cellText(std::string_view cell);
+/// A finite number, with a decimal point or comma.
+std::optional<double> cellNumber(std::string_view cell);
+/// Whether the cell is empty, or holds one of the usual marks for "no value", such as NA.
+bool isMissing(std::string_view cell);
+
+}  // namespace trestle

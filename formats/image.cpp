@@ -1,0 +1,175 @@
+#include "formats/image.h"
+
+#include <memory>
+#include <vector>
+
+#include "formats/description.h"
+#include "formats/file.h"
+
+// stb is compiled in privately, so that it cannot clash with a program's own copy.
+#define STB_IMAGE_IMPLEMENTATION
+#define STB_IMAGE_STATIC
+#define STBI_ONLY_PNG
+#define STBI_ONLY_JPEG
+#define STBI_ONLY_BMP
+#define STBI_NO_STDIO
+#define STBI_NO_LINEAR
+#define STBI_FAILURE_USERMSG
+#include <stb_image.h>
+#define STB_IMAGE_RESIZE_IMPLEMENTATION
+#define STB_IMAGE_RESIZE_STATIC
+#include <stb_image_resize.h>
+
+namespace trestle {
+namespace {
+
+constexpr int64_t mostBytes = int64_t{1} << 30;
+constexpr int64_t mostPixels = int64_t{1} << 28;
+
+/// Bytes past the end count as 0.
+size_t numberAt(std::string_view bytes, size_t at, size_t width, bool bigEndian) {
+  size_t value = 0;
+  for (size_t i = 0; i < width; ++i) {
+    const size_t place = at + (bigEndian ? i : width - 1 - i);
+    value = (value * 256) + (place < bytes.size() ? static_cast<uint8_t>(bytes[place]) : 0);
+  }
+  return value;
+}
+
+/// Cameras store what the sensor saw, and say in a JPEG's EXIF segment how to turn it: 1 to 8.
+size_t orientationOf(std::string_view file) {
+  constexpr size_t startOfImage = 0xffd8;
+  constexpr size_t startOfScan = 0xffda;
+  constexpr size_t orientationTag = 0x112;
+  constexpr std::string_view exif("Exif\0\0", 6);
+  if (numberAt(file, 0, 2, true) != startOfImage) return 1;
+  for (size_t at = 2; at + 4 < file.size() && numberAt(file, at, 2, true) != startOfScan;
+       at += 2 + numberAt(file, at + 2, 2, true)) {
+    if (!file.substr(at + 4).starts_with(exif)) continue;
+    const std::string_view tiff = file.substr(at + 4 + exif.size());
+    const auto read = [&](size_t place, size_t width) {
+      return numberAt(tiff, place, width, tiff.starts_with("MM"));
+    };
+    const size_t directory = read(4, 4);
+    for (size_t i = 0; i < read(directory, 2); ++i) {
+      const size_t entry = directory + 2 + (12 * i);
+      if (read(entry, 2) == orientationTag && read(entry + 8, 2) <= 8) return read(entry + 8, 2);
+    }
+    break;
+  }
+  return 1;
+}
+
+/// Rows of pixels, each of `channels` bytes.
+struct Picture {
+  std::unique_ptr<stbi_uc, void (*)(void*)> pixels{nullptr, stbi_image_free};
+  int height = 0;
+  int width = 0;
+  int channels = 0;
+};
+
+/// Drops each pixel's last channel, its opacity.
+void putOnWhite(Picture& picture) {
+  const int colours = --picture.channels;
+  stbi_uc* out = picture.pixels.get();
+  const stbi_uc* in = out;
+  for (int64_t left = int64_t{picture.height} * picture.width; left > 0; --left, in += colours + 1) {
+    const int opacity = in[colours];
+    for (int c = 0; c < colours; ++c) *out++ = ((in[c] * opacity) + (255 * (255 - opacity)) + 127) / 255;
+  }
+}
+
+Picture decode(std::string_view file, const Dims& shape) {
+  const auto* bytes = reinterpret_cast<const stbi_uc*>(file.data());
+  const auto size = static_cast<int>(file.size());
+  Picture picture;
+  int stored = 0;
+  if (stbi_info_from_memory(bytes, size, &picture.width, &picture.height, &stored) == 0)
+    throw InputError("this is not a PNG, JPEG or BMP image, or it is damaged");
+  const int64_t pixels = picture.width * std::abs(int64_t{picture.height});  // A BMP's may be negative.
+  if (pixels > mostPixels || pixels <= 0)
+    throw InputError("it has {} pixels; the limit is from 1 to {}", pixels, mostPixels);
+  // stb would fill in what a BMP lacks.
+  if (file.starts_with("BM") && numberAt(file, 2, 4, false) > file.size())
+    throw InputError("the file is cut short");
+
+  const bool flat = shape[0] * shape[1] == 1;
+  if (flat && shape[2] != pixels && shape[2] != 3 * pixels) {
+    throw InputError("its {} pixels do not fit a flat input of {}; give the input a height and a width",
+                     pixels, shape[2]);
+  }
+  const auto wanted = static_cast<int>(flat ? shape[2] / pixels : shape[0]);
+  // A PNG can name one colour as transparent, which its header does not tell.
+  const bool opacity = wanted < 4 && (stored % 2 == 0 ||
+                                      (file.starts_with("\x89PNG") && file.find("tRNS") < file.find("IDAT")));
+  picture.channels = wanted + (opacity ? 1 : 0);
+  picture.pixels.reset(
+      stbi_load_from_memory(bytes, size, &picture.width, &picture.height, &stored, picture.channels));
+  if (!picture.pixels) {
+    const char* reason = stbi_failure_reason();
+    throw InputError("the image cannot be decoded: {}", reason != nullptr ? reason : "it is damaged");
+  }
+  if (opacity) putOnWhite(picture);
+  return picture;
+}
+
+void convert(std::string_view file, const Dims& shape, std::span<std::byte> out) {
+  const Picture picture = decode(file, shape);
+  const size_t orientation = orientationOf(file);
+  const bool sideways = orientation >= 5;
+  const int channels = picture.channels;
+
+  // The wanted size, as the picture is stored.
+  int height = picture.height;
+  int width = picture.width;
+  if (shape[0] * shape[1] > 1) {
+    height = static_cast<int>(shape[sideways ? 2 : 1]);
+    width = static_cast<int>(shape[sideways ? 1 : 2]);
+  }
+  const stbi_uc* pixels = picture.pixels.get();
+  std::vector<stbi_uc> resized;
+  if (height != picture.height || width != picture.width) {
+    resized.resize(out.size());
+    if (stbir_resize_uint8_generic(pixels, picture.width, picture.height, 0, resized.data(), width, height, 0,
+                                   channels, STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP,
+                                   STBIR_FILTER_TRIANGLE, STBIR_COLORSPACE_LINEAR, nullptr) == 0) {
+      throw std::bad_alloc();
+    }
+    pixels = resized.data();
+  }
+
+  int64_t down = int64_t{width} * channels;
+  int64_t across = channels;
+  if (Dims{3, 4, 6, 7}.contains(orientation)) pixels += (height - 1) * std::exchange(down, -down);
+  if (Dims{2, 3, 7, 8}.contains(orientation)) pixels += (width - 1) * std::exchange(across, -across);
+  if (sideways) {
+    std::swap(down, across);
+    std::swap(height, width);
+  }
+  std::byte* next = out.data();
+  for (int c = 0; c < channels; ++c) {
+    for (int y = 0; y < height; ++y) {
+      for (int x = 0; x < width; ++x) *next++ = std::byte{pixels[c + (y * down) + (x * across)]};
+    }
+  }
+}
+
+}  // namespace
+
+bool hasImageEnding(const std::filesystem::path& path) {
+  const std::string ending = toLower(path.extension().string());
+  return ending == ".png" || ending == ".jpg" || ending == ".jpeg" || ending == ".jfif" || ending == ".bmp";
+}
+
+void readImage(const std::filesystem::path& path, const Dims& shape, std::span<std::byte> out) {
+  if (!Dims{1, 3, 4}.contains(shape[0]) || shape[1] * shape[2] > mostPixels ||
+      shape.count() != std::ssize(out)) {
+    throw InputError(
+        "an image cannot be read as {}; shapes are channels:height:width, with 1, 3 or 4 channels",
+        toColonString(shape));
+  }
+  const std::string file = readFile(path, mostBytes);
+  namingFile(path, [&] { convert(file, shape, out); });
+}
+
+}  // namespace trestle

@@ -1,0 +1,209 @@
+"""CSV files through the command. A model that only passes its input on shows what was read."""
+
+import csv
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+CLEAN = "a,b,kind\n1.5,-2,cat\n0.25,3e2,dog\n7,0.125,cat\n"
+MODEL = """[Model]
+loss = cross
+batch_size = 8
+[Optimizer]
+learning_rate = 0.1
+[train_set]
+type = csv
+path = t.csv
+[in]
+type = input
+input_shape = 2
+[out]
+type = fully_connected
+unit = 2
+activation = softmax
+"""
+
+
+def train(trestle, text, *settings, status=0):
+    (trestle.folder / "m.ini").write_text(MODEL)
+    (trestle.folder / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    (trestle.folder / "m.safetensors").unlink(missing_ok=True)
+    arguments = [f"--set={setting}" for setting in settings]
+    return trestle.run("train", "m.ini", "--save=m.safetensors", *arguments, status=status)
+
+
+def weights(trestle):
+    with safe_open(trestle.folder / "m.safetensors", "np") as file:
+        return file.get_tensor("out:weight").tolist()
+
+
+def passed_on(trestle, width, *arguments):
+    (trestle.folder / "id.ini").write_text(f"[in]\ntype = input\ninput_shape = {width}\n")
+    return [line["values"] for line in trestle.json("predict", "id.ini", *arguments)]
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        (CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), ["train_set.features=a,b"]),
+        (CLEAN.replace("\n", "\r"), []),
+        (CLEAN.strip(), []),
+        (CLEAN.replace(",", "\t"), []),
+        (CLEAN.replace(",", ";").replace(".", ","), []),
+        (CLEAN.replace(",", ";").replace(".", ",").split("\n", 1)[1], []),
+        ("sep=;\n" + CLEAN.replace(",", ";"), []),
+        (CLEAN.replace(",", " , "), []),
+        (CLEAN.replace("\n", ",\n"), []),
+        ("\n" + CLEAN.replace("\n", "\n\n,,\n"), []),
+        (CLEAN.split("\n", 1)[1], []),
+        ('"a","b","kind"\n"1,5","-2","cat"\n"0,25",3e2,"dog"\n7,"0,125",cat\n', []),
+        (",a,b,kind\n0,1.5,-2,cat\n1,0.25,3e2,dog\n2,7,0.125,cat\n", []),
+        ("Label,a,b\n0,1.5,-2\n1.0,0.25,3e2\n0.0,7,0.125\n", []),
+        ("0,1,kind\n1.5,-2,-1\n0.25,3e2,1\n7,0.125,-1\n", []),
+        ("cat,-2,1.5\ndog,3e2,0.25\ncat,0.125,7\n", ["train_set.labels=1", "train_set.features=-1,2"]),
+        (
+            'Kind,note,a,b\ncat,"x, ""y""\nz",1.5,-2\ndog,,0.25,3e2\ncat,5" nail,7,0.125\n',
+            ["train_set.labels=Kind", "train_set.ignore=note"],
+        ),
+        ("id,a,b,kind\nx,1.5,-2,cat\ny,0.25,3e2,dog\nz,7,0.125,cat\n", ["train_set.features=a..b"]),
+        ("a,b,cat,dog\n1.5,-2,1,0\n0.25,3e2,0,1\n7,0.125,TRUE,false\n", ["train_set.labels=3..4"]),
+        (CLEAN.replace("cat", "zebra"), ["train_set.classes=zebra,dog"]),
+        (CLEAN, ["train_set.cache_mib=0", "train_set.workers=3"]),
+    ],
+)
+def test_a_table_as_people_save_it_trains_as_the_clean_one(trestle, text, settings):
+    train(trestle, CLEAN)
+    expected = weights(trestle)
+    train(trestle, text, *settings)
+    assert weights(trestle) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "words"),
+    [
+        (CLEAN.replace("3e2", ""), [], "t.csv:3: column 2 ('b') has no value"),
+        (CLEAN.replace("3e2", "NaN").replace("\n", "\r\n"), [], "t.csv:3: column 2 ('b') has no value"),
+        (CLEAN.replace(",dog", ""), [], "t.csv:3: column 3 ('kind') has no value"),
+        (CLEAN.replace("3e2", "3x"), [], "t.csv:3: column 2 ('b') holds '3x'"),
+        (CLEAN.replace("3e2", "1e60"), [], "32-bit"),
+        (CLEAN.replace("dog", "dog,1"), [], "t.csv:3: column 4 is past"),
+        (CLEAN.replace("dog", '"dog'), [], "t.csv:3: a quote"),
+        (CLEAN.replace("dog", '"d\nog"') + "1,2,Cat\n", [], "t.csv:6: column 3 ('kind') holds 'Cat'"),
+        (CLEAN.replace("3e2", '"1,234"'), [], "t.csv:3: column 2 ('b') holds '1,234'"),
+        ('a,b,kind\n"1,234",2,cat\n3,4,dog\n', [], "thousands"),
+        (CLEAN.encode("utf-16"), [], "UTF-16"),
+        (CLEAN.replace("cat", "kätzchen").encode("latin-1"), [], "UTF-8"),
+        (b"PK\x03\x04\x14\x00", [], "workbook"),
+        (CLEAN.replace(",", " "), [], "commas"),
+        ("", [], "empty"),
+        ("a,b,kind\n", [], "no rows"),
+        (CLEAN, ["train_set.labels=kinds"], "did you mean 'kind'"),
+        (CLEAN, ["train_set.labels=0"], "from 1 to 3"),
+        (CLEAN.replace("a,b", "a,a"), ["train_set.labels=a"], "several columns"),
+        (CLEAN, ["in.input_shape=3"], "2 columns ('a', 'b') do not fit"),
+        (CLEAN, ["train_set.classes=cat,cow"], "'dog' is not one"),
+        (CLEAN, ["train_set.mean=1,2,3"], "one for each"),
+        (CLEAN, ["train_set.random_flip=true"], "height"),
+        (CLEAN, ["train_set.validation_split=0.5", "valid_set.type=random"], "keep one"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_place(trestle, text, settings, words):
+    assert words in train(trestle, text, *settings, status=2).stderr
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pythons_writer_is_read_back(trestle, seed):
+    random = np.random.default_rng(seed)
+    values = (random.standard_normal((40, 3)) * 10.0 ** random.integers(-9, 9, (40, 3))).astype(np.float32)
+    with (trestle.folder / "t.csv").open("w", newline="") as file:
+        quoting = [csv.QUOTE_ALL, csv.QUOTE_MINIMAL][seed % 2]
+        csv.writer(file, delimiter=",;\t"[seed % 3], quoting=quoting).writerows(values.tolist())
+    assert passed_on(trestle, 3, "--input=t.csv") == values.tolist()
+
+
+def test_a_checkpoint_alone_predicts_by_name(trestle, engine):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((200, 2)) * [1000, 0.01] + [50_000, 3]
+    rows = "".join(f"{a},{b},{'high' if b > 3 else 'low'}\n" for a, b in x)
+    settings = ["train_set.normalize=true", "model.epochs=5", "out.unit=1", "out.activation=sigmoid"]
+    train(trestle, "a,b,kind\n" + rows, f"model.engine={engine}", *settings)
+    (trestle.folder / "t.csv").unlink()
+    (trestle.folder / "new.csv").write_text("b;note;a\n3,02;x;50000\n\n2,98;y;51000\n")
+    lines = trestle.json("predict", "m.safetensors", "--input=new.csv", "--engine", engine)
+    assert [(line["input"], line["class"]) for line in lines] == [("new.csv:2", "high"), ("new.csv:4", "low")]
+
+    with safe_open(trestle.folder / "m.safetensors", "np") as file:
+        assert file.metadata()["trestle_format"] == "2"
+        logit = (([51000, 2.98] - x.mean(0)) / x.std(0)) @ file.get_tensor("out:weight").ravel()
+        logit += file.get_tensor("out:bias").item()
+    assert lines[1]["probability"] == pytest.approx(1 / (1 + np.exp(-logit)), abs=1e-4)
+
+    from_ini = ["m.ini", "--weights=m.safetensors", *(f"--set={setting}" for setting in settings)]
+    assert trestle.json("predict", *from_ini, "--input=new.csv", "--engine", engine) == lines
+    (trestle.folder / "new.csv").write_text("a,c\n1,2\n")
+    assert "no column 'b'" in trestle.run("predict", "m.safetensors", "--input=new.csv", status=2).stderr
+
+
+def test_other_sets_use_the_training_sets_classes_and_columns(trestle):
+    (trestle.folder / "dogs.csv").write_text("kind,b,a\ndog,3e2,0.25\n")
+    train(
+        trestle,
+        CLEAN,
+        "model.epochs=30",
+        "train_set.normalize=true",
+        "test_set.type=csv",
+        "test_set.path=dogs.csv",
+    )
+    [scores] = trestle.json("eval", "m.safetensors", "--confusion")
+    assert (scores["classes"], scores["confusion"]) == (["cat", "dog"], [[0, 0], [0, 1]])
+    (trestle.folder / "dogs.csv").write_text("kind,b,a\ncow,3e2,0.25\n")
+    assert "'cow' is not one of the model's" in trestle.run("eval", "m.safetensors", status=2).stderr
+
+
+def test_a_bin_file_takes_its_profile_from_the_training_set(trestle):
+    train(trestle, CLEAN, "train_set.normalize=true")
+    run = ["m.ini", "--set=train_set.normalize=true"]
+    trestle.run("train", *run, "--save=m.bin")
+    expected = trestle.json("predict", "m.safetensors", "--input=t.csv")
+    assert trestle.json("predict", *run, "--weights=m.bin", "--input=t.csv") == expected
+    (trestle.folder / "t.csv").rename(trestle.folder / "u.csv")
+    assert (
+        "must be measured"
+        in trestle.run("predict", *run, "--weights=m.bin", "--input=u.csv", status=2).stderr
+    )
+
+
+def test_fine_tuning_takes_new_classes_and_keeps_old_numbers_for_a_subset(trestle):
+    def classes_after(text):
+        (trestle.folder / "t.csv").write_text(text)
+        trestle.run("train", "m.ini", "--weights=m.safetensors", "--save=tuned.safetensors", *testing)
+        return trestle.json("eval", "tuned.safetensors", "--confusion")[0]["classes"]
+
+    testing = ["--set=test_set.type=csv", "--set=test_set.path=t.csv"]
+    train(trestle, CLEAN)
+    assert classes_after(CLEAN.replace("cat", "fox")) == ["dog", "fox"]
+    assert classes_after(CLEAN.replace("cat", "dog")) == ["cat", "dog"]
+    assert classes_after(CLEAN.replace("cat", "0").replace("dog", "1")) == ["0", "1"]
+
+
+def test_inputs_take_the_columns_of_their_names(trestle, source):
+    (trestle.folder / "r.csv").write_text("rating,user,item\n3,499,299\n4,0,300\n")
+    run = ["train", source / "Applications/Recommender/recommender.ini", "--set=train_set.path=r.csv"]
+    message = trestle.run(*run, status=2).stderr
+    assert "r.csv:3: column 3 ('item') holds 300, but the input of [item]" in message
+
+
+def test_a_split_augmented_run_resumes_to_the_same_bytes(trestle):
+    random = np.random.default_rng(0)
+    rows = np.column_stack([random.integers(256, size=(50, 16)), random.integers(2, size=50)])
+    settings = ["in.input_shape=1:4:4", "in.flatten=true", "train_set.validation_split=0.2"]
+    settings += ["train_set.normalize=true", "train_set.random_crop=1", "train_set.random_flip=true"]
+    text = "\n".join(",".join(map(str, row)) for row in rows)
+    train(trestle, text, *settings, "model.epochs=4")
+    whole = (trestle.folder / "m.safetensors").read_bytes()
+    train(trestle, text, *settings, "model.epochs=2")
+    epochs = trestle.json("train", "m.safetensors", "--resume", "--set=model.epochs=4")
+    assert [(epoch["samples"], epoch["valid_samples"]) for epoch in epochs] == [(40, 10), (40, 10)]
+    assert (trestle.folder / "m.safetensors").read_bytes() == whole
+    assert trestle.json("eval", "m.safetensors", "--seed=9")[0]["loss"] == epochs[1]["valid_loss"]
