@@ -57,7 +57,7 @@ def first_weights(network: Network, random: np.random.Generator) -> Tree:
     }
 
 
-def recur(layer: Layer, w: Tree, x: jax.Array, unroll: bool) -> jax.Array:
+def recur(layer: Layer, w: Tree, x: jax.Array, most_unrolled: int) -> jax.Array:
     def lstm(state: Tree, projected: jax.Array) -> Tree:
         i, f, g, o = jnp.split(projected + state[0] @ w["u"] + w["c"], 4, -1)
         c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
@@ -72,6 +72,7 @@ def recur(layer: Layer, w: Tree, x: jax.Array, unroll: bool) -> jax.Array:
 
     cell, states = (lstm, 2) if layer.type == "lstm" else (gru, 1)
     zeros = (jnp.zeros((len(x), layer.shape[2]), x.dtype),) * states
+    unroll = max(count for count in range(1, most_unrolled + 1) if x.shape[1] % count == 0)
     last, outputs = lax.scan(cell, zeros, x.swapaxes(0, 1) @ w["w"] + w["b"], unroll=unroll)
     return outputs.swapaxes(0, 1) if layer.sequences else last[0]
 
@@ -104,8 +105,8 @@ def apply(layer: Layer, w: Tree, inputs: list[jax.Array], device: str) -> jax.Ar
         "flatten": lambda: x.reshape(len(x), -1),
         "addition": lambda: x + inputs[1],
         "concat": lambda: jnp.concatenate(inputs, -1),
-        # On a GPU a loop would keep the steps out of the CUDA graph.
-        **dict.fromkeys(RECURRENT, lambda: recur(layer, w, x, unroll=device == "cuda")),
+        # On a GPU each turn of a loop is a launch of its own. Unrolling it all takes minutes to compile.
+        **dict.fromkeys(RECURRENT, lambda: recur(layer, w, x, 20 if device == "cuda" else 1)),
     }
     return functions[layer.type]()
 
