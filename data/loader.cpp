@@ -77,8 +77,11 @@ class Queue final : public Batches {
                                      divideUp(samples.isSlow() ? slowChunk : size_, batchSize_));
     perChunk_ = std::min(batches * batchSize_, size_);
     const int64_t most = std::max<int64_t>(prefetchLimit / (batches * batchBytes), 1);
-    const int64_t ahead = std::min(std::max<int64_t>(divideUp(options.prefetch, batches), 2), most);
-    ring_.resize(std::min(ahead + 1, divideUp(size_, perChunk_)));
+    ahead_ = std::min(std::max<int64_t>(divideUp(options.prefetch, batches), 2), most);
+    // Decoding a little at a time stalls a team of threads that trains on the same cores. Long bursts cost
+    // half.
+    const int64_t burst = samples.isSlow() ? burstBytes / (batches * batchBytes) : 0;
+    ring_.resize(std::min(ahead_ + 1 + burst, divideUp(size_, perChunk_)));
 
     const int64_t usual =
         samples.isSlow() ? std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, 8) : 1;
@@ -111,7 +114,7 @@ class Queue final : public Batches {
     if (taken_ % perChunk_ == 0) {
       std::unique_lock lock(mutex_);
       released_ = taken_ / perChunk_;
-      hasRoom_.notify_all();
+      if ((claimed_ / perChunk_) - released_ <= ahead_) hasRoom_.notify_all();
       const int64_t end = endOfChunk(taken_);
       hasChunk_.wait(lock, [&] { return claimed_ >= std::min(end, failedAt_) && chunkOf(taken_).busy == 0; });
       if (failedAt_ < end) std::rethrow_exception(failure_);
@@ -127,6 +130,7 @@ class Queue final : public Batches {
 
  private:
   static constexpr int64_t slowChunk = 256;
+  static constexpr int64_t burstBytes = int64_t{64} << 20;
 
   struct Chunk {
     /// One for each column.
@@ -191,6 +195,8 @@ class Queue final : public Batches {
   int64_t size_;
   int64_t perChunk_ = 1;
   int64_t perSlice_ = 1;
+  /// Workers that found the ring full rest until only this many chunks are left.
+  int64_t ahead_ = 0;
   std::vector<int64_t> sampleBytes_;
 
   // The caller's.

@@ -48,6 +48,11 @@ std::vector<Variable*> momentsOf(Model& model) {
 
 void saveBin(Model& model, const fs::path& path) {
   Runner& runner = model.runner();
+  const Dataset* set = model.dataset(DatasetMode::train).get();
+  if (runner.profile.scales() &&
+      (set == nullptr || !(set->normalize.has() || set->mean.has() || set->deviation.has())))
+    warn(path.string() +
+         " cannot keep the normalisation that the weights came with; save them as .safetensors");
   BinFile file;
   for (const Weight* weight : runner.network.weights())
     file.weights.push_back(runner.read(*weight->variable));

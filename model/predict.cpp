@@ -29,8 +29,12 @@ std::string nameOf(const std::vector<std::string>& names, int64_t number) {
 
 std::unique_ptr<Samples> openFiles(const std::vector<fs::path>& files, const std::vector<Field>& inputs) {
   if (files.empty()) throw InputError("there are no files to predict for");
-  if (std::ranges::all_of(files, hasImageEnding))
+  if (std::ranges::all_of(files, hasImageEnding)) {
+    if (!inputs[0].known.columns.empty())
+      throw InputError(
+          "the model was trained on a table, whose scale an image may not have; give it a table");
     return samplesFromImages({files.begin(), files.end()}, inputs);
+  }
   if (files.size() == 1 && isTable(files[0])) {
     const std::unique_ptr<Dataset> table = createDataset("csv");
     table->set({"path", files[0].string()});

@@ -20,7 +20,10 @@ class Numbered final : public Samples {
   explicit Numbered(int64_t size, int64_t width = 1, int64_t unreadable = -1)
       : Samples(size, {{DType::i64, {width}}, {DType::i64, {1}}}), unreadable_(unreadable) {}
 
+  bool isSlow() const override { return slow; }
+
   mutable std::atomic<int64_t> reads = 0;
+  bool slow = false;
 
  private:
   void copySample(int64_t index, size_t /*column*/, std::span<std::byte> out) const override {
@@ -72,6 +75,14 @@ TEST(Loader, DeliversEverySampleOnceWhateverTheBatching) {
     const int64_t skipped = std::min(options.firstBatch * options.batchSize, samples.size());
     EXPECT_EQ(epochOf(samples, options), Order(shuffled.begin() + skipped, shuffled.end()));
   }
+}
+
+TEST(Loader, SlowSamplesGoRoundTheRingInBursts) {
+  Numbered samples(3000, 8000);
+  const LoaderOptions options{.batchSize = 7, .shuffle = true};
+  const Order expected = epochOf(samples, options);
+  samples.slow = true;
+  EXPECT_EQ(epochOf(samples, options), expected);
 }
 
 TEST(Loader, TheOrderIsFixedBySeedAndEpoch) {

@@ -141,6 +141,7 @@ def test_a_checkpoint_alone_predicts_by_name(trestle, engine):
 
     from_ini = ["m.ini", "--weights=m.safetensors", *(f"--set={setting}" for setting in settings)]
     assert trestle.json("predict", *from_ini, "--input=new.csv", "--engine", engine) == lines
+    assert "give it a table" in trestle.run("predict", "m.safetensors", "--input=a.png", status=2).stderr
     (trestle.folder / "new.csv").write_text("a,c\n1,2\n")
     assert "no column 'b'" in trestle.run("predict", "m.safetensors", "--input=new.csv", status=2).stderr
 

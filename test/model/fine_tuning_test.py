@@ -80,6 +80,11 @@ def test_frozen_weights_that_stay_random_are_pointed_out(trestle):
     assert "neither loaded nor trained: body:weight" in result.stderr
 
 
+def test_a_bin_file_does_not_lose_the_normalisation_silently(trestle):
+    result = trestle.run("train", "m.ini", "--weights=base.safetensors", "--save=m.bin")
+    assert "cannot keep the normalisation" in result.stderr
+
+
 def test_quantised_bin_files_are_refused_by_name(trestle):
     def tensor(rows, columns):  # The scheme, the bytes, a scale, and then the FP32 bias.
         return b"\0\0" + b"\x35" * (rows * columns) + np.ones(1 + columns, np.float32).tobytes()
