@@ -69,8 +69,8 @@ InputError unknownBackboneKey(const std::string& section, const Setting& setting
 fs::path locate(const Setting& backbone, const fs::path& includer) {
   const fs::path name = backbone.value;
   if (toLower(name.extension().string()) != ".ini") {
-    throw InputError("{}backbone = {}: only .ini backbones are supported, not tflite or nnstreamer models",
-                     backbone.origin.prefix(), backbone.value);
+    throw InputError("{}backbone = {}: only .ini backbones are read. {}", backbone.origin.prefix(),
+                     backbone.value, noForeignModels);
   }
   for (const fs::path& folder : {backbone.origin.folder, includer.parent_path(), fs::path()}) {
     std::error_code missing;

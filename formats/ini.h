@@ -10,6 +10,11 @@
 
 namespace trestle {
 
+/// Ends the refusal of a model in another framework's format.
+inline constexpr const char* noForeignModels =
+    "Trestle does not run tflite or nnstreamer models. They will come in through ONNX import, which this "
+    "release does not have yet; until then, describe the layers in an .ini file";
+
 /// Whether a lower-case section name is one of those that do not describe a layer.
 bool isReservedSection(std::string_view name);
 
@@ -19,6 +24,9 @@ bool isReservedSection(std::string_view name);
 ///
 /// `overrides` are as for applyOverride, and reach backbone sections as well as the layers they bring.
 Description readIni(const std::filesystem::path& path, const std::vector<std::string>& overrides = {});
+
+/// Text that reads back as these sections. Throws InputError if a setting cannot be written so.
+std::string toIni(const Description& description);
 
 /// Applies "SECTION.KEY=VALUE", appending the section if there is none. An empty VALUE removes the key.
 void applyOverride(Description& description, const std::string& text);

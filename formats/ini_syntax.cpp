@@ -149,7 +149,33 @@ void addSetting(Section& section, const Origin& header, Setting setting) {
   }
 }
 
+std::string lineOf(const Section& section, const Setting& setting) {
+  const std::string& value = setting.value;
+  const bool plain = value.find_first_of("#;\"'") == none && !value.ends_with('\\') && trim(value) == value;
+  const std::string quote = value.find('"') == none ? "\"" : "'";
+  const std::string line = fmt::format("{0} = {1}{2}{1}", setting.key, plain ? "" : quote, value);
+  if (line.size() > lineLimit || value.find_first_of(quote + "\r\n") != none) {
+    throw InputError(
+        "[{}] {} does not fit a line of an INI file, which has at most {} characters and one kind of quote; "
+        "save a .safetensors file instead",
+        section.name, setting.key, lineLimit);
+  }
+  return line + "\n";
+}
+
 }  // namespace
+
+std::string toIni(const Description& description) {
+  std::string text;
+  for (const Section& section : description) {
+    const std::string header = section.name.find(']') == none ? section.name : "";
+    text += fmt::format("{}[{}]\n", text.empty() ? "" : "\n", header);
+    for (const Setting& setting : section.settings) {
+      if (setting.key != "name" || setting.value != header) text += lineOf(section, setting);
+    }
+  }
+  return text;
+}
 
 Description readIniSections(const std::filesystem::path& path, const std::filesystem::path& folder) {
   const auto place = [&](const Line& line) { return fmt::format("{}:{}", path.string(), line.number); };

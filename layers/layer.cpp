@@ -1,5 +1,6 @@
 #include "layers/layer.h"
 
+#include "formats/ini.h"
 #include "graph/ops/elementwise.h"
 #include "layers/activation.h"
 
@@ -7,6 +8,57 @@ namespace trestle {
 
 Tensor Pass::uniform(const Dims& shape) {
   return mapRandom([](Scalar /*x*/, Scalar uniform) { return uniform; }, full({DType::f32, shape}, 0));
+}
+
+std::string toString(const Connection& connection) {
+  return connection.output == 0 ? connection.layer
+                                : fmt::format("{}({})", connection.layer, connection.output);
+}
+
+void Layer::checkRegistered() const {
+  if (getType().empty()) throw error("has no type; register its class, and make it with createLayer");
+}
+
+std::shared_ptr<WeightStore> Layer::weightStore() const {
+  if (auto store = weightStore_.lock()) return store;
+  throw error("has no weights, because it is not in a compiled model");
+}
+
+std::vector<std::string> Layer::weightNames() const {
+  std::vector<std::string> names;
+  for (const WeightStore::Entry& weight : weightStore()->list(*this)) names.push_back(weight.name);
+  return names;
+}
+
+std::string Layer::getWeightName(unsigned int number) const {
+  const std::vector<std::string> names = weightNames();
+  if (number >= names.size()) throw error(fmt::format("has no weight {}; they count from 0", number));
+  return names[number];
+}
+
+std::vector<float*> Layer::getWeights() {
+  std::vector<float*> values;
+  std::vector<TensorDim> shapes;
+  getWeights(values, shapes);
+  return values;
+}
+
+void Layer::getWeights(std::vector<float*>& values, std::vector<TensorDim>& shapes) {
+  const std::shared_ptr<WeightStore> store = weightStore();
+  values.clear();
+  shapes.clear();
+  for (const WeightStore::Entry& weight : store->list(*this)) {
+    values.push_back(store->lend(weight.name));
+    shapes.push_back(TensorDim::of(weight.shape));
+  }
+}
+
+void Layer::setWeights(const std::vector<float*>& values) {
+  const std::shared_ptr<WeightStore> store = weightStore();
+  const std::vector<WeightStore::Entry> weights = store->list(*this);
+  if (values.size() != weights.size() || std::ranges::count(values, nullptr) > 0)
+    throw error(fmt::format("has {} weights, and setWeights needs a pointer to each", weights.size()));
+  for (size_t i = 0; i < weights.size(); ++i) store->write(weights[i], values[i]);
 }
 
 Kind<std::string> Layer::nameKind() {
@@ -35,7 +87,10 @@ Kind<Connection> Layer::connectionKind() {
 Kind<std::string> Layer::activationKind() { return kinds::oneOf(activationNames()); }
 
 Registry<Layer>& layerTypes() {
-  static Registry<Layer> types("layer");
+  static Registry<Layer> types("layer",
+                               {{"backbone_tflite", noForeignModels},
+                                {"backbone_nnstreamer", noForeignModels},
+                                {"time_dist", "set distribute = true on the layer that it would wrap"}});
   return types;
 }
 

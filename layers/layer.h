@@ -4,6 +4,7 @@
 #include "graph/scalar.h"
 #include "graph/tensor.h"
 #include "layers/property.h"
+#include "layers/tensor_dim.h"
 
 namespace trestle {
 
@@ -56,6 +57,25 @@ inline std::string sampleText(const Tensor& x) { return toColonString(x.shape().
 struct Connection {
   std::string layer;
   int output = 0;
+
+  bool operator==(const Connection&) const = default;
+};
+std::string toString(const Connection& connection);
+
+class Layer;
+
+/// The weights of a compiled model, as its layers reach them.
+class WeightStore {
+ public:
+  struct Entry {
+    std::string name;
+    Dims shape;
+  };
+
+  virtual ~WeightStore() = default;
+  virtual std::vector<Entry> list(const Layer& layer) = 0;
+  virtual float* lend(const std::string& name) = 0;
+  virtual void write(const Entry& weight, const float* values) = 0;
 };
 
 class Layer : public Configurable {
@@ -75,6 +95,19 @@ class Layer : public Configurable {
 
   std::string getName() const { return name.valueOr(""); }
   std::string label() const override { return name.has() ? "[" + *name + "]" : Configurable::label(); }
+  /// Throws unless it was created by its type's name, as it must be to be copied or written to an INI file.
+  void checkRegistered() const;
+  static Kind<Connection> connectionKind();
+
+  // These need a compiled model. Weights are in the order of a .bin file, and named "layer:weight".
+  std::vector<std::string> weightNames() const;
+  std::string getWeightName(unsigned int number) const;
+  /// Valid as long as the model is. Each call on the model takes up what was written to them, and leaves them
+  /// current; it compares them all to find out, which Model::getWeight and setWeights avoid.
+  std::vector<float*> getWeights();
+  void getWeights(std::vector<float*>& values, std::vector<TensorDim>& shapes);
+  /// Copies the values of every weight.
+  void setWeights(const std::vector<float*>& values);
 
   Property<std::string> name{this, "name", unset, "What other layers call it. In a file, the section's name.",
                              nameKind()};
@@ -107,9 +140,13 @@ class Layer : public Configurable {
                              kinds::number(0, kinds::unbounded, kinds::Ends::high)};
 
  private:
+  friend class Model;
+
   static Kind<std::string> nameKind();
-  static Kind<Connection> connectionKind();
   static Kind<std::string> activationKind();
+  std::shared_ptr<WeightStore> weightStore() const;
+
+  std::weak_ptr<WeightStore> weightStore_;
 };
 
 /// A layer type registers itself: `const bool registered = layerTypes().add<MyLayer>("my_layer", "What it

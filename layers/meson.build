@@ -31,6 +31,7 @@ sources += files(
   'recurrent.cpp',
   'reshape.cpp',
   'rmsnorm.cpp',
+  'tensor_dim.cpp',
   'upsample2d.cpp',
   'weight.cpp',
 )

@@ -159,7 +159,7 @@ class Configurable {
   /// The value as text, given or by default; empty if it has none.
   std::string getProperty(const std::string& key) const;
 
-  void set(const Setting& setting);
+  virtual void set(const Setting& setting);
   /// Takes every setting of the section but `type`, and its name and place for messages.
   void configure(const Section& section);
   /// The type and the settings given so far.
@@ -195,8 +195,10 @@ class Registry {
     std::function<std::unique_ptr<Base>()> create;
   };
 
-  /// `family` is for messages: "layer".
-  explicit Registry(std::string family) : family_(std::move(family)) {}
+  /// `family` is for messages: "layer". `absent` says why certain types that people will ask for are not
+  /// there.
+  explicit Registry(std::string family, std::map<std::string, std::string> absent = {})
+      : family_(std::move(family)), absent_(std::move(absent)) {}
 
   /// Returns true, so that a file can register its type by initialising a constant.
   template <class T, class... Args>
@@ -223,8 +225,9 @@ class Registry {
     if (!has(type)) {
       std::vector<std::string> names;
       for (const auto& entry : entries()) names.push_back(entry.first);
+      const auto reason = absent_.find(toLower(type));
       throw InputError("{}there is no {} type '{}'; {}", origin.prefix(), family_, type,
-                       suggest(toLower(type), names));
+                       reason != absent_.end() ? reason->second : suggest(toLower(type), names));
     }
     std::unique_lock lock(mutex_);
     const Entry& entry = entries_.at(toLower(type));
@@ -253,6 +256,7 @@ class Registry {
 
  private:
   std::string family_;
+  std::map<std::string, std::string> absent_;
   mutable std::mutex mutex_;
   std::map<std::string, Entry> entries_;
 };

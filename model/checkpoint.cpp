@@ -26,7 +26,6 @@ struct Loaded {
   DataProfile profile;
 };
 
-bool isBin(const fs::path& path) { return toLower(path.extension().string()) == ".bin"; }
 bool usesAdam(const Model& model) {
   return model.optimizer() != nullptr && model.optimizer()->getType() == "adam";
 }
@@ -252,12 +251,16 @@ void checkFits(const Variable& variable, const Array& values, const std::string&
   }
 }
 
-void saveCheckpoint(Model& model, const fs::path& path) {
-  (isBin(path) ? saveBin : saveSafetensors)(model, path);
+Description portableDescription(const Model& model, const fs::path& file) {
+  return portable(model.description(), file);
 }
 
-void loadCheckpoint(Model& model, const fs::path& path) {
-  const Loaded loaded = isBin(path) ? loadBin(model, path) : loadSafetensors(model, path);
+void saveCheckpoint(Model& model, const fs::path& path, bool asBin) {
+  (asBin ? saveBin : saveSafetensors)(model, path);
+}
+
+void loadCheckpoint(Model& model, const fs::path& path, bool asBin) {
+  const Loaded loaded = asBin ? loadBin(model, path) : loadSafetensors(model, path);
   Runner& runner = model.runner();
   runner.restart();
   for (const auto& [variable, values] : loaded.values) runner.write(*variable, values);
@@ -275,7 +278,7 @@ void loadCheckpoint(Model& model, const fs::path& path) {
 
 LoadReport loadMatching(Model& model, const fs::path& path) {
   Runner& runner = model.runner();
-  if (isBin(path)) {
+  if (toLower(path.extension().string()) == ".bin") {
     model.load(path);
     runner.restart();
     return {.matched = model.weightNames()};

@@ -11,9 +11,9 @@ struct Best;
 /// has the lowest version that says all it holds: 2 if its inputs are normalised.
 constexpr int checkpointVersion = 2;
 
-void saveCheckpoint(Model& model, const std::filesystem::path& path);
+void saveCheckpoint(Model& model, const std::filesystem::path& path, bool asBin);
 /// Checks the whole file before it changes anything.
-void loadCheckpoint(Model& model, const std::filesystem::path& path);
+void loadCheckpoint(Model& model, const std::filesystem::path& path, bool asBin);
 
 /// What became of each weight when a model took what it could from a file.
 struct LoadReport {
@@ -37,6 +37,8 @@ std::string toString(const LoadReport& report);
 
 /// Whether the file is a checkpoint that was saved with this best result.
 bool holdsBest(const std::filesystem::path& path, const Best& best);
+/// The description that a checkpoint at `file` carries: its data paths start from that file's folder.
+Description portableDescription(const Model& model, const std::filesystem::path& file);
 /// The model that a safetensors checkpoint carries.
 Description readDescription(const std::filesystem::path& path);
 

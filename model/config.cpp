@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "formats/ini.h"
-#include "model/checkpoint.h"
 #include "model/model.h"
 
 namespace trestle {
@@ -25,14 +24,6 @@ std::optional<Setting> take(Section& section, const std::string& key) {
 
 void ignore(const Setting& setting, const std::string& reason) {
   warn(fmt::format("{}[model] {} is ignored: {}", setting.origin.prefix(), setting.key, reason));
-}
-
-void dropKeysWithNoEffect(Section& model) {
-  for (const char* key :
-       {"type", "tensor_type", "tensor_format", "memory_optimization", "fsu_path", "fsu_lookahead"})
-    take(model, key);
-  if (const auto fsu = take(model, "fsu"); fsu && toLower(fsu->value) != "false")
-    ignore(*fsu, "weights stay in memory");
 }
 
 /// From [Optimizer], or from `optimizer =` in [Model]. Optimizer keys in [Model] fill what is left unset.
@@ -109,24 +100,22 @@ std::shared_ptr<Layer> makeLayer(const Section& section) {
 
 }  // namespace
 
-void Model::loadFromConfig(const std::filesystem::path& path, const std::vector<std::string>& overrides) {
-  const std::string ending = toLower(path.extension().string());
-  if (ending == ".bin")
-    throw InputError("{} holds only weights; give the model's INI file, and this as its weights",
-                     path.string());
-  const bool isCheckpoint = ending == ".safetensors";
-  Description description = isCheckpoint ? readDescription(path) : readIni(path, overrides);
-  for (size_t i = 0; isCheckpoint && i < overrides.size(); ++i) applyOverride(description, overrides[i]);
-  if (std::ranges::all_of(description, isReservedSection, &Section::name) && layers_.empty()) {
-    throw InputError("{} has no layers; add a section with a type for each", path.string());
+void Model::set(const Setting& setting) {
+  const std::string& key = setting.key;
+  if (key == "fsu" || key == "fsu_path" || key == "fsu_lookahead") {
+    if (toLower(setting.value) != "false") ignore(setting, "weights stay in memory");
+  } else if (key == "tensor_format" && toLower(setting.value) != "nchw") {
+    throw InputError(
+        "[model] tensor_format = {}: tensors are always NCHW; put a permute layer after the input",
+        setting.value);
+  } else if (key != "tensor_type" && key != "tensor_format" && key != "memory_optimization") {
+    ModelSettings::set(setting);
   }
-  apply(description);
-  if (isCheckpoint) load(path);
 }
 
 void Model::apply(const Description& description) {
   Section model = findSection(description, "model").value_or(Section{"model"});
-  dropKeysWithNoEffect(model);
+  take(model, "tensor_format");  // nntrainer heeds it only in a call.
   if (auto optimizer = takeOptimizer(model, description)) optimizer_ = std::move(optimizer);
   configure(model);
   for (const DatasetMode mode : modes) {
@@ -141,19 +130,31 @@ void Model::apply(const Description& description) {
 Description Model::description() const {
   Description sections;
   const auto add = [&](const std::string& name, const Configurable* part) {
-    if (part != nullptr) sections.emplace_back(part->describe()).name = name;
+    sections.emplace_back(part->describe()).name = name;
+  };
+  // What the program made itself, such as a data set in memory, has no type and cannot be described.
+  const auto addTyped = [&](const std::string& name, const Configurable* part) {
+    if (part != nullptr && !part->getType().empty()) add(name, part);
   };
   add("model", this);
-  add("optimizer", optimizer_.get());
-  add("learningratescheduler", optimizer_ ? optimizer_->scheduler() : nullptr);
-  for (const DatasetMode mode : modes) {
-    // A data set in memory has no type, and cannot be described.
-    if (dataset(mode) != nullptr && !dataset(mode)->getType().empty())
-      add(sectionName(mode), dataset(mode).get());
-  }
+  addTyped("optimizer", optimizer_.get());
+  addTyped("learningratescheduler", optimizer_ ? optimizer_->scheduler() : nullptr);
+  for (const DatasetMode mode : modes) addTyped(sectionName(mode), dataset(mode).get());
   for (const auto& layer : layers_)
     add(isReservedSection(layer->getName()) ? "" : layer->getName(), layer.get());
   return sections;
+}
+
+std::unique_ptr<Model> copyConfiguration(const Model& from) {
+  for (const auto& layer : from.layers_) layer->checkRegistered();
+  auto copy = createModel();
+  copy->apply(from.description());
+  copy->datasets_ = from.datasets_;
+  const LearningRateScheduler* scheduler = from.optimizer_ ? from.optimizer_->scheduler() : nullptr;
+  // The program's own optimizer or schedule cannot be copied, and holds no state, so it is shared.
+  if (!copy->optimizer_ || (scheduler != nullptr && scheduler->getType().empty()))
+    copy->optimizer_ = from.optimizer_;
+  return copy;
 }
 
 }  // namespace trestle

@@ -62,6 +62,9 @@ RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
   return stats;
 }
 
-RunStats Model::evaluate(DatasetMode mode) { return evaluateOn(*this, mode, *openSamples(*this, mode)); }
+RunStats Model::evaluate(DatasetMode mode) {
+  exchangeWeights();
+  return evaluateOn(*this, mode, *openSamples(*this, mode));
+}
 
 }  // namespace trestle

@@ -42,6 +42,7 @@ std::vector<Array> Model::inference(std::vector<Array> inputs) {
 }
 
 std::vector<Array> Model::inferenceNamed(std::vector<NamedArray> inputs) {
+  exchangeWeights();
   return infer(*this, *samplesFromArrays(std::move(inputs), runner().network.inputFields()));
 }
 

@@ -197,6 +197,7 @@ std::vector<Field> Network::labelFields() const {
 int Network::ownerOfWeights(int layer) const {
   for (size_t hops = 0; graph_.vertices[layer].layer->sharedFrom.has(); ++hops) {
     const Layer& user = *graph_.vertices[layer].layer;
+    if (*user.sharedFrom == *user.name) break;  // As in the first step of what nntrainer has unrolled.
     layer = graph_.find(*user.sharedFrom, user.sharedFrom);
     if (hops > graph_.vertices.size())
       throw user.sharedFrom.error("the layers share from each other in a circle");

@@ -72,6 +72,8 @@ class Network {
   /// C:H:W of each layer's first output.
   const Dims& shape(int layer) const { return shapes_[layer]; }
   const std::vector<Dims>& resultShapes() const { return resultShapes_; }
+  /// The layer itself, or the one that it shares from.
+  int ownerOfWeights(int layer) const;
   /// In the order of a .bin file.
   const std::vector<const Weight*>& weights() const { return fileOrder_; }
   /// i64: the number of steps taken.
@@ -86,7 +88,6 @@ class Network {
   void placeLayers();
   void findInputs();
   void findHeads();
-  int ownerOfWeights(int layer) const;
   const Weight& declare(int layer, const WeightSpec& spec);
   void noteIds(int layer, const Tensor& x, int64_t count, const Tensors& inputs);
   void traceLayer(int layer, Tensors inputs, Trace& trace);

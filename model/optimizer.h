@@ -29,8 +29,10 @@ class Optimizer : public Configurable {
   /// Whether it decays weights itself, in place of the layers' weight_decay and bias_decay.
   virtual bool decays() const { return false; }
 
-  void setLearningRateScheduler(std::shared_ptr<LearningRateScheduler> scheduler) {
+  /// Returns 0, as in nntrainer.
+  int setLearningRateScheduler(std::shared_ptr<LearningRateScheduler> scheduler) {
     scheduler_ = std::move(scheduler);
+    return 0;
   }
   const LearningRateScheduler* scheduler() const { return scheduler_.get(); }
   /// The same scheduler if the host works out its rate, and otherwise null.

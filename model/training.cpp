@@ -160,8 +160,8 @@ void Model::startRun(const Samples* validation) {
   }
 }
 
-std::vector<EpochStats> Model::train(const std::vector<std::string>& properties,
-                                     const TrainCallbacks& callbacks) {
+std::vector<EpochStats> Model::runEpochs(const std::vector<std::string>& properties,
+                                         const TrainCallbacks& callbacks) {
   setProperty(properties);
   const std::unique_ptr<Samples> samples = openTrainingSamples(*this);
   const std::unique_ptr<Samples> validation =
