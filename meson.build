@@ -33,6 +33,7 @@ subdir('formats')
 subdir('layers')
 subdir('data')
 subdir('model')
+subdir('api')
 subdir('conformance')
 
 libtrestle = build_target('trestle', sources,
@@ -53,6 +54,8 @@ else
   trestle = declare_dependency(link_with: libtrestle, dependencies: headers)
   trestle_module = trestle
 endif
+# The same under nntrainer's names: <model.h> and <nntrainer.h>.
+trestle_api = declare_dependency(include_directories: 'api', dependencies: trestle)
 
 cuda_module = []
 if get_option('enable-cuda')

@@ -1,7 +1,7 @@
 # Headers, pkg-config files and the CMake package. All paths are relative, so the installed tree can be moved.
 include_root = get_option('includedir') / 'trestle'
-folders = ['graph', 'engine', 'tensor', 'formats', 'layers', 'data', 'model']
-found = run_command('sh', '-c', 'cd "$0" && find "$@" -name "*.h" -o -name "*.hpp"', meson.project_source_root(), folders, check: true)
+folders = ['graph', 'engine', 'tensor', 'formats', 'layers', 'data', 'model', 'api']
+found = run_command('sh', '-c', 'cd "$0" && find "$@" -path api/c -prune -false -o -name "*.h" -o -name "*.hpp"', meson.project_source_root(), folders, check: true)
 foreach header : found.stdout().split()
   install_headers('..' / header, install_dir: include_root / fs.parent(header))
 endforeach
@@ -30,9 +30,12 @@ else
   description.set('PLUGIN_LINK', '-Wl,--push-state,--as-needed,${libdir}/libtrestle.so,--pop-state')
 endif
 description.set('LINK', ' '.join(link))
+# What a C compiler leaves out when it links.
+description.set('C_LINK', is_static ? '-lstdc++ -lm' : '')
 
 foreach name, folder : {
   'trestle.pc': 'pkgconfig',
+  'trestle-api.pc': 'pkgconfig',
   'trestle-plugin.pc': 'pkgconfig',
   'TrestleConfig.cmake': 'cmake/Trestle',
   'TrestleConfigVersion.cmake': 'cmake/Trestle',

@@ -12,6 +12,7 @@ FOLDERS = [
     "layers",
     "data",
     "model",
+    "api",
     "conformance",
     "cli",
 ]

@@ -12,6 +12,7 @@ subdir('formats')
 subdir('layers')
 subdir('data')
 subdir('model')
+subdir('api')
 
 foreach name, suite_sources : suites
   program = executable(name + '_test', suite_sources,
