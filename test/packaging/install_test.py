@@ -15,6 +15,12 @@ target_link_libraries(spirals Trestle::trestle)
 add_library(minimal MODULE MinimalEngine/minimal.c)
 target_link_libraries(minimal Trestle::plugin m)
 """
+C_ONLY = """cmake_minimum_required(VERSION 3.18)
+project(user C)
+find_package(Trestle 0.1 REQUIRED)
+add_executable(plain_c PlainC/main.c)
+target_link_libraries(plain_c Trestle::api)
+"""
 RESIDUAL = """[model] loss=cross
     [stem] type=conv2d input_shape=3:8:8 filters=8 kernel_size=3,3 padding=same activation=relu
     [conv] type=conv2d filters=8 kernel_size=3,3 padding=same disable_bias=true [bn] type=batch_normalization
@@ -66,6 +72,21 @@ def test_programs_build_through_pkg_config_and_cmake(tree, folder):
     tree.shell(f"cmake -B out -G Ninja -DCMAKE_PREFIX_PATH={tree.prefix} && cmake --build out", folder)
     assert "accuracy 1" in tree.shell("out/spirals", folder)
     assert "five plain C kernels" in tree.shell("trestle engines --plugin out/libminimal.so", folder)
+
+
+def test_a_program_for_nntrainer_needs_only_other_flags(tree, folder, source):
+    program = source / "test/packaging/nntrainer_program.cpp"
+    tree.shell(f"c++ -std=c++20 {program} $(pkg-config --cflags --libs trestle-api) -o stripes", folder)
+    assert tree.shell("./stripes", folder).endswith("epoch 20, accuracy 100\na column\n")
+
+
+def test_c_programs_build_through_pkg_config_and_cmake(tree, folder):
+    flags = "-std=c99 -Wall -Wextra -pedantic -Werror $(pkg-config --cflags --libs trestle-api)"
+    tree.shell(f"cc PlainC/main.c {flags} -o plain_c", folder)
+    (folder / "CMakeLists.txt").write_text(C_ONLY)
+    tree.shell(f"cmake -B out -G Ninja -DCMAKE_PREFIX_PATH={tree.prefix} && cmake --build out", folder)
+    for program in "./plain_c", "out/plain_c":
+        assert "(0.3, -0.2) is inside" in tree.shell(program, folder)
 
 
 def test_nothing_points_back_at_the_checkout(tree, folder, source):
