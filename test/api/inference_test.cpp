@@ -27,6 +27,15 @@ TEST_P(PointerInference, TakesAnyBatchAndScoresLabels) {
   EXPECT_TRUE(refuses([&] { model->inference(0, {x.data(), y.data()}); }, {"not 0"}));
 }
 
+TEST(PointerInferenceInputs, AreNormalisedAsInTraining) {
+  const auto model = modelOf({"loss=mse"}, {"input|input_shape=1"});
+  const std::shared_ptr<Dataset> data = createDataset({floats({1, 1}, {0})}, {floats({1, 1}, {0})});
+  data->setProperty({"mean=1|std=2"});
+  model->setDataset(DatasetMode::train, data);
+  float x = 7;
+  EXPECT_EQ(*model->inference(1, {&x}).at(0), 3);
+}
+
 /// Five ids in, and three values out for each.
 std::unique_ptr<Model> attending(const std::string& causal) {
   return modelOf({"batch_size=2"},

@@ -8,11 +8,11 @@ namespace {
 
 using ::testing::ElementsAre;
 using enum ReferenceLayersType;
-using Names = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 /// Each layer as "name<inputs".
-Names wiring(const Model& model) {
-  Names lines;
+Strings wiring(const Model& model) {
+  Strings lines;
   for (const auto& layer : model.layers())
     lines.push_back(layer->getName() + "<" + layer->getProperty("input_layers"));
   return lines;
@@ -56,7 +56,7 @@ TEST(ReferenceLayers, AnInputOfTheModelCanFeedBack) {
 TEST(ReferenceLayers, MistakesAreNamedAndAddNothing) {
   const auto reference = modelOf({}, {"fully_connected|name=fc|unit=1", "flatten|name=flat"});
   const auto model = createModel();
-  const auto add = [&](const Names& starts, const std::string& properties) {
+  const auto add = [&](const Strings& starts, const std::string& properties) {
     return [=, &model, &reference] {
       model->addWithReferenceLayers(reference->layers(), "r", {"x"}, starts, {"fc"}, RECURRENT,
                                     {"recurrent_input=fc|recurrent_output=fc", properties});
@@ -83,12 +83,12 @@ std::unique_ptr<Model> unrolled(const std::string& cell, const std::string& engi
       {}, {cell + "|name=cell|unit=2|bias_initializer=he_uniform|input_layers=x,h" + (hasC ? ",c" : "")});
   auto model = modelOf({"loss=mse|batch_size=2|input_layers=x,s|engine=" + engine},
                        {"input|name=x|input_shape=3:4", "input|name=s|input_shape=2"});
-  model->addWithReferenceLayers(reference->layers(), "r", hasC ? Names{"x", "s", "s"} : Names{"x", "s"},
-                                hasC ? Names{"cell(0)", "cell(1)", "cell(2)"} : Names{"cell(0)", "cell(1)"},
-                                {"cell"}, RECURRENT,
-                                {"unroll_for=3|input_is_sequence=x|as_sequence=cell",
-                                 hasC ? "recurrent_input=cell(1),cell(2)|recurrent_output=cell(0),cell(1)"
-                                      : "recurrent_input=cell(1)|recurrent_output=cell"});
+  model->addWithReferenceLayers(
+      reference->layers(), "r", hasC ? Strings{"x", "s", "s"} : Strings{"x", "s"},
+      hasC ? Strings{"cell(0)", "cell(1)", "cell(2)"} : Strings{"cell(0)", "cell(1)"}, {"cell"}, RECURRENT,
+      {"unroll_for=3|input_is_sequence=x|as_sequence=cell",
+       hasC ? "recurrent_input=cell(1),cell(2)|recurrent_output=cell(0),cell(1)"
+            : "recurrent_input=cell(1)|recurrent_output=cell"});
   model->setOptimizer(createOptimizer("sgd", {"learning_rate=1"}));
   return model;
 }
