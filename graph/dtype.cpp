@@ -1,7 +1,6 @@
 #include "graph/dtype.h"
 
 #include <array>
-#include <cmath>
 #include <cstring>
 
 #include "graph/error.h"
@@ -35,28 +34,6 @@ DType promote(DType a, DType b) {
   if (byteSize(a, 1) == byteSize(b, 1)) return isFloat(a) ? DType::f32 : DType::i64;
   const DType wider = byteSize(a, 1) > byteSize(b, 1) ? a : b;
   return wider == DType::u32 ? DType::i64 : wider;
-}
-
-Float16::Float16(float value) {
-  const float size = std::fabs(value);
-  uint32_t magnitude = 0x7c00;  // Infinity.
-  if (std::isnan(value)) {
-    magnitude = 0x7e00;
-  } else if (size < 65520.0F) {
-    // Count in units of the last place; a carry out of the fraction lands in the exponent.
-    const int exponent = std::max(size == 0 ? -14 : std::ilogb(size), -14);
-    magnitude =
-        static_cast<uint32_t>(((exponent + 14) * 1024L) + std::lrint(std::ldexp(size, 10 - exponent)));
-  }
-  bits = static_cast<uint16_t>(magnitude | (std::signbit(value) ? 0x8000U : 0U));
-}
-
-Float16::operator float() const {
-  const int exponent = bits / 1024 % 32;
-  const auto fraction = static_cast<float>(bits % 1024);
-  float size = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(fraction + 1024, exponent - 25);
-  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
-  return bits >= 0x8000 ? -size : size;
 }
 
 std::string toString(const TensorType& type) {

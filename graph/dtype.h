@@ -43,12 +43,33 @@ struct BFloat16 {
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16U); }
 };
 
+/// Its conversions have no calls or jumps, so that loops over them vectorise.
 struct Float16 {
   uint16_t bits = 0;
 
   Float16() = default;
-  explicit Float16(float value);
-  explicit operator float() const;
+  explicit Float16(float value) {
+    const auto wide = std::bit_cast<uint32_t>(value);
+    const uint32_t size = wide & 0x7fffffffU;
+    // The last place of 0.5 is the smallest f16, so the addition rounds a subnormal.
+    const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(size) + 0.5F) & 0x7ffU;
+    const uint32_t normal = (size - biasGap + 0xfffU + ((size >> 13U) & 1U)) >> 13U;
+    uint32_t magnitude = normal < infinity ? normal : infinity;
+    magnitude = size < std::bit_cast<uint32_t>(0x1p-14F) ? subnormal : magnitude;
+    magnitude = size > 0x7f800000U ? infinity | 0x200U : magnitude;
+    bits = static_cast<uint16_t>(magnitude | ((wide >> 16U) & 0x8000U));
+  }
+  explicit operator float() const {
+    const uint32_t size = bits & 0x7fffU;
+    const auto subnormal = std::bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24F);
+    const uint32_t normal = (size << 13U) + (size < infinity ? biasGap : 2 * biasGap);
+    return std::bit_cast<float>((size < 0x400U ? subnormal : normal) | ((bits & 0x8000U) << 16U));
+  }
+
+ private:
+  static constexpr uint32_t infinity = 0x7c00;
+  /// Between the two types' exponent biases, in an f32's exponent field.
+  static constexpr uint32_t biasGap = (127U - 15U) << 23U;
 };
 
 /// Calls `f` with a zero of the C++ type that stores `dtype`.

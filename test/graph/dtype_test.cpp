@@ -33,6 +33,9 @@ TEST(DType, NarrowingRoundsTiesToEven) {
   EXPECT_EQ(static_cast<float>(Float16(2051.0F)), 2052);
   EXPECT_EQ(static_cast<float>(Float16(65519.0F)), 65504);
   EXPECT_EQ(static_cast<float>(Float16(65520.0F)), INFINITY);
+  EXPECT_EQ(Float16(0x1p-25F).bits, 0);
+  EXPECT_EQ(Float16(0x3p-25F).bits, 2);
+  EXPECT_EQ(static_cast<float>(Float16(0x7ffp-25F)), 0x1p-14F);
   EXPECT_EQ(static_cast<float>(BFloat16(257.0F)), 256);
   EXPECT_EQ(static_cast<float>(BFloat16(259.0F)), 260);
 }
