@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <chrono>
+#include <utility>
 
 #include "graph/error.h"
 
@@ -69,12 +70,15 @@ EventFile::EventFile(const fs::path& folder)
   std::error_code failure;
   fs::create_directories(folder, failure);
   if (failure) throw InputError("cannot create the folder '{}': {}", folder.string(), failure.message());
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, failure))
-    followsOthers_ = followsOthers_ || entry.path().filename().string().starts_with(namePrefix);
   out_.open(path_, std::ios::binary);
   if (!out_)
     throw InputError("cannot write in '{}': {}", folder.string(), std::generic_category().message(errno));
   writeEvent(0, sized(eventFileVersion, "brain.Event:2"));
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, failure)) {
+    if (entry.path().filename().string().starts_with(namePrefix))
+      followsOthers_ =
+          followsOthers_ || std::cmp_greater(entry.file_size(failure), std::streamoff{out_.tellp()});
+  }
 }
 
 void EventFile::startAt(int64_t step) {

@@ -26,7 +26,7 @@ class EventFile {
   void flush();
 
   const std::filesystem::path& path() const { return path_; }
-  /// Whether the folder already had an event file.
+  /// Whether the folder already had an event file with more than a header.
   bool followsOthers() const { return followsOthers_; }
 
  private:

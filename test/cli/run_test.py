@@ -75,9 +75,10 @@ def test_the_gradient_norm_is_how_far_plain_descent_moves(trestle):
 
 
 def test_a_second_run_in_one_folder_is_pointed_out(trestle):
+    trestle.run("train", "m.ini", "--log=log", "--save=refused.pt", status=2)
     assert "earlier run" not in trestle.run("train", "m.ini", "--log=log").stderr
     assert "earlier run" in trestle.run("train", "m.ini", "--log=log").stderr
-    assert len(list((trestle.folder / "log").iterdir())) == 2
+    assert len(list((trestle.folder / "log").iterdir())) == 3
 
 
 def test_a_killed_run_resumes_to_the_same_bytes_and_curves(trestle):
@@ -101,10 +102,10 @@ def test_a_killed_run_resumes_to_the_same_bytes_and_curves(trestle):
     # Most kills fall in the two epochs' time after a run has started, and some before it has.
     began = time.monotonic()
     trestle.run(*run("trial", 2))
-    seconds, moments, killed = time.monotonic() - began, random.Random(0), 0
+    seconds, moments = time.monotonic() - began, random.Random(0)
     # The epochs are part of a checkpoint, so they are fixed beforehand: more than the killed runs get through.
     epochs = 2 * kills
-    while killed < kills:
+    for _ in range(kills):
         with subprocess.Popen(
             [trestle.path, *run("parts", epochs)],
             cwd=trestle.folder,
@@ -113,8 +114,9 @@ def test_a_killed_run_resumes_to_the_same_bytes_and_curves(trestle):
         ) as process:
             time.sleep(moments.uniform(0, seconds))
             process.kill()
-            assert process.wait() in (0, -9), process.stderr.read()
-        killed += 1
+            message = process.communicate()[1]
+        print(process.returncode, message)
+        assert process.returncode in (0, -9)
         assert len(list((trestle.folder / "parts").glob(".*"))) <= 2
     trestle.run(*run("parts", epochs))
     trestle.run(*run("whole", epochs))
