@@ -262,3 +262,17 @@ def test_nntrainers_own_files_train_unchanged(trestle, shared, name, sample, cla
     )
     assert epochs[-1]["samples"] == 20
     assert epochs[-1]["loss"] < epochs[0]["loss"]
+
+
+def test_every_complete_ini_of_nntrainers_takes_a_step(trestle, shared):
+    files = sorted((shared / "nntrainer/ini").glob("*.ini"))
+    complete = [file for file in files if "[model]" in file.read_text().lower()]
+    assert {file.name for file in files} - {file.name for file in complete} == {
+        "simple_fc.ini",
+        "simple_fc_backbone.ini",
+    }
+    for file in complete:
+        data = "--set=train_set.type=random", "--set=train_set.samples=3"
+        [epoch] = trestle.json("train", file, *data, "--set=model.epochs=1", f"--save={file.stem}.bin")
+        assert epoch["step"] >= 1, file.name
+        assert epoch["loss"] > 0, file.name
