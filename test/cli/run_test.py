@@ -103,7 +103,7 @@ def test_a_killed_run_resumes_to_the_same_bytes_and_curves(trestle):
     began = time.monotonic()
     trestle.run(*run("trial", 2))
     seconds, moments = time.monotonic() - began, random.Random(0)
-    # The epochs are part of a checkpoint, so they are fixed beforehand: more than the killed runs get through.
+    # A checkpoint holds the number of epochs, so that is fixed: more than the killed runs get through.
     epochs = 2 * kills
     for _ in range(kills):
         with subprocess.Popen(
