@@ -161,10 +161,10 @@ class Table {
   void noteMarks(const Row& row, size_t field) {
     for (const size_t column : layout_.columns[field]) {
       const std::string_view cell = row.cells[column];
-      const auto mark =
-          std::ranges::find_if(cell, [](char letter) { return letter == '.' || letter == ','; });
-      if (mark == cell.end()) continue;
-      if (decimalMark_ == *mark) {
+      const size_t place = std::min(cell.find('.'), cell.find(','));
+      if (place == std::string_view::npos) continue;
+      const char mark = cell[place];
+      if (decimalMark_ == mark) {
         if (doubt_ && !mayGroupThousands(cell)) doubt_.reset();
         continue;
       }
@@ -174,8 +174,8 @@ class Table {
             fmt::format("holds '{}', {}; save numbers without separators for thousands", cell, reason));
       };
       if (decimalMark_ != 0) throw unclear("but earlier numbers have the other decimal mark");
-      decimalMark_ = *mark;
-      if (*mark == ',' && file_.separator() != ';' && mayGroupThousands(cell))
+      decimalMark_ = mark;
+      if (mark == ',' && file_.separator() != ';' && mayGroupThousands(cell))
         doubt_ = unclear("whose comma may or may not be a decimal mark");
     }
   }

@@ -78,7 +78,7 @@ Prediction describeOutput(const Network& network, const DataProfile& profile, in
   const Names& names = profile.of({network.site(layer)->layer, shape, Field::Role::values}).names;
   const bool probabilities = link == "softmax" || link == "sigmoid";
   const bool byColumn = names.classes.empty() && std::ssize(names.columns) == shape.count() &&
-                        !(probabilities && shape.count() == 1);
+                        (!probabilities || shape.count() > 1);
   return {.layer = network.site(layer)->layer,
           .classifies = shape.count() == shape[-1] && (probabilities || !names.classes.empty()),
           .probabilities = probabilities,
