@@ -1,5 +1,6 @@
 // Status codes and tensors for the C interface. In nntrainer's builds these names come from NNStreamer.
 #pragma once
+// NOLINTBEGIN(modernize-*): this is C.
 
 #include <errno.h>
 #include <stddef.h>
@@ -79,3 +80,4 @@ int ml_tensors_data_set_tensor_data(ml_tensors_data_h data, unsigned int index, 
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*)

@@ -1,5 +1,6 @@
 // The constants that nntrainer's C and C++ interfaces share, with its values.
 #pragma once
+// NOLINTBEGIN(modernize-*): this is C.
 
 #include <stdbool.h>
 
@@ -113,3 +114,4 @@ typedef enum {
 /// with an error. It sets `last` with an epoch's final sample, and then starts over. It runs on a thread of
 /// its own.
 typedef int (*ml_train_datagen_cb)(float** input, float** label, bool* last, void* user_data);
+// NOLINTEND(modernize-*)

@@ -5,6 +5,7 @@
 // What is added to a model or an optimizer is destroyed with it, and cannot be destroyed or added again
 // before that. An optimizer, schedule or data set that is replaced by another is the caller's again.
 #pragma once
+// NOLINTBEGIN(modernize-*): this is C.
 
 #include "nntrainer-api-common.h"
 
@@ -101,3 +102,4 @@ int ml_train_dataset_add_by_name(ml_train_dataset_h dataset, ml_train_dataset_mo
 #ifdef __cplusplus
 }
 #endif
+// NOLINTEND(modernize-*)

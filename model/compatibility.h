@@ -23,11 +23,11 @@ enum class ModelFormat : int {
   MODEL_FORMAT_SAFETENSORS,
 };
 
-enum class ExportMethods : int {
+enum class ExportMethods : uint8_t {
   METHOD_STRINGVECTOR,
   METHOD_TFLITE,
   METHOD_FLATBUFFER,
-  METHOD_UNDEFINED = 999
+  METHOD_UNDEFINED
 };
 
 enum class ReferenceLayersType : uint8_t { BACKBONE, RECURRENT };

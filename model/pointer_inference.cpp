@@ -129,13 +129,13 @@ std::vector<float*> Model::incremental_inference(unsigned int batch, const std::
   const Network& network = runner().network;
   checkPointers(batch, inputs, network.inputFields().size(), "input");
   const int64_t length = sequenceLength(network);
-  if (from >= to || to > length)
+  if (from >= to || std::cmp_greater(to, length))
     throw InputError("from {} to {} is not a stretch of the model's {} positions", from, to, length);
   if (from == 0) {
     sequences_ = {};
     for (const Field& field : network.inputFields())
       sequences_.inputs.emplace_back(DType::f32, batched(batch, field.shape));
-  } else if (from > sequences_.length || sequences_.inputs[0].shape()[0] != batch) {
+  } else if (std::cmp_greater(from, sequences_.length) || sequences_.inputs[0].shape()[0] != batch) {
     throw InputError("a batch of {} has not been given the positions before {}; start from 0", batch, from);
   }
   const std::vector<float*> kept = pointersTo(sequences_.inputs);
@@ -148,7 +148,7 @@ std::vector<float*> Model::incremental_inference(unsigned int batch, const std::
   sequences_.length = from;
 
   std::vector<Array> otherwisePadded;
-  if (from == 0 && to < length) {
+  if (from == 0 && std::cmp_less(to, length)) {
     pad(sequences_.inputs, to, 1);
     inference(batch, kept);
     otherwisePadded = outputs_;

@@ -23,6 +23,8 @@ if is_static
   # Layers and engines register themselves, so no object may be dropped; and modules need the symbols.
   link = ['-Wl,--export-dynamic,--whole-archive,${libdir}/libtrestle.a,--no-whole-archive', '-lhwy', '-liniparser', '-lz', '-fopenmp']
   link += onednn_files.length() > 0 ? ['${libdir}/trestle/libdnnl.so.3', '-Wl,-rpath,${libdir}/trestle'] : ['-ldnnl']
+  # What a C compiler leaves out when it links.
+  link += ['-lstdc++', '-lm']
   description.set('PLUGIN_LINK', '')
 else
   link = ['-L${libdir}', '-ltrestle', '-Wl,-rpath,${libdir}']
@@ -30,8 +32,6 @@ else
   description.set('PLUGIN_LINK', '-Wl,--push-state,--as-needed,${libdir}/libtrestle.so,--pop-state')
 endif
 description.set('LINK', ' '.join(link))
-# What a C compiler leaves out when it links.
-description.set('C_LINK', is_static ? '-lstdc++ -lm' : '')
 
 foreach name, folder : {
   'trestle.pc': 'pkgconfig',

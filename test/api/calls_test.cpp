@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "api/model.h"
+#include "api/util_func.h"
 #include "formats/ini.h"
 #include "test/support/engines.h"
 #include "test/support/expect.h"
@@ -50,6 +51,18 @@ TEST(Calls, EveryNumberedLayerTypeIsMadeOrRefusedWithAReason) {
   EXPECT_TRUE(refuses([] { nn::layer::TimeDistLayer(); }, {"distribute"}));
   EXPECT_TRUE(refuses([] { nn::createLayer(nn::LAYER_UNKNOWN); }, {"999"}));
   EXPECT_TRUE(refuses([] { nn::createModel(nn::ModelType::KNN); }, {"NEURAL_NET"}));
+}
+
+TEST(Calls, AForeignBackboneInAFilePointsToOnnx) {
+  const TempDir folder;
+  for (const std::string key : {"backbone = net.tflite", "backbone = net.pb", "type = backbone_tflite"})
+    EXPECT_TRUE(refuses([&] { modelFromIni(folder, "[body]\n" + key); }, {"model.ini:2", "ONNX"})) << key;
+}
+
+TEST(Calls, WithKeyMakesSettings) {
+  EXPECT_EQ(nntrainer::withKey("learning_rate", 1e-7F), "learning_rate=1e-07");
+  EXPECT_EQ(nntrainer::withKey("padding", "same"), "padding=same");
+  EXPECT_EQ(nntrainer::withKey("stride", {2, 1}), "stride=2,1");
 }
 
 TEST(Calls, KeysWithNoEffectAreTakenUnlessTheyWouldChangeTheResult) {
