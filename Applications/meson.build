@@ -1,4 +1,5 @@
 executable('spirals', 'Spirals/main.cpp', dependencies: trestle)
+executable('text_lstm', 'TextLSTM/main.cpp', dependencies: trestle)
 executable('plain_c', 'PlainC/main.c', dependencies: trestle_api)
 
 shared_module('minimal', 'MinimalEngine/minimal.c', dependencies: [trestle_plugin, libm])

@@ -198,7 +198,6 @@ class Runner:
             summary = [self.options.trestle, "summary", model[0], "--set", "model.batch_size=1", "--json"]
             with self.machine.start_free(summary) as process:
                 facts["parameters"] = json.loads(process.receive())["trainable_parameters"]
-        # A process's peak resident memory starts from its parent's, and a shell's is small.
-        bench = ["sh", "-c", '"$@"; exit', "sh", self.options.trestle, "bench", *model]
+        bench = [self.options.trestle, "bench", *model, "--seconds", 0.3 if row.device == "cuda" else 1.4]
         with self.machine.start_alone(bench + ["--inference"] * inference) as process:
             return dict(json.loads(process.receive()), **facts)

@@ -1,7 +1,7 @@
 // The commands that describe: summary, bench and engines.
 #include "model/inspect.h"
 
-#include <sys/resource.h>
+#include <fstream>
 
 #include <nlohmann/json.hpp>
 
@@ -13,10 +13,14 @@
 namespace trestle::cli {
 namespace {
 
+/// Not from getrusage, whose figure starts from that of the parent process.
 int64_t peakResidentBytes() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss * 1024;
+std::ifstream status("/proc/self/status");
+int64_t kibibytes = 0;
+for (std::string word; status >> word;) {
+if (word == "VmHWM:") status >> kibibytes;
+}
+return kibibytes * 1024;
 }
 
 void printProfile(const std::vector<Plan::Timing>& profile) {
@@ -92,7 +96,7 @@ void summary(const Options& options) {
 void bench(const Options& options) {
   const bool traces = !options.trace.empty();
   if (traces) checkTracePath(options.trace);
-  const Benchmark result = benchmark(*openModel(options), !options.inference, options.profile || traces);
+  const Benchmark result = benchmark(*openModel(options), !options.inference, options.profile || traces, options.seconds);
   if (traces) writeTrace(options.trace, options.model, timeline(result.profile));
   // A device's libraries hide what they hold, so there the figure is the plan's own.
   const double peak = mebibytes(result.onHost ? peakResidentBytes() : result.memoryBytes);

@@ -54,7 +54,8 @@ class Parser {
         ->excludes("--json");
 
     command = withModel("bench", bench, "Time a training step on random data");
-    command->add_flag("--inference", options_.inference, "Time inference instead");
+    command->add_option("--seconds", options_.seconds, "Roughly how long to time for")->type_name("S")->check(CLI::Range(0.001, 3600.0));
+command->add_flag("--inference", options_.inference, "Time inference instead");
     command->add_flag("--profile", options_.profile, "List each kernel's time and the layers it came from");
     command->add_option("--trace", options_.trace, "Write those times as a timeline that Perfetto opens")
         ->type_name("FILE");

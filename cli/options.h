@@ -25,7 +25,8 @@ struct Options {
   std::string seed;
   std::vector<std::string> overrides;
   std::vector<std::string> plugins;
-  bool json = false;
+  double seconds = 1.4;
+bool json = false;
   bool resume = false;
   bool inference = false;
   bool profile = false;

@@ -4,6 +4,7 @@
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
+#include "graph/ops/norm.h"
 #include "graph/ops/shape.h"
 
 namespace trestle::conformance {
@@ -51,6 +52,12 @@ Case convolutionLayer(const std::string& name, const Dims& image, int64_t filter
       "conv_layer_" + name,
       {coarse(image), coarse({filters, image[1], window.size[0], window.size[1]}), bias({1, filters, 1, 1})},
       [=](const Tensors& x) -> Tensors { return {map(activation, conv2d(x[0], x[1], window) + x[2])}; }};
+}
+
+/// A product, a bias, and a batch norm with fixed statistics, which a steady variant folds into the weights.
+Case normalized(const std::string& name, const Dims& x, const Dims& weights, const Dims& channels, const std::function<Tensor(const Tensor&, const Tensor&)>& multiply) {
+return {name + "_normalized", {{x}, {weights}, {channels}, {channels}, {channels, 0.5, 2}, {channels}, {channels}},
+[=](const Tensors& in) -> Tensors { return {map(sin, normalize(multiply(in[0], in[1]) * 0.25 + in[2], in[3], in[4], in[5], in[6], 1e-3))}; }};
 }
 
 const Window same3x3{.size = {3, 3}, .padBefore = {1, 1}, .padAfter = {1, 1}};
@@ -110,6 +117,9 @@ convolution("grouped_wide", {3, 64, 8, 8}, 32, same3x3, 2),
 convolution("depthwise", {3, 40, 9, 10}, 40, same3x3, 40),
 convolution("depthwise_strided", {2, 19, 11, 8}, 19, {.size = {5, 3}, .stride = {2, 2}, .dilation = {1, 2}, .padBefore = {2, 0}, .padAfter = {1, 2}}, 19),
 convolution("depthwise_doubling", {2, 8, 6, 6}, 16, same3x3, 8),
+normalized("matmul", {9, 20}, {20, 12}, {12}, matmul),
+normalized("conv", {2, 16, 6, 6}, {24, 16, 3, 3}, {1, 24, 1, 1}, [](const Tensor& x, const Tensor& w) { return conv2d(x, w, same3x3); }),
+normalized("conv_depthwise", {2, 8, 6, 6}, {8, 1, 3, 3}, {1, 8, 1, 1}, [](const Tensor& x, const Tensor& w) { return conv2d(x, w, same3x3, 8); }),
 convolutionLayer("relu", {3, 16, 7, 7}, 24, same3x3, relu),
     convolutionLayer("few_filters", {3, 2, 21, 48}, 3,
                      {.size = {2, 5}, .stride = {1, 2}, .padBefore = {0, 2}, .padAfter = {0, 1}}, relu),
@@ -139,7 +149,9 @@ convolutionLayer("relu", {3, 16, 7, 7}, 24, same3x3, relu),
                      {.size = {3, 3}, .stride = {2, 2}, .padAfter = {1, 1}}, relu),
     convolution("large_dilated", {2, 32, 12, 12}, 32, {.size = {3, 3}, .dilation = {2, 2}}),
     convolution("large_pointwise", {5, 64, 8, 8}, 56, {.size = {1, 1}}),
-    convolutionLayer("large_first", {4, 3, 16, 16}, 64, same3x3, relu),
+    convolutionLayer("large_pointwise", {5, 64, 8, 8}, 56, {.size = {1, 1}}, relu),
+{"conv_large_pointwise_residual", {{{5, 64, 8, 8}}, {{64, 64, 1, 1}}}, [](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], {.size = {1, 1}}) + x[0]}; }},
+convolutionLayer("large_first", {4, 3, 16, 16}, 64, same3x3, relu),
     convolutionLayer("large_relu", {2, 32, 8, 8}, 40, same3x3, relu),
     {"conv_large_nan",
      {coarse({2, 32, 8, 8}), coarse({32, 32, 3, 3}), bias({1, 32, 1, 1})},

@@ -19,7 +19,15 @@ std::string describe(const std::vector<Operand>& operands) {
 }  // namespace
 
 const Op loopOp{.name = "loop"};
+const Op assignOp{.name = "assign"};
 const Op togetherOp{.name = "together"};
+
+int64_t bytesMoved(const Call& call) {
+  int64_t bytes = 0;
+  for (const Operand& input : call.inputs) bytes += input.bytes();
+  for (const Operand& output : call.outputs) bytes += output.bytes();
+  return bytes;
+}
 
 std::string toString(const Call& call) {
   std::string text = fmt::format("{}({}) -> ({}) {}", call.op->name, describe(call.inputs),

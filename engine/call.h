@@ -54,6 +54,13 @@ extern const Op loopOp;
 /// The call's inputs are those of its `parts`, joined in order, and so are its outputs.
 extern const Op togetherOp;
 
+/// Overwrites some places along `axis` of its first input, which is also its output. The other inputs are an
+/// i64 index and the values. Out of range is dropped, and of repeated places any one wins. It is optional.
+extern const Op assignOp;
+
+/// The bytes of all its operands.
+int64_t bytesMoved(const Call& call);
+
 /// Complete and exact: calls with the same text can share compiled code.
 std::string toString(const Call& call);
 

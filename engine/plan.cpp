@@ -77,7 +77,8 @@ Plan::Plan(Runtime& runtime, Schedule schedule) : runtime_(runtime), schedule_(s
                   task.context->name, task.call.op->name, error.what());
     }
   }
-  layout_ = packArenas(schedule_, runtime.options.guarded ? guardBytes : 0);
+  if (getenv("WS")) for (size_t i = 0; i < kernels_.size(); ++i) if (kernels_[i] && kernels_[i]->workspaceBytes > 2e6) fprintf(stderr, "%zu %s %s %.1f; ", i, kernels_[i]->name.c_str(), schedule_.tasks[i].layers[0].c_str(), kernels_[i]->workspaceBytes / 1048576.);
+layout_ = packArenas(schedule_, runtime.options.guarded ? guardBytes : 0);
 }
 
 Plan::~Plan() {

@@ -18,6 +18,8 @@ struct Program {
   Tensors inputs;
   Tensors outputs;
   std::vector<Update> updates;
+  /// Whether to compute values again, for up to two fifths more time, rather than keep them.
+  bool savesMemory = false;
 };
 
 }  // namespace trestle

@@ -126,8 +126,7 @@ double secondsPerRun(Plan& plan, Runtime& runtime, double windowSeconds) {
   return median(seconds);
 }
 
-Benchmark benchmark(Model& model, bool training, bool profile) {
-  Benchmark result;
+Benchmark benchmark(Model& model, bool training, bool profile, double seconds) { Benchmark result;
   Plan* plan = nullptr;
   result.setupSeconds = timed([&] {
     if (training && !canTrain(model))
@@ -139,7 +138,7 @@ Benchmark benchmark(Model& model, bool training, bool profile) {
     plan->run();
     model.runner().runtime.synchronize();
   });
-  result.stepSeconds = secondsPerRun(*plan, model.runner().runtime, 0.2);
+  result.stepSeconds = secondsPerRun(*plan, model.runner().runtime, seconds / windows);
   result.kernels = std::ssize(plan->schedule().tasks);
   result.memoryBytes = plan->memoryBytes();
   for (const Task& task : plan->schedule().tasks) result.onHost = result.onHost && task.context->isHost();

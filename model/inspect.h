@@ -50,6 +50,6 @@ struct Benchmark {
 double secondsPerRun(Plan& plan, Runtime& runtime, double windowSeconds);
 
 /// Times steps on one batch of random data that is already on the device. Training changes the weights.
-Benchmark benchmark(Model& model, bool training, bool profile);
+Benchmark benchmark(Model& model, bool training, bool profile, double seconds = 1.4);
 
 }  // namespace trestle

@@ -86,7 +86,7 @@ int Model::compile(ExecutionMode /*mode*/) {
     }
   }
   for (PropertyBase* property : std::initializer_list<PropertyBase*>{
-           &loss, &engine, &precision, &seed, &deterministic, &threads, &clipGradByNorm, &inputLayers,
+           &loss, &engine, &precision, &seed, &deterministic, &recompute, &threads, &clipGradByNorm, &inputLayers,
            &labelLayers, &tensorType, &lossScale, &lossScaleSteps}) {
     property->lock();
   }

@@ -19,7 +19,7 @@ struct Generator {
 /// For every op but the products. The lists below are parts of it.
 std::vector<Generator> generators();
 std::vector<Generator> poolGenerators();
-/// Gather and scatter-add.
+/// Gather, scatter-add and assign.
 std::vector<Generator> indexGenerators();
 std::vector<Generator> rmsNormGenerators();
 
@@ -28,6 +28,7 @@ std::vector<Generator> rmsNormGenerators();
 /// Each of `boldnesses` may give another tiling, to be timed against the rest; the likeliest is first.
 Routine generateProduct(const Call& call, const Target& target, int boldness);
 inline constexpr std::array boldnesses{2, 0, 1, 3, 4};
+Routine generateCopy(const Operand& from, const Operand& to, const Target& target);
 /// Copies an image so that it starts `shift` rows and columns further on, with zeros where it does not reach.
 Routine generateShift(const Operand& from, const Operand& to, const Dims& shift, const Target& target);
 /// Applies the call's epilogue, in place, to a result that is already in its output.

@@ -40,6 +40,10 @@ Routine generateTogether(const Call& call, const Target& target, bool /*determin
 
 }  // namespace
 
+Routine generateCopy(const Operand& from, const Operand& to, const Target& target) {
+return generateLoop({&mapOp, copyAttrs(from.dtype), {from}, {to}}, target, true);
+}
+
 std::vector<Generator> generators() {
   std::vector<Generator> all{{&mapOp, claimAny, generateLoop},
                              {&reduceOp, claimAny, generateLoop},

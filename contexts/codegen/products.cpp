@@ -10,10 +10,14 @@
 namespace trestle::codegen {
 namespace {
 
-Nest sumOfProducts(Sums& sums, const Call& call, const Dims& strides, std::vector<Lookup> lookups,
-                   const Dims& otherStrides) {
-  const Scalar first = sums.read(0, strides, std::move(lookups));
-  return sums.finish({sums.reduce(Prim::add, first * sums.read(1, otherStrides))}, call.outputs[0]);
+struct Read {
+  Dims strides;
+  std::vector<Lookup> lookups;
+};
+
+Nest sumOfProducts(Sums& sums, const Call& call, const Read& a, const Read& b) {
+  const Scalar first = sums.read(0, a.strides, a.lookups);
+  return sums.finish({sums.reduce(Prim::add, first * sums.read(1, b.strides, b.lookups))}, call.outputs[0]);
 }
 
 Nest matmulNest(const Call& call) {
@@ -24,7 +28,7 @@ Nest matmulNest(const Call& call) {
     factor.shape[inner] = 1;
     return sums.broadcast(factor).with(0, factor.strides[inner]);
   };
-  return sumOfProducts(sums, call, strides(a, -1), {}, strides(b, -2));
+  return sumOfProducts(sums, call, {strides(a, -1)}, {strides(b, -2)});
 }
 
 /// The pixel of `image` under a tap of a window. Each pair of axes is height and width, starting there.
@@ -41,32 +45,52 @@ std::vector<Lookup> underTap(const Sums& sums, const Window& window, const Opera
   return lookups;
 }
 
+/// Moves an operand on by `stride` for each group, as the nest's `axis` passes through that many channels.
+void addGroups(const Sums& sums, const Call& call, int axis, int64_t channels, int64_t stride, Read& read) {
+  const int64_t groups = groupsOf(call.attrs);
+  if (groups == 1) return;
+  if (channels == groups) {
+    read.strides[axis] += stride;
+  } else {
+    read.lookups.push_back({.weights = sums.weights({{axis, 1}}),
+                            .divisor = channels / groups,
+                            .size = groups,
+                            .stride = stride});
+  }
+}
+
 /// The axes are kh, kw, c; b, f, oh, ow.
 Nest convolutionNest(const Call& call, const Window& window) {
   const Operand& x = call.inputs[0];
   const Dims& filter = call.inputs[1].strides;
-  Sums sums(call, {window.size[0], window.size[1], x.shape[1]});
-  return sumOfProducts(sums, call, sums.weights({{3, x.strides[0]}, {2, x.strides[1]}}),
-                       underTap(sums, window, x, 5, 0),
-                       sums.weights({{4, filter[0]}, {2, filter[1]}, {0, filter[2]}, {1, filter[3]}}));
+  const int64_t channels = call.inputs[1].shape[1];
+  Sums sums(call, {window.size[0], window.size[1], channels});
+  Read pixel{sums.weights({{3, x.strides[0]}, {2, x.strides[1]}}), underTap(sums, window, x, 5, 0)};
+  addGroups(sums, call, 4, call.outputs[0].shape[1], channels * x.strides[1], pixel);
+  return sumOfProducts(sums, call, pixel,
+                       {sums.weights({{4, filter[0]}, {2, filter[1]}, {0, filter[2]}, {1, filter[3]}})});
 }
 
 /// The axes are kh, kw, f; b, c, h, w.
 Nest inputGradientNest(const Call& call, const Window& window) {
   const Operand& dy = call.inputs[0];
   const Dims& filter = call.inputs[1].strides;
-  Sums sums(call, {window.size[0], window.size[1], dy.shape[1]});
-  std::vector<Lookup> lookups;
+  const int64_t filters = dy.shape[1] / groupsOf(call.attrs);
+  Sums sums(call, {window.size[0], window.size[1], filters});
+  Read pixel{sums.weights({{3, dy.strides[0]}, {2, dy.strides[1]}})};
   for (const int i : {0, 1}) {
-    lookups.push_back({.weights = sums.weights({{5 + i, 1}, {i, -window.dilation[i]}}),
-                       .offset = window.padBefore[i],
-                       .divisor = window.stride[i],
-                       .exact = true,
-                       .size = dy.shape[2 + i],
-                       .stride = dy.strides[2 + i]});
+    pixel.lookups.push_back({.weights = sums.weights({{5 + i, 1}, {i, -window.dilation[i]}}),
+                             .offset = window.padBefore[i],
+                             .divisor = window.stride[i],
+                             .exact = true,
+                             .size = dy.shape[2 + i],
+                             .stride = dy.strides[2 + i]});
   }
-  return sumOfProducts(sums, call, sums.weights({{3, dy.strides[0]}, {2, dy.strides[1]}}), lookups,
-                       sums.weights({{2, filter[0]}, {4, filter[1]}, {0, filter[2]}, {1, filter[3]}}));
+  Read tap{sums.weights({{2, filter[0]}, {4, filter[1]}, {0, filter[2]}, {1, filter[3]}})};
+  const int64_t channels = call.outputs[0].shape[1];
+  addGroups(sums, call, 4, channels, filters * dy.strides[1], pixel);
+  addGroups(sums, call, 4, channels, (filters * filter[0]) - (call.inputs[1].shape[1] * filter[1]), tap);
+  return sumOfProducts(sums, call, pixel, tap);
 }
 
 /// The axes are b, oh, ow; f, c, kh, kw.
@@ -74,16 +98,19 @@ Nest filterGradientNest(const Call& call, const Window& window) {
   const Operand& x = call.inputs[0];
   const Operand& dy = call.inputs[1];
   Sums sums(call, {dy.shape[0], dy.shape[2], dy.shape[3]});
+  Read pixel{sums.weights({{0, x.strides[0]}, {4, x.strides[1]}}), underTap(sums, window, x, 1, 5)};
+  addGroups(sums, call, 3, dy.shape[1], call.outputs[0].shape[1] * x.strides[1], pixel);
   return sumOfProducts(
-      sums, call, sums.weights({{0, x.strides[0]}, {4, x.strides[1]}}), underTap(sums, window, x, 1, 5),
-      sums.weights({{0, dy.strides[0]}, {3, dy.strides[1]}, {1, dy.strides[2]}, {2, dy.strides[3]}}));
+      sums, call, pixel,
+      {sums.weights({{0, dy.strides[0]}, {3, dy.strides[1]}, {1, dy.strides[2]}, {2, dy.strides[3]}})});
 }
 
 Nest productNest(const Call& call) {
   if (call.op == &matmulOp) return matmulNest(call);
   const Window window = Window::from(call.attrs);
-  if (call.op == &conv2dOp) return convolutionNest(call, window);
-  return call.op == &conv2dGradInputOp ? inputGradientNest(call, window) : filterGradientNest(call, window);
+  if (withoutGroups(call.op) == &conv2dOp) return convolutionNest(call, window);
+  return withoutGroups(call.op) == &conv2dGradInputOp ? inputGradientNest(call, window)
+                                                      : filterGradientNest(call, window);
 }
 
 /// The nest of a matmul of the highest rank would have an axis too many, so each place along its shortest

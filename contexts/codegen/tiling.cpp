@@ -161,7 +161,9 @@ Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
   Tiling tiling{.tile = Dims::filled(nest.shape.size(), 1), .rowsAdjacent = true};
   const int last = nest.shape.size() - 1;
   if (nest.reduced[last] == 0) tiling.tile[last] = divisorOf(nest.shape[last], std::min(area, 8L));
-  const Access& reused = nest.inputs[nest.inputs[0].variesAlong(last) ? 0 : 1];
+  // In a depthwise convolution both vary along the last axis. The second is reused, and the windows overlap.
+  const Access& reused =
+      nest.inputs[nest.inputs[1].variesAlong(last) || !nest.inputs[0].variesAlong(last) ? 1 : 0];
   for (int axis = last - 1; axis >= 0 && nest.reduced[axis] == 0; --axis) {
     if (reused.variesAlong(axis)) continue;
     tiling.tile[axis] = divisorOf(nest.shape[axis], std::min(area / tiling.tile.count(), 8L));

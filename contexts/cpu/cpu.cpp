@@ -37,7 +37,8 @@ class CpuContext final : public Context {
       factory.add(*op, withOneDnn(convolutionRule()));
     factory.add(matmulOp, withOneDnn(matmulRule()));
     factory.add(recurrenceOp, steppedRecurrenceRule(*this));
-    factory.add(gatherOp, gatherRule());
+    factory.add(assignOp, assignRule());
+factory.add(gatherOp, gatherRule());
     factory.add(scatterAddOp, scatterAddRule());
   }
 

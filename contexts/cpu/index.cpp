@@ -1,4 +1,4 @@
-// Gather and scatter-add, on gapless tensors seen as [outer, axis, inner].
+// Gather, scatter-add and assign, on gapless tensors seen as [outer, axis, inner].
 #include <cstring>
 
 #include "contexts/cpu/rules.h"
@@ -110,6 +110,20 @@ class ScatterAddKernel final : public IndexKernel {
   }
 };
 
+class AssignKernel final : public IndexKernel {
+public:
+AssignKernel(const Call& call, int threads) : IndexKernel(call, call.outputs[0], call.inputs[2], threads) {}
+
+void run(const Launch& launch) override {
+const int64_t bytes = byteSize(dtype, inner);
+for (int64_t row = 0; row < outer * count; ++row) {
+if (const std::optional<int64_t> place = position(launch, row % count)) {
+std::memcpy(static_cast<std::byte*>(launch.outputs[0]) + ((row / count * size + *place) * bytes), static_cast<const std::byte*>(launch.inputs[2]) + (row * bytes), bytes);
+}
+}
+}
+};
+
 template <class K>
 std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
   return std::make_unique<K>(call, threadsOf(stream));
@@ -118,6 +132,7 @@ std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
 }  // namespace
 
 KernelRule gatherRule() { return {claim, create<GatherKernel>}; }
+KernelRule assignRule() { return {nullptr, create<AssignKernel>}; }
 KernelRule scatterAddRule() { return widening({claim, create<ScatterAddKernel>}); }
 
 }  // namespace trestle::cpu

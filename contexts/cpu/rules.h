@@ -16,6 +16,7 @@ KernelRule convolutionRule();
 KernelRule poolingRule();
 KernelRule gatherRule();
 KernelRule scatterAddRule();
+KernelRule assignRule();
 
 /// Extends a rule to f16 and bf16 operands, by running its kernel on f32 copies of them.
 KernelRule widening(const KernelRule& rule);

@@ -28,11 +28,11 @@ fe::DataType_t typeOf(DType dtype) {
 std::vector<int64_t> list(const Dims& dims) { return {dims.begin(), dims.end()}; }
 
 /// cuDNN tells layouts apart by the strides of axes of size 1 too, so they are spelled out.
-void describe(fe::graph::Tensor_attributes& tensor, DType dtype, const Dims& shape, int64_t id) {
+void describe(fe::graph::Tensor_attributes& tensor, DType dtype, const Dims& shape, const Dims& order, int64_t id) {
   tensor.set_uid(id)
       .set_data_type(typeOf(dtype))
       .set_dim(list(shape))
-      .set_stride(list(denseStrides(shape, {0, 2, 3, 1})));
+      .set_stride(list(denseStrides(shape, order)));
 }
 
 template <class Attributes>
@@ -44,7 +44,7 @@ Attributes sliding(const Window& window) {
       .set_dilation(list(window.dilation));
 }
 
-std::shared_ptr<Graph> graphOf(const Call& call, const Epilogue& epilogue) {
+std::shared_ptr<Graph> graphOf(const Call& call, const Dims& order, const Epilogue& epilogue) {
   const Operand& output = call.outputs[0];
   auto graph = std::make_shared<Graph>();
   const fe::DataType_t compute = typeOf(computeType(output.dtype));
@@ -54,17 +54,16 @@ std::shared_ptr<Graph> graphOf(const Call& call, const Epilogue& epilogue) {
   const auto input = [&](int number) {
     fe::graph::Tensor_attributes tensor;
     describe(tensor, call.inputs[number].dtype,
-             number == epilogue.bias ? Dims{1, output.shape[1], 1, 1} : call.inputs[number].shape,
-             number + 1);
+             number == epilogue.bias ? Dims{1, output.shape[1], 1, 1} : call.inputs[number].shape, order, number + 1);
     return graph->tensor(tensor);
   };
   const auto mode = [](fe::PointwiseMode_t mode) { return fe::graph::Pointwise_attributes().set_mode(mode); };
 
   const Window window = Window::from(call.attrs);
   Value result;
-  if (call.op == &conv2dOp) {
+  if (withoutGroups(call.op) == &conv2dOp) {
     result = graph->conv_fprop(input(0), input(1), sliding<fe::graph::Conv_fprop_attributes>(window));
-  } else if (call.op == &conv2dGradInputOp) {
+  } else if (withoutGroups(call.op) == &conv2dGradInputOp) {
     result = graph->conv_dgrad(input(0), input(1), sliding<fe::graph::Conv_dgrad_attributes>(window));
   } else {
     result = graph->conv_wgrad(input(1), input(0), sliding<fe::graph::Conv_wgrad_attributes>(window));
@@ -74,7 +73,7 @@ std::shared_ptr<Graph> graphOf(const Call& call, const Epilogue& epilogue) {
     if (term) result = graph->pointwise(result, input(*term), mode(fe::PointwiseMode_t::ADD));
   }
   if (epilogue.activation) result = graph->pointwise(result, mode(fe::PointwiseMode_t::RELU_FWD));
-  describe(result->set_output(true), output.dtype, output.shape, resultId);
+  describe(result->set_output(true), output.dtype, output.shape, order, resultId);
   return graph;
 }
 
@@ -110,17 +109,18 @@ class CudnnKernel final : public Kernel {
 
 }  // namespace
 
-Candidates cudnnCandidates(const Call& call, CudaStream& stream) {
+Candidates cudnnCandidates(const Call& call, const Dims& order, CudaStream& stream) {
   Candidates candidates{.source = fmt::format("cuDNN {}", cudnnGetVersion())};
   const std::optional<Epilogue> epilogue = Epilogue::of(call, 1);
   if (!epilogue || epilogue->activation.value_or(Prim::relu) != Prim::relu) return candidates;
-  const std::shared_ptr<Graph> graph = graphOf(call, *epilogue);
+  const std::shared_ptr<Graph> graph = graphOf(call, order, *epilogue);
   if (graph->validate().is_bad() || graph->build_operation_graph(stream.cudnn()).is_bad() ||
       graph->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}).is_bad()) {
     return candidates;
   }
   graph->deselect_numeric_notes(unacceptable(call.outputs[0].dtype, stream.options));
-  graph->deselect_workspace_greater_than(workspaceLimit(call));
+  // Winograd's kernels, which are for channels-first operands, hold transformed copies of them.
+graph->deselect_workspace_greater_than(workspaceLimit(call) * (order == allAxes(4) ? 3 : 1));
   // These take up to a second each to build, in every process.
   graph->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
 

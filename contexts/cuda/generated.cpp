@@ -1,6 +1,7 @@
 #include "contexts/cuda/generated.h"
 
 #include <future>
+#include <set>
 
 #include "contexts/codegen/dialect.h"
 #include "contexts/cuda/compiler.h"
@@ -115,7 +116,18 @@ class GeneratedKernel final : public Kernel {
 
 std::unique_ptr<Kernel> createGenerated(const codegen::Routine& routine, CudaStream& stream) {
   const DeviceScope scope(stream.device);
-  return std::make_unique<GeneratedKernel>(routine, stream);
+  return std::make_unique<GeneratedKernel>(routine, stream); }
+
+Candidates generatedCandidates(const std::vector<codegen::Routine>& routines, CudaStream& stream) {
+Candidates candidates;
+std::set<size_t> seen;
+for (const codegen::Routine& routine : routines) {
+const size_t hash = std::hash<std::string>()(routine.steps[0].body);
+if (!seen.insert(hash).second) continue;
+candidates.source += std::to_string(hash) + ' ';
+candidates.list.emplace_back([=, &stream] { return createGenerated(routine, stream); });
+}
+return candidates;
 }
 
 }  // namespace trestle::cuda

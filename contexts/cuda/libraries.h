@@ -7,11 +7,13 @@ namespace trestle::cuda {
 
 /// Takes a matmul that Gemm::require has seen.
 Candidates cublasCandidates(const Call& call, CudaStream& stream);
-/// Takes one of the three convolutions, with channels-last operands and the same padding at both ends.
+/// Takes a convolution with the same padding at both ends, and lays the axes of all operands out in `order`.
 /// Some of cuDNN's engines accept uneven padding and then give wrong results.
-Candidates cudnnCandidates(const Call& call, CudaStream& stream);
+Candidates cudnnCandidates(const Call& call, const Dims& order, CudaStream& stream);
 
-/// The same for any padding: what is uneven goes into a larger copy of the image.
+/// Whether a convolution is just a matrix product over the channels.
+bool isPointwise(const Call& call);
+/// From both libraries, for any convolution with channels-last operands.
 Candidates convolutionCandidates(const Call& call, CudaStream& stream);
 
 }  // namespace trestle::cuda

@@ -52,7 +52,7 @@ cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
   gnu_symbol_visibility: 'hidden',
 )
 cuda_sources = files(
-  'compiler.cpp', 'context.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'padding.cpp', 'products.cpp',
+  'compiler.cpp', 'context.cpp', 'convolutions.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'products.cpp',
   'recurrence.cpp', 'replay.cpp', 'rules.cpp', 'stream.cpp', 'tuning.cpp',
 )
 

@@ -1,7 +1,5 @@
 #include "contexts/cuda/products.h"
 
-#include <set>
-
 #include "contexts/codegen/generator.h"
 #include "contexts/common/epilogue.h"
 #include "contexts/common/gemm.h"
@@ -16,8 +14,8 @@ namespace {
 /// The operands of any of the three convolutions, by the part that they play in the forward one.
 template <class CallType>
 auto filterAndResult(CallType& call) {
-  if (call.op == &conv2dOp) return std::tie(call.inputs[1], call.outputs[0]);
-  if (call.op == &conv2dGradInputOp) return std::tie(call.inputs[1], call.inputs[0]);
+  if (withoutGroups(call.op) == &conv2dOp) return std::tie(call.inputs[1], call.outputs[0]);
+  if (withoutGroups(call.op) == &conv2dGradInputOp) return std::tie(call.inputs[1], call.inputs[0]);
   return std::tie(call.outputs[0], call.inputs[1]);
 }
 
@@ -44,10 +42,11 @@ class Unfused final : public Kernel {
 };
 
 Call withoutEpilogue(const Call& call) {
-  return {call.op,
-          call.op == &matmulOp ? Attrs{} : Window::from(call.attrs).attrs(),
-          {call.inputs[0], call.inputs[1]},
-          call.outputs};
+  return {
+      call.op,
+      call.op == &matmulOp ? Attrs{} : Window::from(call.attrs).attrs().with("groups", groupsOf(call.attrs)),
+      {call.inputs[0], call.inputs[1]},
+      call.outputs};
 }
 
 Candidates libraryCandidates(const Call& call, CudaStream& stream) {
@@ -66,26 +65,23 @@ Candidates libraryCandidates(const Call& call, CudaStream& stream) {
 }
 
 Candidates directCandidates(const Call& call, CudaStream& stream) {
-  Candidates candidates;
-  std::set<size_t> seen;
-  for (const int boldness : codegen::boldnesses) {
-    const codegen::Routine routine = codegen::generateProduct(call, stream.device.target, boldness);
-    const size_t hash = std::hash<std::string>()(routine.steps[0].body);
-    if (!seen.insert(hash).second) continue;
-    candidates.source += std::to_string(hash) + ' ';
-    candidates.list.emplace_back([=, &stream] { return createGenerated(routine, stream); });
-  }
-  return candidates;
+  std::vector<codegen::Routine> routines;
+  for (const int boldness : codegen::boldnesses)
+    routines.push_back(codegen::generateProduct(call, stream.device.target, boldness));
+  return generatedCandidates(routines, stream);
 }
 
 }  // namespace
 
-// Matrix units want 16-byte rows. Without them a library pads its operands in launches of their own, or falls
-// back on slow kernels. The answer is the same for a product and for its two gradients.
+// Matrix units want 16-byte rows of at least 8 values. Without them a library pads its operands in launches
+// of their own, or falls back on slow kernels. The answer is the same for a product and for its two
+// gradients.
 bool isDirect(const Call& call) {
   constexpr double tiny = 0x1p20;
   constexpr double small = 0x1p25;
-  const auto isRagged = [&](int64_t size) { return byteSize(call.outputs[0].dtype, size) % 16 != 0; };
+  const auto isRagged = [&](int64_t size) {
+    return size < 8 || byteSize(call.outputs[0].dtype, size) % 16 != 0;
+  };
   if (call.op == &matmulOp) {
     const Dims& result = call.outputs[0].shape;
     if (result.size() == Dims::maxRank) return false;  // A generated kernel needs an axis for the sum.
@@ -100,6 +96,7 @@ bool isDirect(const Call& call) {
   const double work = static_cast<double>(result.shape.count()) * static_cast<double>(depth);
   // So few products for each result take no longer than storing it, however many results there are.
   constexpr int64_t shallow = 32;
+  if (groupsOf(call.attrs) == filter.shape[0] && filter.shape[1] == 1) return true;  // Depthwise.
   if (!isRagged(filter.shape[0]) && !isRagged(filter.shape[1])) return work <= tiny;
   return work <= small || depth <= shallow;
 }
@@ -119,7 +116,8 @@ bool claimProduct(Call& call) {
   // Any other epilogue is better left to the planner, which may fuse it with what follows.
   const std::optional<Epilogue> epilogue = Epilogue::of(call, call.op == &matmulOp ? -1 : 1);
   if (!epilogue || epilogue->activation.value_or(Prim::relu) != Prim::relu) return false;
-  if (call.op != &matmulOp && (call.op != &conv2dOp || !epilogue->bias)) return false;
+  const bool isGemm = call.op == &matmulOp || (call.op != &conv2dGradFilterOp && isPointwise(call));
+  if (!isGemm && (withoutGroups(call.op) != &conv2dOp || !epilogue->bias)) return false;
   epilogue->require(call);
   return true;
 }

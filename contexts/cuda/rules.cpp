@@ -6,13 +6,36 @@
 #include "contexts/cuda/recurrence.h"
 #include "engine/steps.h"
 #include "graph/ops/conv.h"
+#include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/recurrence.h"
+#include "graph/ops/reduce.h"
 
 namespace trestle::cuda {
 namespace {
 
-constexpr std::array productOps{&matmulOp, &conv2dOp, &conv2dGradInputOp, &conv2dGradFilterOp};
+constexpr std::array productOps{&matmulOp,
+                                &conv2dOp,
+                                &conv2dGradInputOp,
+                                &conv2dGradFilterOp,
+                                &groupedConv2dOp,
+                                &groupedConv2dGradInputOp,
+                                &groupedConv2dGradFilterOp};
+
+/// A loop that is bound by memory gets several tilings to be timed, as if for larger and smaller devices.
+std::vector<codegen::Routine> tilingsOf(const codegen::Generator& generator, const Call& call,
+                                        const codegen::Target& target, bool deterministic) {
+  constexpr int64_t large = int64_t{12} << 20;
+  std::vector routines{generator.generate(call, target, deterministic)};
+  if ((call.op != &mapOp && call.op != &reduceOp && call.op != &loopOp) || bytesMoved(call) < large)
+    return routines;
+  for (const int quarters : {2, 8, 16}) {
+    codegen::Target other = target;
+    other.processors = std::max(target.processors * quarters / 4, 1);
+    routines.push_back(generator.generate(call, other, deterministic));
+  }
+  return routines;
+}
 
 }  // namespace
 
@@ -25,15 +48,18 @@ void addRules(Context& context, const codegen::Target& target) {
   };
   factory.add(recurrenceOp, recurrence);
   for (const codegen::Generator& generator : codegen::generators()) {
-    factory.add(*generator.op, {.claim = [=](Call& call) { return generator.claim(call, target); },
-                                .create =
-                                    [=](const Call& call, Stream& stream) {
-                                      return createGenerated(
-                                          generator.generate(call, target, stream.options.deterministic),
-                                          static_cast<CudaStream&>(stream));
-                                    },
-                                .epilogues = generator.epilogues,
-                                .anyOutputLayout = generator.anyLayout});
+    factory.add(*generator.op,
+                {.claim = [=](Call& call) { return generator.claim(call, target); },
+                 .create =
+                     [=](const Call& call, Stream& any) {
+                       auto& stream = static_cast<CudaStream&>(any);
+                       const auto routines = tilingsOf(generator, call, target, stream.options.deterministic);
+                       return routines.size() == 1
+                                  ? createGenerated(routines[0], stream)
+                                  : choose(call, generatedCandidates(routines, stream), stream);
+                     },
+                 .epilogues = generator.epilogues,
+                 .anyOutputLayout = generator.anyLayout});
   }
   for (const Op* op : productOps) {
     factory.add(
@@ -47,7 +73,7 @@ void addRules(Context& context, const codegen::Target& target) {
 std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Target& target,
                                           bool deterministic) {
   for (const codegen::Generator& generator : codegen::generators()) {
-    if (generator.op == call.op) return {generator.generate(call, target, deterministic)};
+    if (generator.op == call.op) return tilingsOf(generator, call, target, deterministic);
   }
   std::vector<codegen::Routine> routines;
   if (call.op == &recurrenceOp) {

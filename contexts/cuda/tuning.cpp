@@ -107,11 +107,7 @@ class Contest final : public Kernel {
 
 }  // namespace
 
-int64_t workspaceLimit(const Call& call) {
-  int64_t bytes = call.outputs[0].bytes();
-  for (const Operand& input : call.inputs) bytes += input.bytes();
-  return std::max(int64_t{32} << 20, 2 * bytes);
-}
+int64_t workspaceLimit(const Call& call) { return std::max(int64_t{32} << 20, 2 * bytesMoved(call)); }
 
 std::unique_ptr<Kernel> choose(const Call& call, const Candidates& candidates, CudaStream& stream) {
   const bool timed = !stream.options.deterministic;

@@ -7,10 +7,13 @@
 namespace trestle {
 namespace {
 
-/// Reusing a buffer makes its next writer wait for its last reader. A context that overlaps launches keeps
-/// buffers this many tasks longer, so that a weight's gradient does not hold up the rest of the backward
-/// pass.
-constexpr int overlapSlack = 8;
+/// Reusing a buffer makes its next writer wait for its last reader. A context that overlaps launches keeps a
+/// buffer this many tasks longer, so that an update or a weight's gradient does not hold up the backward pass.
+/// Tasks on large buffers fill the device anyway.
+int overlapSlack(int64_t bytes) {
+if (bytes <= int64_t{64} << 10) return 256;
+return bytes < int64_t{4} << 20 ? 8 : 2;
+}
 
 struct Block {
   int buffer;
@@ -68,7 +71,8 @@ ArenaLayout packArenas(const Schedule& schedule, int64_t guardBytes) {
     if (!buffer.isTemporary() || uses.writers[id].empty()) continue;
     Block block{id, aligned(buffer.bytes + guardBytes), uses.writers[id].front(), uses.writers[id].back()};
     if (!uses.readers[id].empty()) block.last = uses.readers[id].back();
-    if (buffer.context->isConcurrent()) block.last += overlapSlack;
+    if (buffer.context->isConcurrent())
+      block.last += overlapSlack(buffer.bytes);
     if (guardBytes > 0) block.last = INT32_MAX;
     blocks[buffer.context].push_back(block);
   }

@@ -27,7 +27,7 @@ class Fusion {
     std::iota(owner_.begin(), owner_.end(), 0);
     for (const int task : owner_) {
       const Task& own = schedule.tasks[task];
-      groups_.push_back({{task}, Domain::of(schedule, own), own, {}, writesVariable(own)});
+      groups_.push_back({{task}, Domain::of(schedule, own), own, {}, isUpdate(schedule, own)});
     }
   }
 
@@ -43,16 +43,13 @@ class Fusion {
 
  private:
   Group& groupOf(int task) { return groups_[owner_[task]]; }
-  bool writesVariable(const Task& task) const {
-    return schedule_.buffers[task.outputs[0].buffer].variable != nullptr;
-  }
 
   std::vector<int> producersOf(const Task& task) const {
     std::vector<int> producers;
     for (const Place& place : task.inputs) {
       if (!schedule_.buffers[place.buffer].isTemporary()) continue;
-      producers.insert(producers.end(), uses_.writers[place.buffer].begin(),
-                       uses_.writers[place.buffer].end());
+      // An assignOp is a writer of what it reads.
+std::ranges::copy_if(uses_.writers[place.buffer], std::back_inserter(producers), [&](int writer) { return &schedule_.tasks[writer] != &task; });
     }
     return producers;
   }
@@ -109,12 +106,12 @@ class Fusion {
       const std::optional<Domain> domain = groups_[task].domain;
       if (groupOf(task).isUpdate || !domain || !domain->axes.empty()) continue;
       std::set<int> ids{task};
-      const auto isUpdate = [&](int reader) {
+      const auto updates = [&](int reader) {
         if (reader == std::ssize(owner_)) return false;
         ids.insert(owner_[reader]);
         return groupOf(reader).isUpdate;
       };
-      if (std::ranges::all_of(uses_.readers[schedule_.tasks[task].outputs[0].buffer], isUpdate)) merge(ids);
+      if (std::ranges::all_of(uses_.readers[schedule_.tasks[task].outputs[0].buffer], updates)) merge(ids);
     }
   }
 
@@ -163,7 +160,7 @@ class Fusion {
   /// An update may read a variable that is being written only at the element that it writes itself.
   /// For any other such read it gets a copy, taken before the phase, and so the updates are independent.
   void addUpdates(std::vector<Task>& tasks) {
-    std::map<std::string, std::vector<Task>> byContext;
+    std::vector<Task> updates;
     for (Group& group : groups_) {
       if (!group.isUpdate) continue;
       Task& task = group.task;
@@ -181,9 +178,9 @@ class Fusion {
         tasks.push_back(
             {copyCall(whole, whole), task.context, {{buffer}}, {{task.inputs[i].buffer}}, task.layers});
       }
-      byContext[task.context->name].push_back(std::move(task));
+      updates.push_back(std::move(task));
     }
-    for (auto& entry : byContext) addTogether(tasks, std::move(entry.second));
+    std::ranges::move(updates, std::back_inserter(tasks));
   }
 
   Schedule& schedule_;

@@ -23,11 +23,20 @@ class Lowering {
  public:
   explicit Lowering(const Program& program) {
     Tensors roots = program.outputs;
-    for (const auto& [variable, value] : program.updates) {
-      updated_.insert(variable.get());
-      destinations_[&value.node()] = variable.get();
-      roots.push_back(value);
-    }
+    // An update that ends in an assignOp is made without it, and then that runs on the variable itself.
+std::vector<Update> updates = program.updates;
+std::vector<Update> patches;
+for (Update& update : updates) {
+const Node& node = update.value.node();
+if (node.op == &assignOp && isRowMajor(*update.variable)) {
+patches.push_back(update);
+roots.insert(roots.end(), node.inputs.begin(), node.inputs.end());
+update.value = node.inputs[0];
+}
+updated_.insert(update.variable.get());
+destinations_[&update.value.node()] = update.variable.get();
+roots.push_back(update.value);
+}
     for (const Tensor& input : program.inputs) {
       if (input.node().op != nullptr || input.node().variable)
         throw InputError("a program's inputs must be placeholders");
@@ -40,17 +49,18 @@ class Lowering {
     for (const Tensor& output : program.outputs) addOutput(output);
     // In two rounds, so that any transfers come before the first variable is written.
     std::vector<std::pair<Value, Value>> assignments;
-    for (const auto& [variable, tensor] : program.updates) {
+    for (const auto& [variable, tensor] : updates) {
       layer_ = variable->site->layer;
       const Value value = moveTo(variable->context, valueOf(tensor));
       settle(*variable, axisOrder(value.operand.shape, value.operand.strides));
       assignments.emplace_back(value, valueOf(*variable));
     }
-    for (const auto& [from, to] : assignments) {
+    std::vector<Task> last;
+for (const auto& [variable, value] : patches) last.push_back(assignTask(value.node(), valueOf(*variable)));
+for (const auto& [from, to] : assignments) {
       layer_ = schedule.buffers[to.place.buffer].variable->site->layer;
-      if (to.operand.bytes() > 0) schedule.tasks.push_back(copyTask(from, to));
-    }
-  }
+      if (to.operand.bytes() > 0) schedule.tasks.push_back(copyTask(from, to)); }
+schedule.tasks.insert(schedule.tasks.end(), last.begin(), last.end()); }
 
   Schedule schedule;
 
@@ -69,7 +79,14 @@ class Lowering {
     if (!variable.strides) variable.strides = denseStrides(variable.type.shape, order);
   }
 
-  Value valueOf(Variable& variable) {
+  /// Makes it so, unless that is too late.
+static bool isRowMajor(Variable& variable) {
+const Dims& shape = variable.type.shape;
+settle(variable, allAxes(shape.size()));
+return sameLayout(shape, variable.strides.value_or(Dims{}), denseStrides(shape));
+}
+
+Value valueOf(Variable& variable) {
     settle(variable, allAxes(variable.type.shape.size()));
     const auto [entry, isNew] = variables_.try_emplace(&variable, static_cast<int>(schedule.buffers.size()));
     if (isNew)
@@ -141,8 +158,12 @@ class Lowering {
       values_[&node] = {lowerView(node)};
     } else if (node.op == &concatOp) {
       values_[&node] = {lowerConcat(node)};
-    } else {
-      values_[&node] = lowerCall(node);
+    } else if (node.op == &assignOp) {
+const Value own = allocate(contextOf(node), Operand::dense(node.types[0]));
+schedule.tasks.push_back(copyTask(moveTo(contextOf(node), valueOf(node.inputs[0])), own));
+schedule.tasks.push_back(assignTask(node, own));
+values_[&node] = {own};
+} else { values_[&node] = lowerCall(node);
     }
   }
 
@@ -192,7 +213,19 @@ class Lowering {
     return whole;
   }
 
-  /// The call with the layouts that its inputs have, before the context has its say.
+  /// All its operands are row-major.
+Task assignTask(const Node& node, const Value& target) {
+Task task{{&assignOp, node.attrs, {target.operand}, {target.operand}}, &contextAt(target), {target.place}, {target.place}, {node.site->layer}};
+for (const int i : {1, 2}) {
+Value value = moveTo(*task.context, valueOf(node.inputs[i]));
+if (!satisfies(value.operand, Operand::dense(node.inputs[i].type()))) value = rowMajorCopyOf(value);
+task.call.inputs.push_back(value.operand);
+task.inputs.push_back(value.place);
+}
+return task;
+}
+
+/// The call with the layouts that its inputs have, before the context has its say.
   Call proposeCall(const Node& node, Context& context) {
     Call call{node.op, node.attrs};
     for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));

@@ -7,23 +7,10 @@
 #include "engine/variable.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
+#include "graph/ops/index.h"
 
 namespace trestle {
 namespace {
-
-Tensors rootsOf(const Program& program) {
-  Tensors roots = program.outputs;
-  for (const Update& update : program.updates) roots.push_back(update.value);
-  return roots;
-}
-
-Program rewrite(Program program, const std::function<Tensors(const Tensor&, const Tensors&)>& rule) {
-  const Tensors roots = rewrite(rootsOf(program), rule);
-  auto root = roots.begin();
-  for (Tensor& output : program.outputs) output = *root++;
-  for (Update& update : program.updates) update.value = *root++;
-  return program;
-}
 
 /// Whether computing a map again costs less than storing it and reading it back.
 bool isCheap(const Node& node) {
@@ -67,6 +54,13 @@ bool isConstant(const Node& node) {
   return node.op == &mapOp && node.inputs.empty() && node.attrs.expr("body").positions.empty();
 }
 
+/// Null unless it is a variable or a view of one.
+const Variable* variableBehind(const Tensor& x) {
+  const Node* node = &x.node();
+  while (node->op != nullptr && node->op->view != nullptr) node = &node->inputs[0].node();
+  return node->variable.get();
+}
+
 std::string keyOf(const Node& node) {
   std::string key =
       fmt::format("{} {} {}", static_cast<const void*>(node.op), contextOf(node).name, toString(node.attrs));
@@ -107,6 +101,30 @@ Tensor withEpilogue(const Tensor& head, const Node& follower, const Tensors& fol
 }
 
 }  // namespace
+
+Tensors rootsOf(const Program& program) {
+  Tensors roots = program.outputs;
+  for (const Update& update : program.updates) roots.push_back(update.value);
+  return roots;
+}
+
+Program rewrite(Program program, const std::function<Tensors(const Tensor&, const Tensors&)>& rule) {
+  const Tensors roots = rewrite(rootsOf(program), rule);
+  auto root = roots.begin();
+  for (Tensor& output : program.outputs) output = *root++;
+  for (Update& update : program.updates) update.value = *root++;
+  return program;
+}
+
+std::unordered_map<const Node*, int> countUses(const Program& program) {
+  std::unordered_map<const Node*, int> uses;
+  const Tensors roots = rootsOf(program);
+  for (const Tensor& root : roots) ++uses[&root.node()];
+  for (const Tensor& first : sortedNodes(roots)) {
+    for (const Tensor& input : first.node().inputs) ++uses[&input.node()];
+  }
+  return uses;
+}
 
 Context& contextOf(const Node& node) { return Engine::Global().getRegisteredContext(node.site->engine); }
 
@@ -191,18 +209,21 @@ Hoisted hoistVariableWork(const Program& program) {
     bool changes = false;
     bool fullSized = false;
     for (const Tensor& input : inputs) {
-      const Variable* variable = input.node().variable.get();
+      const Variable* variable = variableBehind(input);
       if (variable == nullptr) return {};
       changes = changes || updated.contains(variable);
-      fullSized = fullSized || input.shape() == first.shape();
-      operands.push_back(sources.contains(variable) ? sources.at(variable) : input);
+      fullSized = fullSized || input.count() == first.count();
+      operands.push_back(rewrite({input}, [&](const Tensor& x, const Tensors&) {
+        return x.node().op == nullptr && sources.contains(variable) ? Tensors{sources.at(variable)}
+                                                                    : Tensors{};
+      })[0]);
     }
-    const bool narrows = inputs.size() == 1 && node.attrs.expr("body").code.size() == 1 &&
-                         first.type().bytes() < inputs[0].type().bytes();
+    const bool narrows =
+        isCast(node) && inputs[0].node().variable && first.type().bytes() < inputs[0].type().bytes();
     if (!fullSized || (changes && !narrows)) return {};
 
     const auto kept =
-        std::make_shared<Variable>("a value derived from " + inputs[0].node().variable->name, first.type());
+        std::make_shared<Variable>("a value derived from " + variableBehind(inputs[0])->name, first.type());
     const Tensor value = makeNode(mapOp, operands, node.attrs, node.types)[0];
     hoisted.prologue.updates.push_back({kept, value});
     sources.emplace(kept.get(), value);
@@ -229,12 +250,7 @@ Hoisted hoistVariableWork(const Program& program) {
 }
 
 Program attachEpilogues(const Program& program) {
-  std::unordered_map<const Node*, int> uses;
-  const Tensors roots = rootsOf(program);
-  for (const Tensor& root : roots) ++uses[&root.node()];
-  for (const Tensor& first : sortedNodes(roots)) {
-    for (const Tensor& input : first.node().inputs) ++uses[&input.node()];
-  }
+  std::unordered_map<const Node*, int> uses = countUses(program);
   return rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
     const Node& node = first.node();
     for (size_t i = 0; node.op == &mapOp && i < inputs.size(); ++i) {
@@ -243,6 +259,8 @@ Program attachEpilogues(const Program& program) {
           uses[&node.inputs[i].node()] != 1 || &contextOf(head) != &contextOf(node)) {
         continue;
       }
+      // Rows of a variable are read as early as can be, so that its update need not wait.
+      if (head.op == &gatherOp && head.inputs[0].node().variable && inputs.size() > 1) continue;
       const Tensor fused = withEpilogue(inputs[i], node, inputs);
       if (fused && isClaimed(fused.node())) return {fused};
     }

@@ -1,6 +1,8 @@
 // The planner's passes over the graph, in the order they run.
 #pragma once
 
+#include <unordered_map>
+
 #include "engine/context.h"
 #include "engine/program.h"
 
@@ -12,9 +14,15 @@ Program pruneOutputs(const Program& program);
 /// Replaces each op that its engine declines with its definition.
 Program expandDeclined(Program program);
 
+/// Updates a large table without its dense gradient, where that has only a few rows.
+Program splitSparseUpdates(Program program);
+
 /// Merges duplicate nodes, and recomputes cheap maps (constants, broadcasts, widening casts) in the maps
 /// that read them. Dead nodes go with every pass.
 Program simplify(const Program& program);
+
+/// Moves a fixed scale for each channel into the fixed weights of the product before it.
+Program foldScales(const Program& program);
 
 struct Hoisted {
   Program step;
@@ -28,6 +36,12 @@ Hoisted hoistVariableWork(const Program& program);
 /// Attaches maps to the ops that feed them, where the engine takes an epilogue.
 Program attachEpilogues(const Program& program);
 
+/// The outputs, then the new values of the variables.
+Tensors rootsOf(const Program& program);
+/// As for tensors, over the outputs and the updates.
+Program rewrite(Program program, const std::function<Tensors(const Tensor&, const Tensors&)>& rule);
+/// How often each node's outputs are read.
+std::unordered_map<const Node*, int> countUses(const Program& program);
 /// The context that a node runs on.
 Context& contextOf(const Node& node);
 /// Whether that context has a kernel for it.

@@ -45,14 +45,18 @@ Value Value::advanced(int64_t elements) const {
 
 Schedules makeSchedules(const Program& program) {
   checkUpdates(program);
-  const Hoisted hoisted = hoistVariableWork(simplify(expandDeclined(pruneOutputs(program))));
+  const Program expanded = expandDeclined(pruneOutputs(program));
+const Hoisted hoisted = hoistVariableWork(simplify(foldScales(splitSparseUpdates(expanded))));
   // The step goes first: its kernels should pick the layouts of the variables that both use.
   Schedules schedules{lower(attachEpilogues(hoisted.step)), lower(hoisted.prologue)};
   foldCopies(schedules.step);
   fuse(schedules.step);
   recompute(schedules.step);
+  placeUpdates(schedules.step);
+  shrink(schedules.step, program.savesMemory);
 
   fuse(schedules.prologue);
+  placeUpdates(schedules.prologue);
   return schedules;
 }
 

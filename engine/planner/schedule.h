@@ -73,12 +73,21 @@ Schedule lower(const Program& program);
 /// Has a kernel write the layout that a copy of its output would make; see KernelRule::anyOutputLayout.
 void foldCopies(Schedule& schedule);
 
-/// Joins maps and reductions into loops where the context claims them, and updates variables in place.
+/// Joins maps and reductions into loops where the context claims them. The last tasks then update variables
+/// in place, and do not depend on each other.
 void fuse(Schedule& schedule);
 
 /// Has a loop compute a cheap value again instead of loading it, where that moves fewer bytes.
 void recompute(Schedule& schedule);
 
+/// Moves those updates forward, and joins them into a few launches.
+void placeUpdates(Schedule& schedule);
+
+/// Lowers the peak of memory by running tasks again: for up to 3% more time, or 40% if `hard`.
+void shrink(Schedule& schedule, bool hard);
+
+/// Whether it writes a variable.
+bool isUpdate(const Schedule& schedule, const Task& task);
 /// Makes the task's kernel. If that needs a workspace, the task gets one more output.
 std::unique_ptr<Kernel> createKernel(Schedule& schedule, Task& task, Stream& stream);
 

@@ -10,8 +10,6 @@
 namespace trestle {
 namespace {
 
-int64_t groupsOf(const Attrs& attrs) { return attrs.has("groups") ? attrs.integer("groups") : 1; }
-
 Attrs attrsOf(const Window& window, int64_t groups) {
   return groups == 1 ? window.attrs() : window.attrs().with("groups", groups);
 }
@@ -120,6 +118,14 @@ const Op conv2dGradFilterOp = gradFilterOp("conv2d_grad_filter");
 const Op groupedConv2dOp = forwardOp("grouped_conv2d");
 const Op groupedConv2dGradInputOp = gradInputOp("grouped_conv2d_grad_input");
 const Op groupedConv2dGradFilterOp = gradFilterOp("grouped_conv2d_grad_filter");
+
+const Op* withoutGroups(const Op* op) {
+  if (op == &conv2dOp || op == &groupedConv2dOp) return &conv2dOp;
+  if (op == &conv2dGradInputOp || op == &groupedConv2dGradInputOp) return &conv2dGradInputOp;
+  return op == &conv2dGradFilterOp || op == &groupedConv2dGradFilterOp ? &conv2dGradFilterOp : nullptr;
+}
+
+int64_t groupsOf(const Attrs& attrs) { return attrs.has("groups") ? attrs.integer("groups") : 1; }
 
 Tensor conv2d(const Tensor& x, const Tensor& filter, const Window& window, int64_t groups) {
   return forward(inProductType(x, filter), attrsOf(window, groups));

@@ -17,6 +17,10 @@ extern const Op groupedConv2dOp;
 extern const Op groupedConv2dGradInputOp;
 extern const Op groupedConv2dGradFilterOp;
 
+/// Which of the three a call to any of the six is, as an op with no groups; null for another op.
+const Op* withoutGroups(const Op* op);
+int64_t groupsOf(const Attrs& attrs);
+
 /// Cross-correlation: [B, C, H, W] with [F, C / groups, KH, KW] -> [B, F, OH, OW]. Each run of F / groups
 /// filters sees its own run of channels.
 Tensor conv2d(const Tensor& x, const Tensor& filter, const Window& window, int64_t groups = 1);

@@ -77,6 +77,11 @@ Tensor full(const TensorType& type, double value) {
 
 Tensor cast(const Tensor& x, DType dtype) { return mapAs({dtype, x.shape()}, std::identity(), x); }
 
+bool isCast(const Node& node) {
+  return node.op == &mapOp && node.inputs.size() == 1 && node.attrs.expr("body").code.size() == 1 &&
+         node.inputs[0].shape() == node.types[0].shape;
+}
+
 Tensor castForProduct(const Tensor& x) {
   return x.dtype() == DType::f32 ? cast(x, SiteScope::current()->productType) : x;
 }

@@ -35,6 +35,7 @@ Tensor map(const F& formula, const T&... inputs) {
 
 Tensor full(const TensorType& type, double value);
 Tensor cast(const Tensor& x, DType dtype);
+bool isCast(const Node& node);
 /// Casts an operand of a matrix product to the site's reduced precision, if it has one.
 Tensor castForProduct(const Tensor& x);
 Tensor broadcastTo(const Tensor& x, const Dims& shape);

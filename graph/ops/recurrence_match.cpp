@@ -15,11 +15,6 @@ namespace {
 /// More than any cell has: such a body only happens to have widths with a common divisor.
 constexpr int64_t mostBlocks = 8;
 
-bool isCast(const Node& node) {
-  return node.op == &mapOp && node.inputs.size() == 1 && node.attrs.expr("body").code.size() == 1 &&
-         node.inputs[0].shape() == node.types[0].shape;
-}
-
 /// Whether each element of the result comes from the same row and unit of the inputs.
 bool keepsUnits(const Node& node) {
   if (node.op == &mapOp) return std::ranges::all_of(node.attrs.expr("body").code, isFloat, &Instr::type);

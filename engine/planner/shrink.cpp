@@ -1,0 +1,179 @@
+// Trades time for memory. A value that only waits while memory is fullest, as an activation waits for the
+// backward pass, is dropped, and its task runs again just before the next reader. Cheap and large go first.
+#include <cmath>
+#include <numeric>
+
+#include "engine/planner/loops.h"
+#include "graph/ops/conv.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/recurrence.h"
+
+namespace trestle {
+namespace {
+
+/// The most tasks that run again for one value.
+constexpr size_t longestRecipe = 6;
+
+/// Roughly its time, in bytes. The root is exact for a matrix product, and near enough for the rest.
+double costOf(const Task& task) {
+  const Call& call = task.call;
+  const auto bytes = static_cast<double>(bytesMoved(call));
+  if (call.op != &matmulOp && call.op != &recurrenceOp && withoutGroups(call.op) == nullptr) return bytes;
+  const auto count = [](const Operand& x) { return static_cast<double>(x.shape.count()); };
+  const auto steps = static_cast<double>(call.op == &recurrenceOp ? call.attrs.integer("steps") : 1);
+const double termsPerByte = task.context->isHost() ? 2 : 32;
+  return bytes +
+         (std::sqrt(count(call.inputs[0]) * count(call.inputs[1]) * count(call.outputs.back()) * steps) / termsPerByte);
+}
+
+/// How to make a buffer's value again before task `before`.
+struct Recipe {
+  int buffer = 0;
+  int before = 0;
+  std::vector<int> tasks;
+  double cost = 0;
+  int64_t bytes = 0;
+};
+
+class Shrinking {
+ public:
+  explicit Shrinking(Schedule& schedule)
+      : schedule_(schedule), uses_(schedule), values_(schedule.buffers.size()) {
+    std::iota(values_.begin(), values_.end(), 0);
+    measure();
+  }
+
+  int64_t peak() const { return held_[fullest_]; }
+
+  /// Drops one value that is held at the fullest point, if that can be done for `budget` or less.
+  bool dropOne(double& budget) {
+    std::optional<Recipe> best;
+    const auto gain = [&](const Recipe& recipe) {
+      return static_cast<double>(schedule_.buffers[recipe.buffer].bytes) / recipe.cost;
+    };
+    for (int buffer = 0; buffer < std::ssize(schedule_.buffers); ++buffer) {
+      const std::vector<int>& readers = uses_.readers[buffer];
+      const auto next = std::ranges::lower_bound(readers, fullest_);
+      // Smaller values are not worth a launch.
+      if (!schedule_.buffers[buffer].isTemporary() || schedule_.buffers[buffer].bytes * 512 < peak() ||
+          next == readers.begin() || next == readers.end() || *next == fullest_ ||
+          readers.back() == std::ssize(held_)) {
+        continue;
+      }
+      Recipe recipe{buffer, *next};
+      if (!add(recipe, buffer, 0) || recipe.cost > budget) continue;
+      if (held_[recipe.before] + recipe.bytes - schedule_.buffers[buffer].bytes >= peak()) continue;
+      if (!best || gain(recipe) > gain(*best)) best = std::move(recipe);
+    }
+    if (!best) return false;
+    budget -= best->cost;
+    follow(*best);
+    uses_ = Uses(schedule_);
+    measure();
+    return true;
+  }
+
+ private:
+  int lastUse(int buffer) const {
+    return uses_.readers[buffer].empty() ? uses_.writers[buffer].back() : uses_.readers[buffer].back();
+  }
+
+  void measure() {
+    held_.assign(schedule_.tasks.size() + 2, 0);
+    versions_.assign(values_.size(), {});
+    for (int buffer = 0; buffer < std::ssize(schedule_.buffers); ++buffer) {
+      if (!schedule_.buffers[buffer].isTemporary() || uses_.writers[buffer].empty()) continue;
+      held_[uses_.writers[buffer][0]] += schedule_.buffers[buffer].bytes;
+      held_[lastUse(buffer) + 1] -= schedule_.buffers[buffer].bytes;
+      versions_[values_[buffer]].push_back(buffer);
+    }
+    std::partial_sum(held_.begin(), held_.end(), held_.begin());
+    held_.resize(schedule_.tasks.size());
+    fullest_ = static_cast<int>(std::ranges::max_element(held_) - held_.begin());
+  }
+
+  /// A buffer with this one's value just before that task, or -1. A small one is simply kept until then.
+  int holder(int buffer, int task) const {
+    if (!schedule_.buffers[buffer].isTemporary() || schedule_.buffers[buffer].bytes * 4096 < peak())
+      return buffer;
+    for (const int version : versions_[values_[buffer]]) {
+      if (uses_.writers[version].back() < task && lastUse(version) >= task) return version;
+    }
+    return -1;
+  }
+
+  /// Adds the buffer's writer, after those of its inputs that are gone by then.
+  bool add(Recipe& recipe, int buffer, size_t depth) const {
+    if (uses_.writers[buffer].size() != 1 || depth == longestRecipe) return false;
+    const int writer = uses_.writers[buffer][0];
+    if (std::ranges::count(recipe.tasks, writer) > 0) return true;
+    const Task& task = schedule_.tasks[writer];
+    if (task.call.op == &transferOp) return false;
+    for (const Place& input : task.inputs) {
+      const std::vector<int>& writers = uses_.writers[input.buffer];
+      if (schedule_.buffers[input.buffer].variable && !writers.empty() && writers[0] < recipe.before)
+        return false;
+      if (holder(input.buffer, recipe.before) < 0 && !add(recipe, input.buffer, depth + 1)) return false;
+    }
+    recipe.tasks.push_back(writer);
+    recipe.cost += costOf(task);
+    for (const Place& output : task.outputs) recipe.bytes += schedule_.buffers[output.buffer].bytes;
+    return recipe.tasks.size() <= longestRecipe;
+  }
+
+  void follow(const Recipe& recipe) {
+    std::map<int, int> fresh;
+    std::vector<Task> again;
+    for (const int number : recipe.tasks) {
+      Task& task = again.emplace_back(schedule_.tasks[number]);
+      for (Place& input : task.inputs)
+        input.buffer =
+            fresh.contains(input.buffer) ? fresh[input.buffer] : holder(input.buffer, recipe.before);
+      for (Place& output : task.outputs) {
+        const auto [entry, isNew] =
+            fresh.try_emplace(output.buffer, static_cast<int>(schedule_.buffers.size()));
+        if (isNew) {
+          schedule_.buffers.push_back(Buffer(schedule_.buffers[output.buffer]));
+          values_.push_back(int{values_[output.buffer]});
+        }
+        output.buffer = entry->second;
+      }
+    }
+    for (const int reader : uses_.readers[recipe.buffer]) {
+      for (Place& input : schedule_.tasks[reader].inputs) {
+        if (reader >= recipe.before && input.buffer == recipe.buffer) input.buffer = fresh[recipe.buffer];
+      }
+    }
+    schedule_.tasks.insert(schedule_.tasks.begin() + recipe.before, again.begin(), again.end());
+  }
+
+  Schedule& schedule_;
+  Uses uses_;
+  /// For each buffer, the first that had its value; and for each of those, all that have it.
+  std::vector<int> values_;
+  std::vector<std::vector<int>> versions_;
+  /// The temporary bytes at each task.
+  std::vector<int64_t> held_;
+  int fullest_ = 0;
+};
+
+}  // namespace
+
+void shrink(Schedule& schedule, bool hard) {
+  if (schedule.tasks.empty()) return;
+  Schedule trial = schedule;
+  Shrinking shrinking(trial);
+  const int64_t negligible = hard ? 0 : int64_t{64} << 20;
+  double budget = 0;
+  for (const Task& task : schedule.tasks)
+    budget += costOf(task) * (hard ? 0.4 : 0.03);
+  // Each round looks at every task, so a huge graph gets fewer.
+  int64_t rounds = 4'000'000 / std::ssize(schedule.tasks);
+  for (int64_t least = shrinking.peak(); rounds-- > 0 && least > negligible && shrinking.dropOne(budget);) {
+    if (shrinking.peak() >= least) continue;
+    least = shrinking.peak();
+    schedule = trial;
+  }
+}
+
+}  // namespace trestle
