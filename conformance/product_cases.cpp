@@ -55,9 +55,14 @@ Case convolutionLayer(const std::string& name, const Dims& image, int64_t filter
 }
 
 /// A product, a bias, and a batch norm with fixed statistics, which a steady variant folds into the weights.
-Case normalized(const std::string& name, const Dims& x, const Dims& weights, const Dims& channels, const std::function<Tensor(const Tensor&, const Tensor&)>& multiply) {
-return {name + "_normalized", {{x}, {weights}, {channels}, {channels}, {channels, 0.5, 2}, {channels}, {channels}},
-[=](const Tensors& in) -> Tensors { return {map(sin, normalize(multiply(in[0], in[1]) * 0.25 + in[2], in[3], in[4], in[5], in[6], 1e-3))}; }};
+Case normalized(const std::string& name, const Dims& x, const Dims& weights, const Dims& channels,
+                const std::function<Tensor(const Tensor&, const Tensor&)>& multiply) {
+  return {
+      name + "_normalized",
+      {{x}, {weights}, {channels}, {channels}, {channels, 0.5, 2}, {channels}, {channels}},
+      [=](const Tensors& in) -> Tensors {
+        return {map(sin, normalize(multiply(in[0], in[1]) * 0.25 + in[2], in[3], in[4], in[5], in[6], 1e-3))};
+      }};
 }
 
 const Window same3x3{.size = {3, 3}, .padBefore = {1, 1}, .padAfter = {1, 1}};
@@ -80,6 +85,7 @@ const bool added = addCases({
     {"matmul_transposed",
      {{{13, 24}}, {{16, 13}}},
      [](const Tensors& x) -> Tensors { return {matmul(transpose(x[0]), transpose(x[1]))}; }},
+{"matmul_uneven_rows", {{{5, 7, 24}}, {{24, 20}}, {{20}}}, [](const Tensors& x) -> Tensors { return {matmul(permute(x[0], {1, 0, 2}), x[1]) + x[2]}; }},
     {"matmul_residual",
      {{{24, 16}}, {{16, 16}}},
      [](const Tensors& x) -> Tensors { return {matmul(x[0], x[1]) + x[0]}; }},
@@ -116,6 +122,8 @@ const bool added = addCases({
 convolution("grouped_wide", {3, 64, 8, 8}, 32, same3x3, 2),
 convolution("depthwise", {3, 40, 9, 10}, 40, same3x3, 40),
 convolution("depthwise_strided", {2, 19, 11, 8}, 19, {.size = {5, 3}, .stride = {2, 2}, .dilation = {1, 2}, .padBefore = {2, 0}, .padAfter = {1, 2}}, 19),
+convolution("depthwise_many_pixels", {3, 3, 40, 37}, 3, same3x3, 3),
+{"conv_depthwise_residual", {coarse({2, 20, 6, 7}), coarse({20, 1, 3, 3}), bias({1, 20, 1, 1})}, [](const Tensors& x) -> Tensors { return {rectified(conv2d(x[0], x[1], same3x3, 20) + x[2] + x[0])}; }},
 convolution("depthwise_doubling", {2, 8, 6, 6}, 16, same3x3, 8),
 normalized("matmul", {9, 20}, {20, 12}, {12}, matmul),
 normalized("conv", {2, 16, 6, 6}, {24, 16, 3, 3}, {1, 24, 1, 1}, [](const Tensor& x, const Tensor& w) { return conv2d(x, w, same3x3); }),

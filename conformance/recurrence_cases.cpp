@@ -70,6 +70,7 @@ const bool added = addCases({
     lstm(3, 70, 64),
     lstm(4, 9, 256),
     gru(5, 3, 7),
+    gru(2, 203, 24),
     gru(3, 17, 100),
     gru(2, 2, 500),
     {"rnn_wide", cellInputs(2, 3, 600, 1),

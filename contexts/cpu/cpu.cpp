@@ -8,7 +8,6 @@
 #include "contexts/cpu/rules.h"
 #include "contexts/cpu/team.h"
 #include "engine/engine.h"
-#include "engine/steps.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
@@ -35,10 +34,12 @@ class CpuContext final : public Context {
       factory.add(*op, poolingRule());
     for (const Op* op : {&conv2dOp, &conv2dGradInputOp, &conv2dGradFilterOp})
       factory.add(*op, withOneDnn(convolutionRule()));
+    for (const Op* op : {&groupedConv2dOp, &groupedConv2dGradInputOp, &groupedConv2dGradFilterOp})
+      factory.add(*op, convolutionRule());
     factory.add(matmulOp, withOneDnn(matmulRule()));
-    factory.add(recurrenceOp, steppedRecurrenceRule(*this));
+    factory.add(recurrenceOp, recurrenceRule(*this));
     factory.add(assignOp, assignRule());
-factory.add(gatherOp, gatherRule());
+    factory.add(gatherOp, gatherRule());
     factory.add(scatterAddOp, scatterAddRule());
   }
 

@@ -10,10 +10,11 @@ inline const Dims channelsLast{0, 2, 3, 1};
 /// For mapOp, reduceOp, loopOp and togetherOp.
 KernelRule loopRule();
 KernelRule matmulRule();
-/// For the convolution and both of its gradients.
+/// For the convolution and both of its gradients. With groups, it takes only depthwise ones.
 KernelRule convolutionRule();
 /// For both kinds of pooling and their gradients.
 KernelRule poolingRule();
+KernelRule recurrenceRule(Context& context);
 KernelRule gatherRule();
 KernelRule scatterAddRule();
 KernelRule assignRule();

@@ -123,6 +123,27 @@ TEST_F(CpuRandom, Convolutions) {
   });
 }
 
+TEST_F(CpuRandom, DepthwiseConvolutions) {
+  checkSeeds(60, [&] {
+    const auto pair = [&](int64_t low, int64_t high) { return Dims{between(low, high), between(low, high)}; };
+    const Window window{pair(1, 4), pair(1, 3), pair(1, 2), pair(0, 4), pair(0, 4)};
+    const int64_t channels = oneOf({2, 7, 16, 35, 64});
+    const Dims image{between(1, 4), channels, between(7, 20), between(7, 40)};
+    return Case{toString(image) + " " + toString(window.attrs()),
+                {{image}, {{channels, 1, window.size[0], window.size[1]}}, {{1, channels, 1, 1}}},
+                [=](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], window, channels) + x[2]}; }};
+  });
+}
+
+TEST_F(CpuRandom, Recurrences) {
+  std::vector<Case> loops = conformance::cases();
+  std::erase_if(loops, [](const Case& which) {
+    return !which.name.starts_with("lstm_") && !which.name.starts_with("gru_");
+  });
+  ASSERT_FALSE(loops.empty());
+  checkSeeds(30, [&] { return loops[between(0, std::ssize(loops) - 1)]; });
+}
+
 TEST_F(CpuRandom, Pooling) {
   checkSeeds(40, [&] {
     const Dims size{between(1, 3), between(1, 3)};

@@ -262,13 +262,44 @@ class GradInputKernel final : public Kernel {
   Scratch<float> padded_;
 };
 
+/// Where each pixel is its own window, dx is just dy times the transposed filter.
+class PointwiseGradInputKernel final : public Kernel {
+ public:
+  static bool suits(const Convolution& conv) {
+    return conv.window.size.count() == 1 && conv.window.stride.count() == 1 && !Frame(conv).isPadded();
+  }
+
+  PointwiseGradInputKernel(const Convolution& conv, int threads)
+      : epilogue_(conv.epilogue),
+        product_({{{conv.result.with(1, 1).count()}, {conv.filters}},
+                  {{conv.filters}, {1}},
+                  conv.channels,
+                  1,
+                  conv.filters},
+                 threads) {
+    workspaceBytes = product_.workspaceBytes;
+  }
+
+  void run(const Launch& launch) override {
+    product_.run(static_cast<const float*>(launch.inputs[0]), static_cast<const float*>(launch.inputs[1]),
+                 static_cast<float*>(launch.outputs[0]), finishOf(epilogue_, launch), launch.workspace);
+  }
+
+ private:
+  Epilogue epilogue_;
+  Product product_;
+};
+
 bool claim(Call& call) {
   const std::optional<Epilogue> epilogue = finishingOf(call, 1);
-  const bool makesFilter = call.op == &conv2dGradFilterOp;
+  const bool makesFilter = withoutGroups(call.op) == &conv2dGradFilterOp;
   if (!epilogue || call.outputs[0].dtype == DType::f64 || (makesFilter && call.epilogue() != nullptr) ||
-      (call.op != &conv2dOp && epilogue->bias)) {
+      (withoutGroups(call.op) != &conv2dOp && epilogue->bias)) {
     return false;
   }
+  const Convolution conv(call);
+  const int64_t groups = groupsOf(call.attrs);
+  if (groups > 1 && (conv.channels != groups || conv.filters != groups)) return false;
   const Dims filterOrder{2, 3, 1, 0};
   call.inputs[0].require(channelsLast);
   call.inputs[1].require(makesFilter ? channelsLast : filterOrder);
@@ -279,18 +310,22 @@ bool claim(Call& call) {
 
 std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
   const int threads = threadsOf(stream);
+  if (groupsOf(call.attrs) > 1) return depthwiseKernel(call, threads);
   if (auto kernel = winogradKernel(call, threads)) return kernel;
-  if (call.op == &conv2dGradInputOp) return std::make_unique<GradInputKernel>(call, threads);
-  return std::make_unique<WindowProductKernel>(call, threads);
+  if (call.op != &conv2dGradInputOp) return std::make_unique<WindowProductKernel>(call, threads);
+  const Convolution conv(call);
+  if (PointwiseGradInputKernel::suits(conv)) return std::make_unique<PointwiseGradInputKernel>(conv, threads);
+  return std::make_unique<GradInputKernel>(call, threads);
 }
 
 }  // namespace
 
 Convolution::Convolution(const Call& call)
     : window(Window::from(call.attrs)),
-      image((call.op == &conv2dGradInputOp ? call.outputs : call.inputs)[0].shape),
-      result(call.op == &conv2dOp ? call.outputs[0].shape
-                                  : call.inputs[call.op == &conv2dGradFilterOp ? 1 : 0].shape),
+      image((withoutGroups(call.op) == &conv2dGradInputOp ? call.outputs : call.inputs)[0].shape),
+      result(withoutGroups(call.op) == &conv2dOp
+                 ? call.outputs[0].shape
+                 : call.inputs[withoutGroups(call.op) == &conv2dGradFilterOp ? 1 : 0].shape),
       batch(image[0]),
       channels(image[1]),
       filters(result[1]),

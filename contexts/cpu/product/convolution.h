@@ -5,7 +5,7 @@
 
 namespace trestle::cpu {
 
-/// A call to any of the three convolution ops. Images are channels-last, and filters [KH, KW, C, F] in
+/// A call to any of the convolution ops. Images are channels-last, and filters [KH, KW, C, F] in
 /// memory.
 struct Convolution {
   explicit Convolution(const Call& call);
@@ -22,5 +22,7 @@ struct Convolution {
 
 /// Null unless Winograd's algorithm applies to the call and saves time.
 std::unique_ptr<Kernel> winogradKernel(const Call& call, int threads);
+/// For a grouped call with one channel and one filter in each group.
+std::unique_ptr<Kernel> depthwiseKernel(const Call& call, int threads);
 
 }  // namespace trestle::cpu

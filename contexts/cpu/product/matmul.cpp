@@ -7,9 +7,19 @@ namespace {
 
 /// Where product `number` of the batch starts in a matrix, in elements.
 int64_t startOf(const Gemm& gemm, const Gemm::Matrix& matrix, int64_t number) {
-  int64_t start = 0;
-  Walk{gemm.batch, matrix.batchStrides}.list({number, number + 1}, &start);
-  return start;
+  return Walk{gemm.batch, matrix.batchStrides}.offsetOf(number);
+}
+
+/// A batch that shares its b is one product, whose rows need not be evenly spaced.
+bool sharesB(const Gemm& gemm) {
+  return std::ranges::all_of(gemm.b.batchStrides, [](int64_t stride) { return stride == 0; });
+}
+
+Walk rowsOf(const Gemm& gemm) {
+  Walk rows = sharesB(gemm) ? Walk{gemm.batch, gemm.a.batchStrides} : Walk{};
+  rows.shape.push_back(gemm.m);
+  rows.strides.push_back(gemm.a.rowStride());
+  return rows;
 }
 
 double termsOf(const Gemm& gemm) {
@@ -22,9 +32,10 @@ class MatmulKernel final : public Kernel {
       : gemm_(call),
         epilogue_(finishingOf(call, -1).value()),
         keepsB_(call.inputs[1].steady && call.inputs[1].shape.count() == gemm_.k * gemm_.n),
+        products_(sharesB(gemm_) ? 1 : gemm_.batch.count()),
         // The threads share the batch if it is large enough, and otherwise each product.
-        workers_(gemm_.batch.count() >= threads ? workersFor(threads, termsOf(gemm_) / 8) : 1),
-        product_({{{gemm_.m}, {gemm_.a.rowStride()}},
+        workers_(products_ >= threads ? workersFor(threads, termsOf(gemm_) / 8) : 1),
+        product_({rowsOf(gemm_),
                   {{gemm_.k}, {gemm_.a.columnStride()}},
                   gemm_.n,
                   gemm_.b.rowStride(),
@@ -39,7 +50,7 @@ class MatmulKernel final : public Kernel {
   void run(const Launch& launch) override {
     const Finish finish = finishOf(epilogue_, launch);
     parallel(workers_, [&](int worker) {
-      const Range numbers = Range{0, gemm_.batch.count()}.share(worker, workers_);
+      const Range numbers = Range{0, products_}.share(worker, workers_);
       for (int64_t number = numbers.first; number < numbers.last; ++number) {
         const int64_t result = startOf(gemm_, gemm_.c, number);
         product_.run(static_cast<const float*>(launch.inputs[0]) + startOf(gemm_, gemm_.a, number),
@@ -54,6 +65,7 @@ class MatmulKernel final : public Kernel {
   Gemm gemm_;
   Epilogue epilogue_;
   bool keepsB_;
+  int64_t products_;
   int workers_;
   Product product_;
   Scratch<std::byte> memory_;

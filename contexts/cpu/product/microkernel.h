@@ -26,42 +26,55 @@ struct Finish {
 /// Memory that will be needed next. The microkernel brings it into the cache bit by bit while it multiplies.
 class Lookahead {
  public:
-  /// `runs` runs of `length` floats, `stride` apart. Regions past the limit are left out.
-  void add(const float* first, int64_t length, int64_t runs = 1, int64_t stride = 0) {
-    if (count_ < regions_.size() && length > 0 && runs > 0)
-      regions_[count_++] = {first, length, runs, stride};
-  }
-  /// The source of a call to Microkernel::pack.
-  void addMatrix(const float* first, int64_t depthStride, int64_t columnStride, int64_t depth,
-                 int64_t columns) {
-    columnStride == 1 ? add(first, columns, depth, depthStride) : add(first, depth, columns, columnStride);
+  /// `runs` runs of `length` floats, `stride` apart.
+  struct Region {
+    /// As the source of a call to Microkernel::pack.
+    static Region matrix(const float* first, int64_t depthStride, int64_t columnStride, int64_t depth,
+                         int64_t columns) {
+      return columnStride == 1 ? Region{first, columns, depth, depthStride}
+                               : Region{first, depth, columns, columnStride};
+    }
+
+    /// Returns how many of `lines` are left over.
+    int64_t fetch(int64_t lines) {
+      Region rest = *this;
+      while (lines > 0 && rest.runs > 0) {
+        for (; rest.done < rest.length && lines > 0; rest.done += lineFloats, --lines)
+          __builtin_prefetch(rest.first + rest.done, 0, 2);
+        if (rest.done >= rest.length)
+          rest = {rest.first + rest.stride, rest.length, rest.runs - 1, rest.stride};
+      }
+      *this = rest;
+      return lines;
+    }
+
+    const float* first = nullptr;
+    int64_t length = 0;
+    int64_t runs = 0;
+    int64_t stride = 0;
+    int64_t done = 0;
+  };
+
+  /// Regions past the limit are left out.
+  void add(const Region& region) {
+    if (count_ < regions_.size() && region.length > 0) regions_[count_++] = region;
   }
 
   void fetch(int64_t lines) {
+    if (urgent.runs > 0) lines = urgent.fetch(lines);
     while (lines > 0 && next_ < count_) {
-      Region& region = regions_[next_];
-      int64_t done = done_;
-      for (; done < region.length && lines > 0; done += lineFloats, --lines)
-        __builtin_prefetch(region.first + done, 0, 2);
-      done_ = done < region.length ? done : 0;
-      if (done_ > 0) return;
-      region.first += region.stride;
-      if (--region.runs == 0) ++next_;
+      lines = regions_[next_].fetch(lines);
+      if (lines > 0) ++next_;
     }
   }
 
- private:
-  struct Region {
-    const float* first;
-    int64_t length;
-    int64_t runs;
-    int64_t stride;
-  };
+  /// Goes before those that were added.
+  Region urgent;
 
+ private:
   std::array<Region, 9> regions_;
   size_t count_ = 0;
   size_t next_ = 0;
-  int64_t done_ = 0;
 };
 
 /// c[cRows[i] + j] = sum over k of a[aRows[i] + aDepth[k]] * b[k * panel width + j].

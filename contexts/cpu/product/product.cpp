@@ -11,6 +11,10 @@ constexpr int64_t rowStep = 4 * rowGrain;
 constexpr int64_t bandRows = 16 * rowStep;
 /// A transposed a is packed in strips of this many rows.
 constexpr int64_t stripRows = 2 * rowGrain;
+/// A smaller operand is likely to be in the second-level cache already.
+constexpr int64_t cachedFloats = 1 << 17;
+/// With fewer rows, multiplying takes no longer than reading b, so there is no time to read ahead in.
+constexpr int64_t fewRows = 4;
 
 /// Whether a is stored transposed, and read often enough to be worth a compact copy.
 bool worthPacking(const Product::Layout& layout, int64_t panelWidth) {
@@ -37,6 +41,27 @@ void Walk::list(Range range, int64_t* offsets) const {
   }
 }
 
+int64_t Walk::offsetOf(int64_t position) const {
+  int64_t offset = 0;
+  for (int axis = shape.size() - 1; axis >= 0; position /= shape[axis--])
+    offset += position % shape[axis] * strides[axis];
+  return offset;
+}
+
+Walk Walk::merged() const {
+  Walk fewer{{1}, {strides[-1]}};
+  for (int axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) continue;
+    if (fewer.shape[-1] > 1 && fewer.strides[-1] != shape[axis] * strides[axis]) {
+      fewer.shape.push_back(1);
+      fewer.strides.push_back(0);
+    }
+    fewer.shape[-1] *= shape[axis];
+    fewer.strides[-1] = strides[axis];
+  }
+  return fewer;
+}
+
 std::optional<Epilogue> finishingOf(const Call& call, int channelAxis) {
   const std::optional<Epilogue> epilogue = Epilogue::of(call, channelAxis);
   if (!epilogue || epilogue->activation.value_or(Prim::relu) != Prim::relu) return std::nullopt;
@@ -56,6 +81,8 @@ Product::Product(const Layout& layout, int threads)
       depth_(layout.aDepth.shape.count()),
       depthStep_(evenLength(depth_, mostDepth)),
       packsA_(worthPacking(layout, kernel_.panelWidth)) {
+  layout_.aRows = layout.aRows.merged();
+  layout_.aDepth = layout.aDepth.merged();
   const int64_t padded = roundUp(layout.columns, kernel_.lanes);
   // Below a few rows, reading b costs more than multiplying by it.
   workers_ = workersFor(threads, static_cast<double>(rows_ + 6) * static_cast<double>(depth_ + 4) *
@@ -129,53 +156,85 @@ void Product::run(const float* a, const float* b, float* c, const Finish& finish
 }
 
 void Product::runShare(const Operands& operands, const Share& share) const {
-  float* const panels = panels_.in(operands.workspace, operands.worker);
-  const int64_t padded = roundUp(layout_.columns, kernel_.lanes);
-  const auto source = [&](int64_t k, int64_t j) {
-    return operands.b + (k * layout_.bDepthStride) + (j * layout_.bColumnStride);
-  };
   for (int64_t i = share.rows.first; i < share.rows.last; i += bandRows) {
     for (int64_t j = share.columns.first; j < share.columns.last; j += columnStep) {
       for (int64_t k = share.depth.first; k < share.depth.last; k += depthStep_) {
-        const Share box{share.rows.piece(i, bandRows), share.columns.piece(j, columnStep),
-                        share.depth.piece(k, depthStep_)};
-        Lookahead ahead;
-        if (!kept_) {
-          kernel_.pack(panels, source(k, j), layout_.bDepthStride, layout_.bColumnStride, box.depth.size(),
-                       box.columns.size());
-          const bool wraps = box.depth.last == share.depth.last;
-          const Range depth = share.depth.piece(wraps ? share.depth.first : box.depth.last, depthStep_);
-          const Range columns = share.columns.piece(wraps ? box.columns.last : j, columnStep);
-          ahead.addMatrix(source(depth.first, columns.first), layout_.bDepthStride, layout_.bColumnStride,
-                          depth.size(), columns.size());
-        }
-        runPanels(operands, box, kept_ ? kept_.data() + (k * padded) + (j * box.depth.size()) : panels,
-                  k > share.depth.first, box.depth.last == share.depth.last ? operands.finish : Finish{},
-                  ahead);
+        runBox(operands, share,
+               {share.rows.piece(i, bandRows), share.columns.piece(j, columnStep),
+                share.depth.piece(k, depthStep_)});
       }
     }
   }
 }
 
-void Product::runPanels(const Operands& operands, const Share& box, const float* panels, bool accumulate,
-                        const Finish& finish, Lookahead& ahead) const {
+const float* Product::keptPanels(const Share& box) const {
+  return kept_.data() + (box.depth.first * roundUp(layout_.columns, kernel_.lanes)) +
+         (box.columns.first * box.depth.size());
+}
+
+/// As much of this part of a as lies like a plain matrix.
+Lookahead::Region Product::regionOfA(const float* a, Range rows, Range depth) const {
+  const Walk& down = layout_.aRows;
+  const Walk& along = layout_.aDepth;
+  if (rows_ * depth_ < cachedFloats || rows.size() <= 0) return {};
+  Lookahead::Region region = Lookahead::Region::matrix(
+      a + down.offsetOf(rows.first) + along.offsetOf(depth.first), down.strides[-1], along.strides[-1],
+      std::min(rows.size(), down.shape[-1]), std::min(depth.size(), along.shape[-1]));
+  if (region.stride <= region.length)
+    region = {region.first, region.length + ((region.runs - 1) * region.stride), 1};
+  return region;
+}
+
+void Product::runBox(const Operands& operands, const Share& share, const Share& box) const {
+  const bool isLast = box.depth.last == share.depth.last;
+  Share next{box.rows, box.columns,
+             share.depth.piece(isLast ? share.depth.first : box.depth.last, depthStep_)};
+  if (isLast) next.columns = share.columns.piece(box.columns.last, columnStep);
+  if (next.columns.size() <= 0) {
+    next.rows = share.rows.piece(box.rows.last, bandRows);
+    next.columns = share.columns.piece(share.columns.first, columnStep);
+  }
+
+  const int64_t depth = box.depth.size();
+  const float* panels = panels_.in(operands.workspace, operands.worker);
+  Lookahead ahead;
+  if (kept_) {
+    panels = keptPanels(box);
+    if (depth_ * share.columns.size() >= cachedFloats && box.rows.size() >= fewRows)
+      ahead.add({keptPanels(next), next.depth.size() * next.columns.size(), 1});
+  } else {
+    const auto source = [&](const Share& part) {
+      return operands.b + (part.depth.first * layout_.bDepthStride) +
+             (part.columns.first * layout_.bColumnStride);
+    };
+    kernel_.pack(panels_.in(operands.workspace, operands.worker), source(box), layout_.bDepthStride,
+                 layout_.bColumnStride, depth, box.columns.size());
+    if (next.rows.size() > 0) {
+      ahead.add(Lookahead::Region::matrix(source(next), layout_.bDepthStride, layout_.bColumnStride,
+                                          next.depth.size(), next.columns.size()));
+    }
+  }
+
   int64_t* const aRows = aRows_.in(operands.workspace, operands.worker);
   int64_t* const aDepth = aDepth_.in(operands.workspace, operands.worker);
   int64_t* const cRows = cRows_.in(operands.workspace, operands.worker);
   const float* const a = packsA_ ? strips_.in(operands.workspace, operands.worker) : operands.a;
-  const int64_t depth = box.depth.size();
+  const Finish finish = isLast ? operands.finish : Finish{};
   layout_.aDepth.list(box.depth, aDepth);
   for (int64_t i = 0; i < std::min(rowStep, box.rows.size()); ++i) cRows[i] = i * layout_.columns;
   for (int64_t i = box.rows.first; i < box.rows.last; i += rowStep) {
     const Range rows = box.rows.piece(i, rowStep);
     layout_.aRows.list(rows, aRows);
     if (packsA_) packRows(operands, rows.size(), depth);
+    ahead.urgent = rows.last < box.rows.last
+                       ? regionOfA(operands.a, box.rows.piece(rows.last, rowStep), box.depth)
+                       : regionOfA(operands.a, next.rows.piece(next.rows.first, rowStep), next.depth);
     for (int64_t j = box.columns.first; j < box.columns.last; j += kernel_.panelWidth) {
       const int64_t corner = (i * layout_.columns) + j;
       kernel_.multiply({a, aRows, packsA_ ? stripDepth_.data() : aDepth,
                         panels + ((j - box.columns.first) * depth), operands.c + corner, cRows, rows.size(),
-                        depth, box.columns.piece(j, kernel_.panelWidth).size(), accumulate,
-                        finish.at(j, corner), &ahead});
+                        depth, box.columns.piece(j, kernel_.panelWidth).size(),
+                        box.depth.first > share.depth.first, finish.at(j, corner), &ahead});
     }
   }
 }

@@ -14,6 +14,9 @@ struct Walk {
 
   /// Writes the offset in the tensor of each position in `range`.
   void list(Range range, int64_t* offsets) const;
+  int64_t offsetOf(int64_t position) const;
+  /// The same with as few axes as will do.
+  Walk merged() const;
 };
 
 /// Floats at a whole buffer's alignment that a kernel keeps from run to run: its packed steady weights.
@@ -73,8 +76,9 @@ class Product {
 
   void divide();
   void runShare(const Operands& operands, const Share& share) const;
-  void runPanels(const Operands& operands, const Share& box, const float* panels, bool accumulate,
-                 const Finish& finish, Lookahead& ahead) const;
+  void runBox(const Operands& operands, const Share& share, const Share& box) const;
+  Lookahead::Region regionOfA(const float* a, Range rows, Range depth) const;
+  const float* keptPanels(const Share& box) const;
   void packRows(const Operands& operands, int64_t rows, int64_t depth) const;
 
   const Microkernel& kernel_ = microkernel();

@@ -125,8 +125,8 @@ class WinogradKernel : public Kernel {
                      int side) {
     if (some.size() <= 0) return;
     const Square& first = squares[some.first];
-    ahead.add(static_cast<const float*>(image) + first.corner,
-              squares[some.last - 1].corner - first.corner + (side * first.rowPitch));
+    ahead.add({static_cast<const float*>(image) + first.corner,
+               squares[some.last - 1].corner - first.corner + (side * first.rowPitch), 1});
   }
 
   /// The same product in every plane. The pitches are those of a, b and c.
@@ -213,8 +213,8 @@ class CorrelationKernel final : public WinogradKernel {
           const Range nextColumns = panel(next / strips);
           ahead = {};
           for (int64_t tap = 0; tap < 9; ++tap)
-            ahead.addMatrix(tapOf(launch, tap, rows, nextColumns), rowStride_, columnStride_, rows.size(),
-                            nextColumns.size());
+            ahead.add(Lookahead::Region::matrix(tapOf(launch, tap, rows, nextColumns), rowStride_,
+                                                columnStride_, rows.size(), nextColumns.size()));
         }
         multiplyPlanes({imagePlanes(launch, worker, s),
                         stripRows.data(),
@@ -303,8 +303,8 @@ class GradFilterKernel final : public WinogradKernel {
       for (int64_t s = 0; s < strips; ++s) {
         if (sharesImage) ahead = {};
         for (int64_t tap = 0; sharesImage && tap < 9; ++tap) {
-          ahead.add(static_cast<float*>(launch.outputs[0]) + tapOffset(tap, strip(s).first, columns.first),
-                    columns.size(), strip(s).size(), targetChannels.size());
+          ahead.add({static_cast<float*>(launch.outputs[0]) + tapOffset(tap, strip(s).first, columns.first),
+                     columns.size(), strip(s).size(), targetChannels.size()});
         }
         float* const sums = sumsOf(launch, worker, sharesImage ? 0 : (number * strips) + s);
         multiplyPlanes({imagePlanes(launch, worker, s),
