@@ -6,6 +6,7 @@
 namespace trestle {
 
 void inferBatches(Model& model, const Samples& samples, const std::function<void(Plan&, const Batch&)>& use) {
+  model.exchangeWeights();
   Runner& runner = model.runner();
   std::vector<Column> inputs = normalized(model, samples.columns());
   inputs.resize(runner.network.inputFields().size());
@@ -42,7 +43,6 @@ std::vector<Array> Model::inference(std::vector<Array> inputs) {
 }
 
 std::vector<Array> Model::inferenceNamed(std::vector<NamedArray> inputs) {
-  exchangeWeights();
   return infer(*this, *samplesFromArrays(std::move(inputs), runner().network.inputFields()));
 }
 

@@ -101,6 +101,9 @@ class Model : public ModelSettings {
   void summarize(std::ostream& out, int verbosity = 0);
   /// The compiled form, for tools that look inside.
   Runner& runner();
+  /// Such a tool calls this before it reads the weights and after it changes them: the program may hold
+  /// pointers to them.
+  void exchangeWeights();
 
   // The rest of nntrainer's calls, in compatibility.cpp. docs/nntrainer.md says how they differ.
   int initialize(ExecutionMode mode = ExecutionMode::TRAIN) { return compile(mode); }
@@ -153,8 +156,6 @@ class Model : public ModelSettings {
   int trainUntil(const std::vector<std::string>& properties, const std::function<bool()>& stop,
                  const std::function<void()>& epoch);
   PercentStats inPercent(const RunStats& stats) const;
-  /// Call before reading the weights and after changing them: the program may hold pointers to them.
-  void exchangeWeights();
   void saveIni(const std::filesystem::path& path, bool withWeights);
 
   Layers layers_;

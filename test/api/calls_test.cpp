@@ -4,6 +4,7 @@
 #include "api/model.h"
 #include "api/util_func.h"
 #include "formats/ini.h"
+#include "model/predict.h"
 #include "test/support/engines.h"
 #include "test/support/expect.h"
 #include "test/support/models.h"
@@ -119,6 +120,19 @@ TEST_P(WeightPointers, FollowTrainingAndReachIt) {
   EXPECT_EQ(model->evaluate(DatasetMode::train).loss, 9);
   model->setWeight("fc:weight", floats({1}, {7}));
   EXPECT_EQ(*weight, 7);
+}
+
+TEST_P(WeightPointers, ReachPredictionsAndConfusionMatrices) {
+  const auto model = modelOf({"loss=cross|engine=" + engine()},
+                             {"fully_connected|input_shape=1|unit=1|disable_bias=true|activation=sigmoid"});
+  model->setDataset(DatasetMode::test, createDataset({floats({1, 1}, {1})}, {floats({1, 1}, {1})}));
+  model->compile();
+  const TempDir folder;
+  float* weight = model->layers()[0]->getWeights().at(0);
+  *weight = 0;
+  EXPECT_FLOAT_EQ(predict(*model, {folder.write("x.csv", "1\n")}).outputs.at(0).values.toVector().at(0), 0.5);
+  *weight = -1;
+  EXPECT_THAT(confusionMatrix(*model, DatasetMode::test).counts.at(1), ElementsAre(1, 0));
 }
 
 TEST_P(WeightPointers, AreRowMajorWhateverTheKernelsLayout) {
