@@ -13,6 +13,7 @@ namespace {
 using Row = CsvFile::Row;
 
 bool isProbability(std::optional<double> value) { return value >= 0 && value <= 1; }
+bool holdsOnlyIds(const Field& field) { return field.idCount > 0 && !field.partlyIds; }
 
 /// Whether 1,234 could as well mean a thousand and more.
 bool mayGroupThousands(std::string_view cell) {
@@ -113,7 +114,7 @@ class Table {
       };
       if (std::abs(value) > FLT_MAX) throw misfit("32-bit floats");
       if (probabilities && !isProbability(value)) throw misfit("values from 0 to 1");
-      if (field.idCount > 0 &&
+      if (holdsOnlyIds(field) &&
           (value < 0 || value >= static_cast<double>(field.idCount) || value != std::floor(value)))
         throw misfit(fmt::format("ids from 0 to {}", field.idCount - 1));
       values.push_back(static_cast<float>(value));

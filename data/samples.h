@@ -35,6 +35,8 @@ struct Field {
   Role role = Role::input;
   /// If not 0, the input holds ids below this, and so its bytes are not pixels.
   int64_t idCount = 0;
+  /// Whether that is known of only a part of it, as when it is split. The rest may hold anything.
+  bool partlyIds = false;
   /// From the data that the model was trained on. A data set follows them where it can, and must if they are
   /// kept.
   Names known;

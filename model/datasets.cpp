@@ -137,6 +137,11 @@ std::shared_ptr<const Samples> learnProfile(Model& model) {
   for (size_t i = 0; i < fields.size(); ++i) {
     FieldProfile& own = profile.edit(fields[i]);
     own.names.columns = samples->names[i].columns;
+    if (fields[i].partlyIds && (measures(set) || givesScaling(set))) {
+      warn(
+          fmt::format("{}, holds ids, so none of it is normalised; give other features an input of their own",
+                      toString(fields[i])));
+    }
     if (own.names.classes.empty()) own.names.classes = samples->names[i].classes;
     if (!set.normalize.has() && !givesScaling(set) && own.names.columns == fields[i].known.columns)
       own.scaling = old.of(fields[i]).scaling;

@@ -248,16 +248,19 @@ const Weight& Network::declare(int layer, const WeightSpec& spec) {
 void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& inputs) {
   idCounts_[layer] = count;
   // Through views and concatenation, and no further: ids that were computed say nothing about the input.
-  for (Tensors pending{x}; !pending.empty();) {
-    const Tensor next = std::move(pending.back());
+  for (std::vector pending{std::pair(x, false)}; !pending.empty();) {
+    const auto [next, partly] = std::move(pending.back());
     pending.pop_back();
     const Op* op = next.node().op;
-    if (op != nullptr && (op->view != nullptr || op == &concatOp))
-      pending.insert(pending.end(), next.node().inputs.begin(), next.node().inputs.end());
+    if (op != nullptr && (op->view != nullptr || op == &concatOp)) {
+      for (const Tensor& source : next.node().inputs)
+        pending.emplace_back(source, partly || source.count() > next.count());
+    }
     const auto input = std::ranges::find(inputs, next.id(), &Tensor::id);
     if (input == inputs.end()) continue;
-    int64_t& known = inputFields_[input - inputs.begin()].idCount;
-    known = known == 0 ? count : std::min(known, count);
+    Field& field = inputFields_[input - inputs.begin()];
+    field.idCount = field.idCount == 0 ? count : std::min(field.idCount, count);
+    field.partlyIds = field.partlyIds || partly;
   }
 }
 

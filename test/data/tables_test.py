@@ -208,3 +208,16 @@ def test_a_split_augmented_run_resumes_to_the_same_bytes(trestle):
     assert [(epoch["samples"], epoch["valid_samples"]) for epoch in epochs] == [(40, 10), (40, 10)]
     assert (trestle.folder / "m.safetensors").read_bytes() == whole
     assert trestle.json("eval", "m.safetensors", "--seed=9")[0]["loss"] == epochs[1]["valid_loss"]
+
+
+def test_an_input_that_is_split_may_hold_ids_of_two_ranges_and_other_features(trestle):
+    model = """[model] loss=mse [optimizer] type=sgd [train_set] type=csv path=t.csv normalize=true
+        [in] type=input input_shape=3 [parts] type=split axis=3
+        [user] type=embedding in_dim=6 out_dim=1 input_layers=parts(0)
+        [item] type=embedding in_dim=100 out_dim=1 input_layers=parts(1)
+        [sum] type=addition input_layers=user,item,parts(2)"""
+    (trestle.folder / "m.ini").write_text("\n".join(model.split()))
+    (trestle.folder / "t.csv").write_text("5,99,-0.5,1\n")
+    assert "none of it is normalised" in trestle.run("train", "m.ini").stderr
+    (trestle.folder / "t.csv").write_text("6,99,-0.5,1\n")
+    assert "[user] met an id" in trestle.run("train", "m.ini", status=2).stderr
