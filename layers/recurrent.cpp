@@ -33,6 +33,12 @@ class Recurrent : public Step {
       throw InputError("takes the length of each sequence as its second input, 1:1:1, not {}",
                        sampleText(inputs[1]));
     sequence.lengths = reshape(pass.ids(inputs[1], x.size(2) + 1), {1, x.size(0), 1});
+    // An id may lose its fraction, but a length that has one was scaled by mistake.
+    const auto mark = [](Scalar given, Scalar whole) {
+      return select(equal(given, whole.to(DType::f32)), 0, -1);
+    };
+    const Tensor given = reshape(cast(inputs[1], DType::f32), sequence.lengths.shape());
+    pass.ids(mapAs(given.type(), mark, given, sequence.lengths), x.size(2) + 1);
     return sequence;
   }
 

@@ -266,8 +266,8 @@ void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& 
 
 InputError Network::badIdError(int64_t flag) const {
   const int layer = static_cast<int>(flag - 1);
-  return graph_.vertices[layer].layer->error(
-      fmt::format("met an id or a length in the data that is not from 0 to {}", idCounts_.at(layer) - 1));
+  return graph_.vertices[layer].layer->error(fmt::format(
+      "met an id or a length in the data that is not a whole number from 0 to {}", idCounts_.at(layer) - 1));
 }
 
 void Network::traceLayer(int layer, Tensors inputs, Trace& trace) {

@@ -267,3 +267,17 @@ def test_values_and_gradients_match_pytorch(trestle, layer):
     for key, end in load_file(folder / "end.safetensors").items():
         expected = 0 * start[key] if w[key].grad is None else w[key].grad.numpy()
         np.testing.assert_allclose(start[key] - end, expected, atol=2e-6, rtol=1e-4, err_msg=key)
+
+
+@pytest.mark.parametrize("length", [0, 2.5, -0.5, 7, math.nan])
+def test_a_length_is_a_whole_number_from_0_to_the_steps(trestle, engine, length):
+    model = """[model] input_layers=x,n [x] type=input input_shape=1:6:3 [n] type=input input_shape=1
+        [it] type=lstm unit=2 bidirectional=true bias_initializer=ones input_layers=x,n"""
+    (trestle.folder / "m.ini").write_text("\n".join(model.split()))
+    np.save(trestle.folder / "x.npy", np.ones((1, 6, 3), np.float32))
+    np.save(trestle.folder / "n.npy", np.float32([length]))
+    run = "predict", "m.ini", "--engine", engine, "--input=x.npy", "--input=n.npy"
+    if length == 0:
+        assert trestle.json(*run)[0]["values"] == [0, 0, 0, 0]
+    else:
+        assert "whole number from 0 to 6" in trestle.run(*run, status=2).stderr
