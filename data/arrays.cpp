@@ -58,12 +58,19 @@ Kind<ArrayFiles::Paths> ArrayFiles::paths() {
           }};
 }
 
+SharedArray ArrayFiles::openFile(const std::filesystem::path& path) const {
+  const std::optional<MappedArray> mapped = map_(path);
+  if (mapped && mapped->type.bytes() > cacheBytes())
+    return {path.string(), mapped->type, mapped->values, true};
+  return share(path.string(), read_(path));
+}
+
 std::unique_ptr<Samples> ArrayFiles::open(const std::vector<Field>& fields, uint64_t /*seed*/) const {
   std::vector<SharedArray> arrays;
   const auto load = [&](const Property<Paths>& files, bool labels) {
     if (const auto problem = miscount(files->size(), fields, labels)) throw files.error(*problem);
     try {
-      for (const std::filesystem::path& file : *files) arrays.push_back(read_(file, cacheBytes()));
+      for (const std::filesystem::path& file : *files) arrays.push_back(openFile(file));
     } catch (const InputError& problem) {
       throw files.error(problem.what());
     }

@@ -8,21 +8,25 @@
 
 #include "data/dataset.h"
 #include "data/fit.h"
+#include "formats/elements.h"
 
 namespace trestle {
 
-/// The arrays are read from files, one each, by `read`.
+/// The arrays are in files, one each. One that is larger than the cache stays there if `map` can leave it.
 class ArrayFiles final : public Dataset {
  public:
-  using Reader = SharedArray (*)(const std::filesystem::path&, int64_t cacheBytes);
+  using Reader = Array (*)(const std::filesystem::path&);
+  using Mapper = std::optional<MappedArray> (*)(const std::filesystem::path&);
 
   using Paths = std::vector<std::filesystem::path>;
   static Kind<Paths> paths();
 
-  explicit ArrayFiles(Reader read) : read_(read) {}
+  ArrayFiles(Reader read, Mapper map) : read_(read), map_(map) {}
   std::unique_ptr<Samples> open(const std::vector<Field>& fields, uint64_t seed) const override;
 
  private:
+  SharedArray openFile(const std::filesystem::path& path) const;
+
   Property<Paths> inputs_{
       this, "path", required,
       "The file of inputs, or one for each model input. Unsigned bytes are scaled to 0..1.", paths()};
@@ -30,6 +34,7 @@ class ArrayFiles final : public Dataset {
                           "The file of labels, or one for each model output. Classes may be ids or one-hot.",
                           paths()};
   Reader read_;
+  Mapper map_;
 };
 
 }  // namespace trestle

@@ -30,7 +30,7 @@ class Dataset : public Configurable {
       kinds::integer(1, 256)};
   Property<int64_t> cacheMib{
       this, "cache_mib", "1024",
-      "Memory for the samples of a csv, dir or npy set. What does not fit is read as needed.",
+      "Memory for the samples of a csv, dir, idx or npy set. What does not fit is read as needed.",
       kinds::integer(0, int64_t{1} << 30)};
   Property<std::vector<std::string>> classes{
       this, "classes", unset, "The names of the first label's classes, in the order of their numbers.",

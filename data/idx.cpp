@@ -5,12 +5,9 @@
 namespace trestle {
 namespace {
 
-SharedArray read(const std::filesystem::path& path, int64_t /*cacheBytes*/) {
-  return share(path.string(), readIdx(path));
-}
-
 const bool registered = datasetTypes().add<ArrayFiles>(
-    "idx", "Arrays in MNIST's idx format, plain or gzipped, with the samples along the first axis.", read);
+    "idx", "Arrays in MNIST's idx format, plain or gzipped, with the samples along the first axis.", readIdx,
+    mapIdx);
 
 }  // namespace
 }  // namespace trestle

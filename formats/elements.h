@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -17,6 +18,12 @@ struct ElementFormat {
   int bytes;
   /// What it is read as: the same type, or one that holds its values.
   DType dtype;
+};
+
+/// An array that stays in its file.
+struct MappedArray {
+  TensorType type;
+  std::shared_ptr<const std::byte> values;
 };
 
 /// The first entry with a given dtype is the one that stores it unchanged.

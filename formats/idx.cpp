@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <memory>
 
-#include "formats/elements.h"
 #include "formats/file.h"
 
 namespace trestle {
@@ -48,11 +47,20 @@ const ElementFormat& formatOf(uint32_t code) {
   }
 }
 
-Array parseIdx(gzFile file) {
-  const uint32_t magic = readWord(file);
-  const ElementFormat& format = formatOf(magic / 256);
+struct Header {
+  const ElementFormat& format;
   Dims shape;
-  for (uint32_t axis = 0; axis < magic % 256; ++axis) shape.push_back(readWord(file));
+};
+
+Header readHeader(gzFile file) {
+  const uint32_t magic = readWord(file);
+  Header header{formatOf(magic / 256)};
+  for (uint32_t axis = 0; axis < magic % 256; ++axis) header.shape.push_back(readWord(file));
+  return header;
+}
+
+Array parseIdx(gzFile file) {
+  const auto [format, shape] = readHeader(file);
   const std::vector<std::byte> bytes = readUpTo(file, shape.count() * format.bytes);
   // Reading to the end is also what makes zlib verify the checksum.
   if (!readUpTo(file, 1).empty())
@@ -60,13 +68,29 @@ Array parseIdx(gzFile file) {
   return decodeElements(bytes, format, shape, std::endian::big);
 }
 
+template <class Read>
+auto withFile(const std::filesystem::path& path, const Read& read) {
+  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(path.c_str(), "rbe"), gzclose);
+  if (!file) throw Error("cannot open '{}'", path.string());
+  return namingFile(path, [&] { return read(file.get()); });
+}
+
 }  // namespace
 
 Array readIdx(const std::filesystem::path& path) {
   const MappedFile readable(path);  // For its errors, which say more than zlib's.
-  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(path.c_str(), "rbe"), gzclose);
-  if (!file) throw Error("cannot open '{}'", path.string());
-  return namingFile(path, [&] { return parseIdx(file.get()); });
+  return withFile(path, parseIdx);
+}
+
+std::optional<MappedArray> mapIdx(const std::filesystem::path& path) {
+  const auto mapped = std::make_shared<const MappedFile>(path);
+  return withFile(path, [&](gzFile file) -> std::optional<MappedArray> {
+    const auto [format, shape] = readHeader(file);
+    if (gzdirect(file) == 0 || format.bytes > 1) return std::nullopt;
+    const std::span<const std::byte> data = mapped->bytes().subspan(gztell(file));
+    if (std::ssize(data) != shape.count()) return std::nullopt;
+    return MappedArray{{format.dtype, shape}, {mapped, data.data()}};
+  });
 }
 
 }  // namespace trestle

@@ -2,20 +2,14 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
 #include <optional>
 
-#include "tensor/array.h"
+#include "formats/elements.h"
 
 namespace trestle {
 
 /// Reads either byte order and either axis order. bool becomes i8, 16-bit integers i32, and uint64 i64.
 Array readNpy(const std::filesystem::path& path);
-
-struct MappedArray {
-  TensorType type;
-  std::shared_ptr<const std::byte> values;
-};
 
 /// Leaves the values on disk. Gives nothing unless they are stored as an Array would hold them.
 std::optional<MappedArray> mapNpy(const std::filesystem::path& path);

@@ -86,6 +86,15 @@ TEST(Idx, ReadsPlainAndGzippedFiles) {
   EXPECT_EQ(idxFrom("\0\0\x0d\1\0\0\0\1\x3f\xc0\0\0"s).toVector(), std::vector{1.5F});
 }
 
+TEST(Idx, MapsOnlyWholePlainFilesOfBytes) {
+  const auto mapped = [](const std::string& bytes) { return mapIdx(TempDir().write("a.idx", bytes)); };
+  const MappedArray array = mapped(plainIdx()).value_or(MappedArray{});
+  ASSERT_EQ(toString(array.type), "u8[2, 3]");
+  EXPECT_TRUE(std::ranges::equal(std::span(array.values.get(), 6), idxFrom(plainIdx()).bytes()));
+  for (const std::string& other : {gzippedIdx(), plainIdx() + "x", "\0\0\x0d\1\0\0\0\1\x3f\xc0\0\0"s})
+    EXPECT_FALSE(mapped(other));
+}
+
 TEST(Idx, RefusesBadFiles) {
   for (const std::string& whole : {plainIdx(), gzippedIdx()}) {
     for (size_t size = 0; size < whole.size(); ++size) {
