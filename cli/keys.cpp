@@ -65,7 +65,8 @@ void keys(const Options& options) {
             layerTypes());
   addFamily(topics, "optimizer", "[Optimizer]", "`type` is `adam` by default.", optimizerTypes());
   addFamily(topics, "learningratescheduler", "[LearningRateScheduler]",
-            "`type` is required. Steps count batches from 0, across epochs.", schedulerTypes());
+            "`type` is required. Steps count updates of the weights from 0, across epochs.",
+            schedulerTypes());
   addFamily(topics, "train_set", "[train_set], [valid_set] and [test_set]", "`type` is required.",
             datasetTypes());
 
