@@ -12,6 +12,9 @@ using Columns = std::vector<size_t>;
 
 std::string numberedName(size_t column) { return fmt::format("#{}", column + 1); }
 bool isWord(std::string_view cell) { return !isMissing(cell) && !cellNumber(cell); }
+int64_t filledCells(const CsvFile::Row& row) {
+  return std::ranges::count(row.cells, false, &std::string_view::empty);
+}
 
 /// A first row is a header if it has no numbers, a word above a number, or a name that is looked for.
 bool looksLikeHeader(const CsvFile::Row& first, const CsvFile::Row& second,
@@ -67,6 +70,10 @@ class Chooser {
     if (!file_.read(place, first)) throw InputError("{} is empty", file_.name());
     const CsvFile::Place afterFirst = place;
     if (!file_.read(place, second)) second = {};
+    if (filledCells(first) == 1 && !first.cells[0].empty() && filledCells(second) > 1) {
+      throw InputError("{}:{}: this row has one cell and the next has {}; remove any title above the table",
+                       file_.name(), first.start.line, filledCells(second));
+    }
 
     std::set<std::string> sought;
     for (const std::string& name : keys_.labels.valueOr({})) sought.insert(name);
@@ -242,7 +249,9 @@ class Chooser {
     }
     if (!lacking.empty() && !keys_.features.has()) throw lacks(lacking);
     if (auto dealt = dealFeatures(columns); !dealt.empty()) return dealt;
-    throw misfit(columns, inputs_, "choose them with features = or ignore =, or change input_shape");
+    throw misfit(columns, inputs_,
+                 labels_.empty() ? "give just those, or a header with the names that they had in training"
+                                 : "choose them with features = or ignore =, or change input_shape");
   }
 
   const CsvFile& file_;

@@ -147,7 +147,11 @@ std::shared_ptr<const Samples> learnProfile(Model& model) {
       own.scaling = old.of(fields[i]).scaling;
   }
   if (measures(set)) measure(profile, set, samples, fields);
-  toJson(profile);  // Throws now, rather than at the first save.
+  try {
+    toJson(profile);  // Throws now, rather than at the first save.
+  } catch (const InputError& problem) {
+    throw set.error(problem.what());
+  }
   profile.source = model.dataset(DatasetMode::train);
   profile.samples = samples;
   model.runner().profile = std::move(profile);

@@ -93,7 +93,13 @@ def test_a_table_as_people_save_it_trains_as_the_clean_one(trestle, text, settin
         (CLEAN.replace("3e2", '"1,234"'), [], "t.csv:3: column 2 ('b') holds '1,234'"),
         ('a,b,kind\n"1,234",2,cat\n3,4,dog\n', [], "thousands"),
         (CLEAN.encode("utf-16"), [], "UTF-16"),
-        (CLEAN.replace("cat", "kätzchen").encode("latin-1"), [], "UTF-8"),
+        (
+            CLEAN.replace("cat", "kätzchen").encode("cp1252"),
+            [],
+            "[train_set] the name of a class or a column",
+        ),
+        ("Pets of 2024,,\n" + CLEAN, [], "t.csv:1: this row has one cell"),
+        ("# Pets\n" + CLEAN, [], "remove any title"),
         (b"PK\x03\x04\x14\x00", [], "workbook"),
         (CLEAN.replace(",", " "), [], "commas"),
         ("", [], "empty"),
@@ -144,6 +150,8 @@ def test_a_checkpoint_alone_predicts_by_name(trestle, engine):
     assert "give it a table" in trestle.run("predict", "m.safetensors", "--input=a.png", status=2).stderr
     (trestle.folder / "new.csv").write_text("a,c\n1,2\n")
     assert "no column 'b'" in trestle.run("predict", "m.safetensors", "--input=new.csv", status=2).stderr
+    (trestle.folder / "new.csv").write_text("1,2,3\n")
+    assert "or a header" in trestle.run("predict", "m.safetensors", "--input=new.csv", status=2).stderr
 
 
 def test_other_sets_use_the_training_sets_classes_and_columns(trestle):
