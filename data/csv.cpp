@@ -15,11 +15,11 @@ using Row = CsvFile::Row;
 bool isProbability(std::optional<double> value) { return value >= 0 && value <= 1; }
 bool holdsOnlyIds(const Field& field) { return field.idCount > 0 && !field.partlyIds; }
 
-/// Whether 1,234 could as well mean a thousand and more.
-bool mayGroupThousands(std::string_view cell) {
+/// Whether 1,234 or 1.234 could as well mean a thousand and more.
+bool mayGroupThousands(std::string_view cell, char mark) {
   if (cell.starts_with('-')) cell.remove_prefix(1);
-  const size_t comma = cell.find(',');
-  return comma >= 1 && comma <= 3 && cell.size() == comma + 4 && cell[0] != '0';
+  const size_t place = cell.find(mark);
+  return place >= 1 && place <= 3 && cell.size() == place + 4 && cell[0] != '0';
 }
 
 /// A label of one column that holds classes. Each distinct cell has a code, in the order of appearance.
@@ -166,18 +166,19 @@ class Table {
       if (place == std::string_view::npos) continue;
       const char mark = cell[place];
       if (decimalMark_ == mark) {
-        if (doubt_ && !mayGroupThousands(cell)) doubt_.reset();
+        if (doubt_ && !mayGroupThousands(cell, mark)) doubt_.reset();
         continue;
       }
-      const auto unclear = [&](const char* reason) {
+      const auto unclear = [&](const std::string& reason) {
         return error(
             row, column,
             fmt::format("holds '{}', {}; save numbers without separators for thousands", cell, reason));
       };
       if (decimalMark_ != 0) throw unclear("but earlier numbers have the other decimal mark");
       decimalMark_ = mark;
-      if (mark == ',' && file_.separator() != ';' && mayGroupThousands(cell))
-        doubt_ = unclear("whose comma may or may not be a decimal mark");
+      // Semicolons come from the countries that write a decimal comma.
+      if (mark != (file_.separator() == ';' ? ',' : '.') && mayGroupThousands(cell, mark))
+        doubt_ = unclear(fmt::format("whose '{}' may or may not be a decimal mark", mark));
     }
   }
 
@@ -202,7 +203,8 @@ class Table {
       }
       if (size() < cachedRows) cache_.insert(cache_.end(), values.begin(), values.end());
     }
-    if (doubt_) throw InputError(*doubt_);
+    if (doubt_ && decimalMark_ == ',') throw InputError(*doubt_);
+    if (doubt_) warn(doubt_->what());  // Programs write such files too.
     if (rows_.empty()) throw InputError("{} has a header but no rows", file_.name());
   }
 

@@ -229,3 +229,10 @@ def test_an_input_that_is_split_may_hold_ids_of_two_ranges_and_other_features(tr
     assert "none of it is normalised" in trestle.run("train", "m.ini").stderr
     (trestle.folder / "t.csv").write_text("6,99,-0.5,1\n")
     assert "[user] met an id" in trestle.run("train", "m.ini", status=2).stderr
+
+
+def test_points_that_may_group_thousands_are_pointed_out(trestle):
+    grouped = "a;b;kind\n1.234;2;cat\n987;12.500;dog\n"
+    assert "t.csv:2: column 1 ('a') holds '1.234', whose '.'" in train(trestle, grouped).stderr
+    assert "thousands" not in train(trestle, grouped + "1.5;2;cat\n").stderr
+    assert "thousands" not in train(trestle, grouped.replace(";", ",")).stderr
