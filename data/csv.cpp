@@ -2,6 +2,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <set>
 
 #include "data/classes.h"
 #include "data/csv_columns.h"
@@ -24,6 +25,7 @@ bool mayGroupThousands(std::string_view cell, char mark) {
 
 /// A label of one column that holds classes. Each distinct cell has a code, in the order of appearance.
 struct ClassLabel {
+  std::set<std::string, std::less<>> known;
   std::map<std::string, int32_t> codes;
   std::vector<std::string> found;
   bool onlyProbabilities = true;
@@ -45,7 +47,7 @@ class Table {
       columns_.push_back(isClass ? classColumn(fields[i]) : Column::of(fields[i], Column::Encoding::plain));
       offsets_.push_back(width_);
       if (isClass) {
-        classLabels_[i] = {};
+        classLabels_[i].known = {fields[i].known.classes.begin(), fields[i].known.classes.end()};
       } else {
         width_ += fields[i].shape.count();
       }
@@ -125,15 +127,16 @@ class Table {
     const Field& field = fields_[index];
     const size_t column = layout_.columns[index][0];
     const std::string_view cell = cellOf(row, column);
-    if (isMissing(cell) && (cell.empty() || std::ranges::count(field.known.classes, cell) == 0))
-      throw missing(row, column);
-    const std::optional<double> value = cellNumber(cell);
-    // 1 and 1.0 are one class.
+    const bool known = label.known.contains(cell);
+    if (isMissing(cell) && !known) throw missing(row, column);
+    const std::optional<double> value = known ? std::nullopt : cellNumber(cell);
+    // 1 and 1.0 are one class, but 007 may be a name.
     const auto [entry, isNew] =
         label.codes.try_emplace(value ? fmt::format("{}", *value + 0.0) : cellText(cell), label.found.size());
     label.codeOfRow.push_back(entry->second);
     if (!isNew) return;
-    label.onlyProbabilities = label.onlyProbabilities && field.shape[-1] == 1 && isProbability(value);
+    label.onlyProbabilities =
+        label.onlyProbabilities && field.shape[-1] == 1 && isProbability(cellNumber(cell));
     if (std::ssize(label.found) >= classCount(field) && !label.onlyProbabilities) {
       throw error(row, column,
                   fmt::format("holds '{:.60}', but {}, is for {} classes, and there are already {}", cell,

@@ -69,6 +69,7 @@ def passed_on(trestle, width, *arguments):
         ("id,a,b,kind\nx,1.5,-2,cat\ny,0.25,3e2,dog\nz,7,0.125,cat\n", ["train_set.features=a..b"]),
         ("a,b,cat,dog\n1.5,-2,1,0\n0.25,3e2,0,1\n7,0.125,TRUE,false\n", ["train_set.labels=3..4"]),
         (CLEAN.replace("cat", "zebra"), ["train_set.classes=zebra,dog"]),
+        (CLEAN.replace("cat", "010").replace("dog", "007"), ["train_set.classes=010,007"]),
         (CLEAN, ["train_set.cache_mib=0", "train_set.workers=3"]),
     ],
 )
