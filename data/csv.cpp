@@ -33,6 +33,9 @@ struct ClassLabel {
   std::vector<double> valueOfCode;
 };
 
+/// The ids of the words in an input's columns.
+using Vocabulary = std::map<std::string, int32_t>;
+
 /// Checks every cell once, and keeps the first rows as numbers. The others are read again when they are
 /// needed.
 class Table {
@@ -46,6 +49,11 @@ class Table {
                            (fields[i].shape[-1] > 1 || fields[i].role == Field::Role::binary);
       columns_.push_back(isClass ? classColumn(fields[i]) : Column::of(fields[i], Column::Encoding::plain));
       offsets_.push_back(width_);
+      if (holdsWords(i)) {
+        Vocabulary& vocabulary = vocabularies_[i];
+        names_[i].classes = fields[i].known.classes;
+        for (int32_t id = 0; const std::string& word : names_[i].classes) vocabulary[word] = id++;
+      }
       if (isClass) {
         classLabels_[i].known = {fields[i].known.classes.begin(), fields[i].known.classes.end()};
       } else {
@@ -93,20 +101,58 @@ class Table {
                              cell.empty() ? "" : fmt::format(" ('{}')", cell)));
   }
 
+  /// In training the first row decides, so that a slip among numbers is not taken for a word.
+  bool holdsWords(size_t index) const {
+    const Field& field = fields_[index];
+    if (!holdsOnlyIds(field)) return false;
+    if (field.keepsClasses) return !field.known.classes.empty();
+    Row row;
+    CsvFile::Place place = layout_.firstRow;
+    return file_.read(place, row) && std::ranges::any_of(layout_.columns[index], [&](size_t column) {
+             return isWord(cellOf(row, column));
+           });
+  }
+
+  /// Gives each new word the next id.
+  void noteWords(const Row& row, size_t index, Vocabulary& vocabulary) {
+    const Field& field = fields_[index];
+    std::vector<std::string>& words = names_[index].classes;
+    for (const size_t column : layout_.columns[index]) {
+      const std::string word = cellText(cellOf(row, column));
+      if (word.empty()) throw missing(row, column);
+      if (!vocabulary.try_emplace(word, words.size()).second) continue;
+      if (field.keepsClasses) {
+        throw error(
+            row, column,
+            fmt::format("holds '{:.60}', which the training set did not; it had {}", word, someOf(words)));
+      }
+      if (std::ssize(words) >= field.idCount) {
+        throw error(row, column,
+                    fmt::format("holds '{:.60}', but {}, has no id left after {} other words; raise in_dim",
+                                word, toString(field), words.size()));
+      }
+      words.push_back(word);
+    }
+  }
+
   double truthIn(const Row& row, size_t column) const {
     const std::string_view cell = cellOf(row, column);
     if (isMissing(cell)) throw missing(row, column);
     const std::string word = toLower(cell);
     if (word == "true" || word == "false") return word == "true" ? 1 : 0;
-    throw error(
-        row, column,
-        fmt::format(
-            "holds '{:.60}', which is not a number; correct it, or leave the column out with ignore =",
-            cell));
+    throw error(row, column,
+                fmt::format("holds '{:.60}', which is not a number; correct it, leave the column out with "
+                            "ignore =, or give it to an embedding",
+                            cell));
   }
 
   void appendValues(const Row& row, size_t index, std::vector<float>& values) const {
     const Field& field = fields_[index];
+    if (const auto vocabulary = vocabularies_.find(index); vocabulary != vocabularies_.end()) {
+      for (const size_t column : layout_.columns[index])
+        values.push_back(static_cast<float>(vocabulary->second.at(cellText(row.cells[column]))));
+      return;
+    }
     const bool probabilities = takesProbabilities(field);
     for (const size_t column : layout_.columns[index]) {
       const std::optional<double> number = cellNumber(cellOf(row, column));
@@ -199,6 +245,9 @@ class Table {
       for (size_t i = 0; i < fields_.size(); ++i) {
         if (const auto label = classLabels_.find(i); label != classLabels_.end()) {
           noteClass(row, i, label->second);
+        } else if (const auto vocabulary = vocabularies_.find(i); vocabulary != vocabularies_.end()) {
+          noteWords(row, i, vocabulary->second);
+          appendValues(row, i, values);
         } else {
           appendValues(row, i, values);
           noteMarks(row, i);
@@ -217,6 +266,7 @@ class Table {
   std::vector<Names> names_;
   std::vector<Column> columns_;
   std::map<size_t, ClassLabel> classLabels_;
+  std::map<size_t, Vocabulary> vocabularies_;
   std::vector<CsvFile::Place> rows_;
   /// A cached row has `width_` values, and each field that is not a class starts at its offset.
   std::vector<float> cache_;
@@ -258,8 +308,10 @@ class CsvDataset final : public Dataset {
   ColumnKeys keys_{this};
 };
 
-const bool registered = datasetTypes().add<CsvDataset>(
-    "csv", "A table with a row for each sample. Features are numbers, and classes are numbers or text.");
+const bool registered =
+    datasetTypes().add<CsvDataset>("csv",
+                                   "A table with a row for each sample. Features are numbers, or words for "
+                                   "an embedding. Classes are numbers or text.");
 
 }  // namespace
 }  // namespace trestle

@@ -11,7 +11,6 @@ using Strings = std::vector<std::string>;
 using Columns = std::vector<size_t>;
 
 std::string numberedName(size_t column) { return fmt::format("#{}", column + 1); }
-bool isWord(std::string_view cell) { return !isMissing(cell) && !cellNumber(cell); }
 int64_t filledCells(const CsvFile::Row& row) {
   return std::ranges::count(row.cells, false, &std::string_view::empty);
 }

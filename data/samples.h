@@ -17,7 +17,7 @@ namespace trestle {
 struct Names {
   /// The columns of a table.
   std::vector<std::string> columns;
-  /// By their numbers.
+  /// By their numbers. For an input of ids, the words that stand for them.
   std::vector<std::string> classes;
 };
 

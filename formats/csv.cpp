@@ -132,4 +132,6 @@ bool isMissing(std::string_view cell) {
   return std::ranges::find(marks, cell) != marks.end();
 }
 
+bool isWord(std::string_view cell) { return !isMissing(cell) && !cellNumber(cell); }
+
 }  // namespace trestle

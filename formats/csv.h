@@ -45,5 +45,7 @@ std::string cellText(std::string_view cell);
 std::optional<double> cellNumber(std::string_view cell);
 /// Whether the cell is empty, or holds one of the usual marks for "no value", such as NA.
 bool isMissing(std::string_view cell);
+/// Neither a number nor missing.
+bool isWord(std::string_view cell);
 
 }  // namespace trestle

@@ -237,3 +237,33 @@ def test_points_that_may_group_thousands_are_pointed_out(trestle):
     assert "t.csv:2: column 1 ('a') holds '1.234', whose '.'" in train(trestle, grouped).stderr
     assert "thousands" not in train(trestle, grouped + "1.5;2;cat\n").stderr
     assert "thousands" not in train(trestle, grouped.replace(";", ",")).stderr
+
+
+def test_words_train_as_their_ids_and_travel_in_the_checkpoint(trestle, source):
+    def rated(name, rows, *arguments, status=0):
+        (trestle.folder / f"{name}.csv").write_text("user,item,rating\n" + rows)
+        run = [
+            "train",
+            source / "Applications/Recommender/recommender.ini",
+            "--set=train_set.validation_split=",
+        ]
+        files = [f"--set=train_set.path={name}.csv", f"--save={name}.safetensors"]
+        return trestle.run(*run, *files, *arguments, status=status).stderr
+
+    def predicted(name, rows, status=0):
+        (trestle.folder / "new.csv").write_text("item,user\n" + rows)
+        result = trestle.run("predict", f"{name}.safetensors", "--input=new.csv", status=status)
+        return result.stdout + result.stderr
+
+    words = 'Zoë,"a ""b"", c",1\nNA,7,5\nAl,"a ""b"", c",3\n'
+    rated("ids", "0,0,1\n1,1,5\n2,0,3\n")
+    rated("words", words, "--set=train_set.cache_mib=0")
+    (trestle.folder / "words.csv").unlink()
+    assert predicted("words", "7,Al\n7,Zoë\n") == predicted("ids", "1,2\n1,0\n")
+    assert "new.csv:2: column 2 ('user') holds 'Bo', which the training" in predicted("words", "7,Bo\n", 2)
+
+    still = ["--weights=words.safetensors", "--set=optimizer.learning_rate=0"]
+    rated("tuned", "Bo,x,1\nAl,7,2\n", *still)
+    assert predicted("tuned", "7,Al\nx,Bo\n") == predicted("ids", "1,2\n2,3\n")
+    assert "few.csv:4: column 1 ('user') holds 'Al'" in rated("few", words, "--set=user.in_dim=2", status=2)
+    assert "'l', which is not a number" in rated("slip", "0,0,1\nl,1,5\n", status=2)
