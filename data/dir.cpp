@@ -30,16 +30,23 @@ Strings imagesIn(const fs::path& folder, Strings& skipped) {
   return images;
 }
 
+void warnOfSkipped(const char* reason, const Strings& paths) {
+  if (paths.empty()) return;
+  warn(fmt::format("skipped, as {}: {}{}", reason, std::ranges::min(paths),
+                   paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : ""));
+}
+
 /// The images of each class.
 std::map<std::string, Strings> listClasses(const fs::path& root) {
   std::map<std::string, Strings> classes;
   Strings skipped;
+  Strings empty;
   for (const fs::directory_entry& entry : fs::directory_iterator(root)) {
     if (isLitter(entry.path())) continue;
     Strings images = entry.is_directory() ? imagesIn(entry.path(), skipped) : Strings{};
     const std::string name = entry.path().filename().string();
     if (images.empty()) {
-      skipped.push_back(entry.path());
+      (entry.is_directory() ? empty : skipped).push_back(entry.path());
     } else if (toLower(name).starts_with("train") && std::ranges::none_of(images, [&](const fs::path& image) {
                  return image.parent_path() == entry.path();
                })) {
@@ -50,11 +57,8 @@ std::map<std::string, Strings> listClasses(const fs::path& root) {
     }
   }
   if (classes.empty()) throw InputError("it must hold a folder of PNG, JPEG or BMP images for each class");
-  std::ranges::sort(skipped);
-  if (!skipped.empty()) {
-    warn(fmt::format("skipped, as not a PNG, JPEG or BMP image in a class's folder: {}{}", skipped[0],
-                     skipped.size() > 1 ? fmt::format(" and {} more", skipped.size() - 1) : ""));
-  }
+  warnOfSkipped("not a PNG, JPEG or BMP image in a class's folder", skipped);
+  warnOfSkipped("a folder with no images is not a class", empty);
   return classes;
 }
 

@@ -129,6 +129,11 @@ def test_folders_train_and_a_checkpoint_alone_names_photos(trestle, photos, engi
     assert trestle.run("predict", "m.safetensors", "--input=1.jpg").stdout.startswith("1.jpg  green ")
 
 
+def test_an_empty_folder_is_not_a_class(trestle, photos):
+    (photos / "amber").mkdir()
+    assert f"is not a class: {photos}/amber\n" in trestle.run("train", "m.ini").stderr
+
+
 def test_caching_and_threads_change_nothing(trestle, photos):
     def losses(*settings):
         arguments = [f"--set=train_set.{setting}" for setting in settings]
