@@ -29,6 +29,11 @@ Best resultOf(const fs::path& weights, Model& model, const Samples& validation) 
                                    : Best{};
 }
 
+/// Throws what reading any of the samples would.
+void readThrough(const Samples& samples, const LoaderOptions& options) {
+  for (Loader loader(samples, options); loader.next() != nullptr;) continue;
+}
+
 struct Run {
   Model& model;
   const TrainCallbacks& callbacks;
@@ -166,6 +171,9 @@ std::vector<EpochStats> Model::runEpochs(const std::vector<std::string>& propert
   const std::unique_ptr<Samples> samples = openTrainingSamples(*this);
   const std::unique_ptr<Samples> validation =
       hasSamples(*this, DatasetMode::valid) ? openSamples(*this, DatasetMode::valid) : nullptr;
+  // An epoch is validated before it is saved, so a damaged file that was met only then would cost the epoch.
+  if (validation && validation->isSlow() && savePath.has())
+    readThrough(*validation, loaderOptions(*this, DatasetMode::valid, false));
   startRun(validation.get());
   return Run{*this, callbacks, *samples, validation.get(), Saver(*this, ownFiles_)}.trainEpochs();
 }

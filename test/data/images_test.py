@@ -134,6 +134,14 @@ def test_an_empty_folder_is_not_a_class(trestle, photos):
     assert f"is not a class: {photos}/amber\n" in trestle.run("train", "m.ini").stderr
 
 
+def test_a_damaged_validation_image_is_found_before_the_first_step(trestle, photos):
+    (photos / "red/broken.png").write_text("")
+    sound = ["train_set.type=random", "train_set.path=", "train_set.samples=16", "model.save_steps=1"]
+    settings = [f"--set={key}" for key in (*sound, "valid_set.type=dir", "valid_set.path=photos")]
+    assert "broken.png" in trestle.run("train", "m.ini", "--save=m.safetensors", *settings, status=2).stderr
+    assert not (trestle.folder / "m.safetensors").exists()
+
+
 def test_caching_and_threads_change_nothing(trestle, photos):
     def losses(*settings):
         arguments = [f"--set=train_set.{setting}" for setting in settings]
