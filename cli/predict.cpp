@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/models.h"
+#include "formats/csv.h"
 #include "formats/file.h"
 #include "formats/npy.h"
 #include "model/predict.h"
@@ -13,6 +14,9 @@ namespace fs = std::filesystem;
 
 /// Throws unless writing there loses nothing but an earlier result.
 void checkOutput(const std::string& path, const std::vector<std::string>& others) {
+  if (hasTableEnding(path))
+    throw InputError("--output writes a .npy array, not a table like {}; leave it out to print the results",
+                     path);
   checkWritable(path);
   std::error_code ignored;
   const auto isSame = [&](const std::string& other) {

@@ -114,6 +114,11 @@ bool CsvFile::read(Place& place, Row& row) const {
   return false;
 }
 
+bool hasTableEnding(const std::filesystem::path& path) {
+  const std::string ending = toLower(path.extension().string());
+  return ending == ".csv" || ending == ".tsv" || ending == ".txt";
+}
+
 std::string cellText(std::string_view cell) {
   std::string text;
   for (size_t at = 0; at < cell.size(); at += cell.substr(at).starts_with("\"\"") ? 2 : 1) text += cell[at];

@@ -40,6 +40,9 @@ class CsvFile {
   char separator_ = ',';
 };
 
+/// .csv, .tsv or .txt, in either case.
+bool hasTableEnding(const std::filesystem::path& path);
+
 std::string cellText(std::string_view cell);
 /// A finite number, with a decimal point or comma.
 std::optional<double> cellNumber(std::string_view cell);

@@ -5,6 +5,7 @@
 
 #include "data/classes.h"
 #include "data/images.h"
+#include "formats/csv.h"
 #include "formats/image.h"
 #include "formats/npy.h"
 #include "model/datasets.h"
@@ -18,11 +19,6 @@ namespace fs = std::filesystem;
 
 constexpr int64_t mostConfusedClasses = 4096;
 
-bool isTable(const fs::path& path) {
-  const std::string ending = toLower(path.extension().string());
-  return ending == ".csv" || ending == ".tsv" || ending == ".txt";
-}
-
 std::string nameOf(const std::vector<std::string>& names, int64_t number) {
   return number < std::ssize(names) ? names[number] : std::to_string(number);
 }
@@ -35,14 +31,14 @@ std::unique_ptr<Samples> openFiles(const std::vector<fs::path>& files, const std
           "the model was trained on a table, whose scale an image may not have; give it a table");
     return samplesFromImages({files.begin(), files.end()}, inputs);
   }
-  if (files.size() == 1 && isTable(files[0])) {
+  if (files.size() == 1 && hasTableEnding(files[0])) {
     const std::unique_ptr<Dataset> table = createDataset("csv");
     table->set({"path", files[0].string()});
     return table->open(inputs, 0);
   }
   std::vector<NamedArray> arrays;
   for (const fs::path& file : files) {
-    if (hasImageEnding(file) || isTable(file)) continue;
+    if (hasImageEnding(file) || hasTableEnding(file)) continue;
     try {
       arrays.push_back({file.string(), readNpy(file)});
     } catch (const InputError& problem) {

@@ -267,3 +267,10 @@ def test_words_train_as_their_ids_and_travel_in_the_checkpoint(trestle, source):
     assert predicted("tuned", "7,Al\nx,Bo\n") == predicted("ids", "1,2\n2,3\n")
     assert "few.csv:4: column 1 ('user') holds 'Al'" in rated("few", words, "--set=user.in_dim=2", status=2)
     assert "'l', which is not a number" in rated("slip", "0,0,1\nl,1,5\n", status=2)
+
+
+def test_predict_writes_no_array_under_a_tables_name(trestle):
+    train(trestle, CLEAN)
+    result = trestle.run("predict", "m.safetensors", "--input=t.csv", "--output=out.csv", status=2)
+    assert "not a table" in result.stderr
+    assert not (trestle.folder / "out.csv").exists()
