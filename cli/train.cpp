@@ -34,9 +34,14 @@ void prepareRun(Model& model, const Options& options) {
   }
   const bool wasSaved = resume && model.savePath.has() && fs::exists(*model.savePath);
   if (!resume && !options.weights.empty()) loadToFineTune(model, options);
-  if (wasSaved || (resume && !options.weights.empty()))
-    model.load(wasSaved ? *model.savePath : fs::path(options.weights));
   if (!resume) return;
+  if (wasSaved) {
+    model.load(*model.savePath);
+  } else if (!options.weights.empty()) {
+    note(fmt::format("going on with the run in {}; to fine-tune from it instead, start without --resume",
+                     options.weights));
+    model.load(options.weights);
+  }
   model.setProperty({"continue_train=true"});
   const int64_t epoch = model.runner().epoch;
   const int64_t position = model.runner().position;

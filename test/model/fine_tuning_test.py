@@ -107,3 +107,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(trestle):
     assert "cannot write 'base.safetensors'" in result.stderr
     assert {path: path.read_bytes() for path in trestle.folder.iterdir()} == files
     assert [line["epoch"] for line in trestle.json(*run) if "epoch" in line] == [2]
+
+
+def test_resume_says_when_it_takes_the_weights_for_its_own_run(trestle):
+    run = ["train", "m.ini", "--weights=base.safetensors", "--save=new.safetensors"]
+    assert "start without --resume" in trestle.run(*run, "--resume").stderr
+    trestle.run(*run)
+    assert "start without --resume" not in trestle.run(*run, "--resume").stderr
