@@ -39,12 +39,6 @@ const std::vector<Network> networks{
 {"embedding|input_shape=6|in_dim=33000|out_dim=8", "lstm|unit=12|bidirectional=true|return_sequences=true|dropout_rate=0.1", "gru|unit=7", "fully_connected|unit=3", "cross_softmax"}},
 };
 
-template <class Create>
-auto fromText(const Create& create, const std::string& text) {
-  const size_t bar = std::min(text.find('|'), text.size());
-  return create(text.substr(0, bar), {text.substr(bar)});
-}
-
 /// Each epoch's training and validation loss.
 std::vector<double> train(const Network& network, const std::string& engine, const std::string& precision) {
   const auto model = createModel(

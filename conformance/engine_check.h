@@ -1,6 +1,7 @@
 // All that `trestle check-engine` does: the op table, short training runs, and a survey of the ops.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <string>
@@ -9,6 +10,13 @@
 #include "graph/dtype.h"
 
 namespace trestle::conformance {
+
+/// Makes a layer or an optimizer from "type|key=value|...".
+template <class Create>
+auto fromText(const Create& create, const std::string& text) {
+  const size_t bar = std::min(text.find('|'), text.size());
+  return create(text.substr(0, bar), {text.substr(bar)});
+}
 
 struct Trial {
   /// "case/variant".

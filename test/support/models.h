@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "conformance/engine_check.h"
 #include "model/model.h"
 #include "test/support/files.h"
 
@@ -13,10 +14,7 @@ namespace trestle::test {
 inline std::unique_ptr<Model> modelOf(const std::vector<std::string>& settings,
                                       const std::vector<std::string>& layers) {
   auto model = createModel(settings);
-  for (const std::string& layer : layers) {
-    const size_t bar = std::min(layer.find('|'), layer.size());
-    model->addLayer(createLayer(layer.substr(0, bar), {layer.substr(bar)}));
-  }
+  for (const std::string& layer : layers) model->addLayer(conformance::fromText(createLayer, layer));
   return model;
 }
 
