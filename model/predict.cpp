@@ -49,7 +49,16 @@ std::unique_ptr<Samples> openFiles(const std::vector<fs::path>& files, const std
   }
   if (arrays.size() < files.size())
     throw InputError("give images, or one table, or .npy arrays, and not a mixture");
-  return samplesFromArrays(std::move(arrays), inputs);
+  std::unique_ptr<Samples> samples = samplesFromArrays(std::move(arrays), inputs);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (samples->columns()[i].encoding == Column::Encoding::pixels && !inputs[i].known.columns.empty()) {
+      throw InputError(
+          "{} holds bytes, which are scaled to 0..1, but the model was trained on a table; save floats on "
+          "the table's scale",
+          files[i].string());
+    }
+  }
+  return samples;
 }
 
 /// The layer behind each output; -1 if some last layer has several, so that it cannot be told.

@@ -149,6 +149,8 @@ def test_a_checkpoint_alone_predicts_by_name(trestle, engine):
     from_ini = ["m.ini", "--weights=m.safetensors", *(f"--set={setting}" for setting in settings)]
     assert trestle.json("predict", *from_ini, "--input=new.csv", "--engine", engine) == lines
     assert "give it a table" in trestle.run("predict", "m.safetensors", "--input=a.png", status=2).stderr
+    np.save(trestle.folder / "x.npy", np.uint8([[200, 3]]))
+    assert "holds bytes" in trestle.run("predict", "m.safetensors", "--input=x.npy", status=2).stderr
     (trestle.folder / "new.csv").write_text("a,c\n1,2\n")
     assert "no column 'b'" in trestle.run("predict", "m.safetensors", "--input=new.csv", status=2).stderr
     (trestle.folder / "new.csv").write_text("1,2,3\n")
