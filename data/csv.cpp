@@ -104,7 +104,7 @@ class Table {
   /// In training the first row decides, so that a slip among numbers is not taken for a word.
   bool holdsWords(size_t index) const {
     const Field& field = fields_[index];
-    if (!holdsOnlyIds(field)) return false;
+    if (!holdsOnlyIds(field) || !field.takesWords) return false;
     if (field.keepsClasses) return !field.known.classes.empty();
     Row row;
     CsvFile::Place place = layout_.firstRow;

@@ -37,6 +37,9 @@ struct Field {
   int64_t idCount = 0;
   /// Whether that is known of only a part of it, as when it is split. The rest may hold anything.
   bool partlyIds = false;
+  /// Whether the ids only tell things apart, as lengths and positions do not, so that words can stand for
+  /// them.
+  bool takesWords = true;
   /// From the data that the model was trained on. A data set follows them where it can, and must if they are
   /// kept.
   Names known;

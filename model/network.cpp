@@ -261,6 +261,7 @@ void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& 
     Field& field = inputFields_[input - inputs.begin()];
     field.idCount = field.idCount == 0 ? count : std::min(field.idCount, count);
     field.partlyIds = field.partlyIds || partly;
+    field.takesWords = field.takesWords && graph_.vertices[layer].layer->getType() == "embedding";
   }
 }
 

@@ -276,3 +276,12 @@ def test_predict_writes_no_array_under_a_tables_name(trestle):
     result = trestle.run("predict", "m.safetensors", "--input=t.csv", "--output=out.csv", status=2)
     assert "not a table" in result.stderr
     assert not (trestle.folder / "out.csv").exists()
+
+
+def test_a_word_is_not_a_length(trestle):
+    model = """[model] input_layers=x,n [x] type=input input_shape=1:2:1 [n] type=input input_shape=1
+        [it] type=gru unit=2 input_layers=x,n [loss] type=cross_softmax
+        [optimizer] type=sgd [train_set] type=csv path=t.csv"""
+    (trestle.folder / "m.ini").write_text("\n".join(model.split()))
+    (trestle.folder / "t.csv").write_text("1,2,two,cat\n3,4,one,dog\n")
+    assert "'two', which is not a number" in trestle.run("train", "m.ini", status=2).stderr
