@@ -18,7 +18,7 @@ from real_training import RealTraining
 PEERS = {"torch": "PyTorch", "jax": "JAX", "onnx": "ONNX Runtime"}
 # Of a time limit, the seconds that are kept for real training, which runs last.
 REAL_SECONDS = {"cuda": 35, "cpu": 5}
-MEMORY_GIB = {"cuda": 56, "cpu": 8}
+MEMORY_GIB = {"cuda": 40, "cpu": 8}
 
 
 def parse() -> argparse.Namespace:

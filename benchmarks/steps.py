@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ XLA_FLAGS = (
     "--xla_gpu_graph_min_graph_size=1"
 )
 GIB = 2**30
+# A failure that the other workers caused.
+CROWDED = "out of memory|OUT_OF_MEMORY|RESOURCE_EXHAUSTED"
 
 
 @dataclass
@@ -71,6 +74,8 @@ class Worker:
             "JAX_PLATFORMS": machine.device,
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "XLA_FLAGS": os.environ.get("XLA_FLAGS", XLA_FLAGS if on_gpu else ""),
+            # In MiB. Left alone, cuDNN's benchmark mode takes all the memory that the other workers need.
+            "CUDNN_CONV_WSCAP_DBG": "4096",
             "TORCHINDUCTOR_COMPILE_THREADS": str(min(4, len(machine.cores))),
         }
         self.machine, self.stack = machine, contextlib.ExitStack()
@@ -137,7 +142,9 @@ class Runner:
     def run_job(self, job: Job) -> None:
         times: dict[str, float] = {}
         worker = None
-        for mode in job.modes:
+        modes, retries = list(job.modes), 2
+        while modes:
+            mode = modes.pop(0)
             if mode == "compiled" and min(times, key=times.__getitem__, default="").endswith("-nchw"):
                 mode += "-nchw"
             try:
@@ -154,6 +161,9 @@ class Runner:
                 if worker:
                     worker.stack.close()
                     worker = None
+                if retries and re.search(CROWDED, str(result)):
+                    modes, retries = [mode, *modes], retries - 1
+                    continue
             self.record(job, mode, result)
         if worker:
             self.put_back(worker, job)

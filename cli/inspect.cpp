@@ -15,12 +15,12 @@ namespace {
 
 /// Not from getrusage, whose figure starts from that of the parent process.
 int64_t peakResidentBytes() {
-std::ifstream status("/proc/self/status");
-int64_t kibibytes = 0;
-for (std::string word; status >> word;) {
-if (word == "VmHWM:") status >> kibibytes;
-}
-return kibibytes * 1024;
+  std::ifstream status("/proc/self/status");
+  int64_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:") status >> kibibytes;
+  }
+  return kibibytes * 1024;
 }
 
 void printProfile(const std::vector<Plan::Timing>& profile) {
@@ -96,7 +96,8 @@ void summary(const Options& options) {
 void bench(const Options& options) {
   const bool traces = !options.trace.empty();
   if (traces) checkTracePath(options.trace);
-  const Benchmark result = benchmark(*openModel(options), !options.inference, options.profile || traces, options.seconds);
+  const Benchmark result =
+      benchmark(*openModel(options), !options.inference, options.profile || traces, options.seconds);
   if (traces) writeTrace(options.trace, options.model, timeline(result.profile));
   // A device's libraries hide what they hold, so there the figure is the plan's own.
   const double peak = mebibytes(result.onHost ? peakResidentBytes() : result.memoryBytes);

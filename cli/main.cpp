@@ -54,8 +54,10 @@ class Parser {
         ->excludes("--json");
 
     command = withModel("bench", bench, "Time a training step on random data");
-    command->add_option("--seconds", options_.seconds, "Roughly how long to time for")->type_name("S")->check(CLI::Range(0.001, 3600.0));
-command->add_flag("--inference", options_.inference, "Time inference instead");
+    command->add_option("--seconds", options_.seconds, "Roughly how long to time for")
+        ->type_name("S")
+        ->check(CLI::Range(0.001, 3600.0));
+    command->add_flag("--inference", options_.inference, "Time inference instead");
     command->add_flag("--profile", options_.profile, "List each kernel's time and the layers it came from");
     command->add_option("--trace", options_.trace, "Write those times as a timeline that Perfetto opens")
         ->type_name("FILE");
@@ -160,7 +162,7 @@ int main(int argc, char** argv) {
   } catch (const trestle::InputError& problem) {
     return fail(problem.what(), 2);
   } catch (const std::bad_alloc&) {
-    return fail("out of memory; try a smaller batch_size or model", 1);
+    return fail("out of memory; try recompute = true, or a smaller batch_size or model", 1);
   } catch (const std::exception& problem) {
     return fail(problem.what(), 1);
   }

@@ -26,7 +26,7 @@ struct Options {
   std::vector<std::string> overrides;
   std::vector<std::string> plugins;
   double seconds = 1.4;
-bool json = false;
+  bool json = false;
   bool resume = false;
   bool inference = false;
   bool profile = false;

@@ -34,20 +34,22 @@ const std::vector<Network> networks{
       "conv2d|filters=16|kernel_size=3,3|padding=same|disable_bias=true", "batch_normalization|name=bn",
       "addition|name=sum|input_layers=stem,bn|activation=swish", "concat|axis=1|input_layers=sum,stem",
       "pooling2d|pooling=global_average|flatten=true", "fully_connected|unit=4", "mse"}},
-// The table is large enough to be updated without a dense gradient.
-{"train_sequence", "adam|learning_rate=0.01|epsilon=0.001",
-{"embedding|input_shape=6|in_dim=33000|out_dim=8", "lstm|unit=12|bidirectional=true|return_sequences=true|dropout_rate=0.1", "gru|unit=7", "fully_connected|unit=3", "cross_softmax"}},
+    // The table is large enough to be updated without a dense gradient.
+    {"train_sequence",
+     "adam|learning_rate=0.01|epsilon=0.001",
+     {"embedding|input_shape=6|in_dim=33000|out_dim=8",
+      "lstm|unit=12|bidirectional=true|return_sequences=true|dropout_rate=0.1", "gru|unit=7",
+      "fully_connected|unit=3", "cross_softmax"}},
 };
 
 /// Each epoch's training and validation loss.
 std::vector<double> train(const Network& network, const std::string& engine, const std::string& precision) {
-  const auto model = createModel(
-      {"batch_size=8|epochs=3", "engine=" + engine, "precision=" + precision});
+  const auto model = createModel({"batch_size=8|epochs=3", "engine=" + engine, "precision=" + precision});
   for (const std::string& text : network.layers) {
-std::unique_ptr<Layer> layer = fromText(createLayer, text);
-if (layer->getType() != "embedding") layer->setProperty({"clip_grad_by_norm=2"});
-model->addLayer(std::move(layer));
-}
+    std::unique_ptr<Layer> layer = fromText(createLayer, text);
+    if (layer->getType() != "embedding") layer->setProperty({"clip_grad_by_norm=2"});
+    model->addLayer(std::move(layer));
+  }
   model->setOptimizer(fromText(createOptimizer, network.optimizer));
   model->setDataset(DatasetMode::train, createDataset("random", {"samples=21"}));
   model->setDataset(DatasetMode::valid, createDataset("random", {"samples=8"}));

@@ -104,8 +104,10 @@ Memory::Memory(Context& context, int64_t bytes, std::string_view purpose)
   if (!context.isHost() || !exceedsHostMemory(bytes))
     data_.reset(static_cast<std::byte*>(context.allocate(std::max<int64_t>(bytes, 1))));
   if (!data_) {
-    throw Error("out of memory on the engine '{}': {} needs {:.1f} MiB; try a smaller batch_size or model",
-                context.name, purpose, static_cast<double>(bytes) / 0x1p20);
+    throw Error(
+        "out of memory on the engine '{}': {} needs {:.1f} MiB; try recompute = true, or a smaller "
+        "batch_size or model",
+        context.name, purpose, static_cast<double>(bytes) / 0x1p20);
   }
 }
 

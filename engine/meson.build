@@ -22,6 +22,7 @@ sources += files(
   'plugin/plugin_context.cpp',
   'runtime.cpp',
   'steps.cpp',
+  'stretch.cpp',
   'variable.cpp',
 )
 private_dependencies += dependency('dl')

@@ -77,8 +77,12 @@ Plan::Plan(Runtime& runtime, Schedule schedule) : runtime_(runtime), schedule_(s
                   task.context->name, task.call.op->name, error.what());
     }
   }
-  if (getenv("WS")) for (size_t i = 0; i < kernels_.size(); ++i) if (kernels_[i] && kernels_[i]->workspaceBytes > 2e6) fprintf(stderr, "%zu %s %s %.1f; ", i, kernels_[i]->name.c_str(), schedule_.tasks[i].layers[0].c_str(), kernels_[i]->workspaceBytes / 1048576.);
-layout_ = packArenas(schedule_, runtime.options.guarded ? guardBytes : 0);
+  fed_.resize(schedule_.inputs.size());
+  for (const int id : schedule_.inputs) {
+    int64_t& bytes = inputBytes_[schedule_.buffers[id].context];
+    inputOffsets_[id] = std::exchange(bytes, bytes + aligned(schedule_.buffers[id].bytes));
+  }
+  layout_ = packArenas(schedule_, runtime.options.guarded ? guardBytes : 0);
 }
 
 Plan::~Plan() {
@@ -93,8 +97,8 @@ std::byte* Plan::address(Place place) {
   Context& context = *buffer.context;
   if (buffer.variable) return buffer.variable->address(runtime_.stream(context)) + place.offset;
   if (buffer.isInput)
-    return inputs_.try_emplace(place.buffer, context, buffer.bytes, "a batch").first->second.data() +
-           place.offset;
+    return inputs_.try_emplace(&context, context, inputBytes_.at(&context), "a batch").first->second.data() +
+           inputOffsets_.at(place.buffer) + place.offset;
   return runtime_.arena(context, layout_.sizes.at(&context)) + layout_.offsets[place.buffer] + place.offset;
 }
 
@@ -159,7 +163,7 @@ uint64_t Plan::variablesStamp() const {
 
 template <class Action>
 void Plan::execute(const Action& action) {
-  if (inputs_.size() != schedule_.inputs.size())
+  if (std::find(fed_.begin(), fed_.end(), false) != fed_.end())
     throw InputError("a plan needs all its inputs before it runs");
   const bool stale = preparedStamp_ != variablesStamp();
   if (stale && prologue_) prologue_->run();
@@ -204,6 +208,25 @@ void Plan::feed(size_t input, std::span<const std::byte> values) {
   checkSize("input", input, values.size(), buffer.bytes);
   std::byte* device = address({id});
   if (buffer.bytes > 0) runtime_.stream(*buffer.context).upload(device, values.data(), buffer.bytes);
+  fed_[input] = true;
+}
+
+void Plan::feed(std::span<const std::span<const std::byte>> values) {
+  constexpr int64_t small = int64_t{512} << 10;
+  const auto only = inputBytes_.begin();
+  if (inputBytes_.size() != 1 || only->first->isHost() || only->second > small || only->second == 0 ||
+      values.size() != fed_.size()) {
+    for (size_t i = 0; i < values.size(); ++i) feed(i, values[i]);
+    return;
+  }
+  staging_.resize(only->second);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const int id = schedule_.inputs[i];
+    checkSize("input", i, values[i].size(), schedule_.buffers[id].bytes);
+    std::ranges::copy(values[i], staging_.begin() + inputOffsets_.at(id));
+    fed_[i] = true;
+  }
+  runtime_.stream(*only->first).upload(address({schedule_.inputs[0]}), staging_.data(), only->second);
 }
 
 void Plan::fetch(size_t output, std::span<std::byte> values) {

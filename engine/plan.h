@@ -25,6 +25,8 @@ class Plan {
 
   /// Sets an input, row-major, for the runs that follow.
   void feed(size_t input, std::span<const std::byte> values);
+  /// Sets them all. Small ones go to a device as one transfer.
+  void feed(std::span<const std::span<const std::byte>> values);
   /// Queues one run. After the first it allocates nothing, and waits only where engines meet.
   void run();
   /// Waits, and reads an output of the last run. Running another plan of the runtime overwrites it.
@@ -62,7 +64,12 @@ class Plan {
   /// For each task; null for a transfer. A workspace is the task's last output.
   std::vector<std::unique_ptr<Kernel>> kernels_;
   ArenaLayout layout_;
-  std::map<int, Memory> inputs_;
+  /// The inputs lie one after another on each context, at these offsets by buffer.
+  std::map<int, int64_t> inputOffsets_;
+  std::map<Context*, int64_t> inputBytes_;
+  std::map<Context*, Memory> inputs_;
+  std::vector<bool> fed_;
+  std::vector<std::byte> staging_;
   std::vector<Segment> segments_;
   /// The variables that the plan writes, and those that the prologue or Kernel::prepare reads.
   std::vector<Variable*> written_;

@@ -126,7 +126,8 @@ double secondsPerRun(Plan& plan, Runtime& runtime, double windowSeconds) {
   return median(seconds);
 }
 
-Benchmark benchmark(Model& model, bool training, bool profile, double seconds) { Benchmark result;
+Benchmark benchmark(Model& model, bool training, bool profile, double seconds) {
+  Benchmark result;
   Plan* plan = nullptr;
   result.setupSeconds = timed([&] {
     if (training && !canTrain(model))

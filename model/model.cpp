@@ -86,8 +86,8 @@ int Model::compile(ExecutionMode /*mode*/) {
     }
   }
   for (PropertyBase* property : std::initializer_list<PropertyBase*>{
-           &loss, &engine, &precision, &seed, &deterministic, &recompute, &threads, &clipGradByNorm, &inputLayers,
-           &labelLayers, &tensorType, &lossScale, &lossScaleSteps}) {
+           &loss, &engine, &precision, &seed, &deterministic, &recompute, &threads, &clipGradByNorm,
+           &inputLayers, &labelLayers, &tensorType, &lossScale, &lossScaleSteps}) {
     property->lock();
   }
   return 0;

@@ -107,8 +107,6 @@ std::vector<Variable*> trainingVariables(Model& model) {
   return variables;
 }
 
-void feed(Plan& plan, const Batch& batch) {
-  for (size_t i = 0; i < batch.columns.size(); ++i) plan.feed(i, batch.columns[i]);
-}
+void feed(Plan& plan, const Batch& batch) { plan.feed(batch.columns); }
 
 }  // namespace trestle

@@ -36,8 +36,11 @@ class ModelSettings : public Configurable {
   Property<bool> deterministic{this, "deterministic", "false",
                                "Makes a GPU run repeat bit for bit, as a CPU run does with the same threads.",
                                kinds::boolean()};
-  Property<bool> recompute{this, "recompute", "false", "Computes activations again in the backward pass, for up to two fifths more time, so that a step needs less memory.", kinds::boolean()};
-Property<int64_t> threads{this, "threads", unset,
+  Property<bool> recompute{this, "recompute", "false",
+                           "Computes activations again in the backward pass, for up to two fifths more time, "
+                           "so that a step needs less memory.",
+                           kinds::boolean()};
+  Property<int64_t> threads{this, "threads", unset,
                             "For the cpu engine; by default the cores this process may use.",
                             kinds::integer(1, 1024)};
   Property<double> clipGradByNorm{this, "clip_grad_by_norm", unset, "Overrides that key on every layer.",

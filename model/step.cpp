@@ -96,8 +96,8 @@ struct TrainingBatch {
     const Tensor squaredNorm = kind.updates ? finishStep() : Tensor();
     if (scaling) skipUnlessFinite(kind.updates ? squaredNorm + loss : loss);
     program.updates.insert(program.updates.end(), learnt.begin(), learnt.end());
-program.savesMemory = *network.settings().recompute;
-return program;
+    program.savesMemory = *network.settings().recompute;
+    return program;
   }
 
   void differentiate() {

@@ -48,7 +48,8 @@ void run(const char* description, const char* path) {
 
   const auto report = [](const EpochStats& stats) {
     // The loss of a sample is summed over its places.
-    std::cout << "epoch " << stats.epoch << ": " << stats.valid.value_or(RunStats{}).loss / window / std::log(2)
+    std::cout << "epoch " << stats.epoch << ": "
+              << stats.valid.value_or(RunStats{}).loss / window / std::log(2)
               << " bits per byte on held-out text\n";
   };
   model->train({}, {.epoch = report});

@@ -52,6 +52,7 @@ template <class T> INLINE i64 truncated(T x) { return x != x ? 0 : (i64)x; }
 
 const char* const commonText =
     "#define VECTOR(T, n) typedef struct ALIGNED(sizeof(T) * n) { T e[n]; } T##x##n;\n"
+    "#define ELEMENTS(T, p) *(GLOBAL T*)(p)\n"
     "#define TO_2(T) VECTOR(T, 1) VECTOR(T, 2)\n"
     "#define TO_4(T) TO_2(T) VECTOR(T, 4)\n"
     "#define TO_8(T) TO_4(T) VECTOR(T, 8)\n"
@@ -59,9 +60,9 @@ const char* const commonText =
 
 std::string kernelText(const Routine& routine, const Source& step) {
   return fmt::format(
-      "#undef THREADS\n#define THREADS {}\n#undef ARGUMENTS\n#define ARGUMENTS {}\nKERNEL "
+      "#undef THREADS\n#define THREADS {}\n#undef ARGUMENTS\n#define ARGUMENTS {}\n{}KERNEL "
       "{{\nENTER();\n{}}}\n",
-      step.threads, routine.arguments(), step.body);
+      step.threads, routine.arguments(), step.functions, step.body);
 }
 
 std::string programText(std::string_view prelude, const Routine& routine, const Source& step) {

@@ -86,25 +86,28 @@ Routine generateScatter(const Call& call, const Target& target, bool determinist
 }
 
 Routine generateAssign(const Call& call, const Target& target, bool /*deterministic*/) {
-const auto axis = static_cast<int>(call.attrs.integer("axis"));
-const Dims& shape = call.inputs[2].shape;
-const int threads = std::min(mapThreads, target.threads);
-Routine routine(call);
-routine.steps.push_back({fmt::format("const u64 i = (u64)BLOCK * THREADS + THREAD, row = i / {1};\n"
-"if (i >= {2}) return;\n"
-"const u64 place = ((GLOBAL i64*)ARGUMENT(1))[row % {3}];\n"
-"if (place >= {4}) return;\n"
-"((GLOBAL {0}*)ARGUMENT(3))[(row / {3} * {4} + place) * {1} + i % {1}] = ((GLOBAL {0}*)ARGUMENT(2))[i];\n",
-toString(call.outputs[0].dtype), denseStrides(shape)[axis], shape.count(), shape[axis], call.outputs[0].shape[axis]),
-ceilDivide(shape.count(), threads), threads});
-return routine;
+  const auto axis = static_cast<int>(call.attrs.integer("axis"));
+  const Dims& shape = call.inputs[2].shape;
+  const int threads = std::min(mapThreads, target.threads);
+  Routine routine(call);
+  routine.steps.push_back({fmt::format("const u64 i = (u64)BLOCK * THREADS + THREAD, row = i / {1};\n"
+                                       "if (i >= {2}) return;\n"
+                                       "const u64 place = ((GLOBAL i64*)ARGUMENT(1))[row % {3}];\n"
+                                       "if (place >= {4}) return;\n"
+                                       "((GLOBAL {0}*)ARGUMENT(3))[(row / {3} * {4} + place) * {1} + i % "
+                                       "{1}] = ((GLOBAL {0}*)ARGUMENT(2))[i];\n",
+                                       toString(call.outputs[0].dtype), denseStrides(shape)[axis],
+                                       shape.count(), shape[axis], call.outputs[0].shape[axis]),
+                           ceilDivide(shape.count(), threads), threads});
+  return routine;
 }
 
 }  // namespace
 
 std::vector<Generator> indexGenerators() {
-const auto any = [](Call&, const Target&) { return true; };
-return {{&gatherOp, any, generateGather, true}, {&assignOp, any, generateAssign},
+  const auto any = [](Call&, const Target&) { return true; };
+  return {{&gatherOp, any, generateGather, true},
+          {&assignOp, any, generateAssign},
           {&scatterAddOp, claimScatter, generateScatter}};
 }
 

@@ -41,7 +41,7 @@ Routine generateTogether(const Call& call, const Target& target, bool /*determin
 }  // namespace
 
 Routine generateCopy(const Operand& from, const Operand& to, const Target& target) {
-return generateLoop({&mapOp, copyAttrs(from.dtype), {from}, {to}}, target, true);
+  return generateLoop({&mapOp, copyAttrs(from.dtype), {from}, {to}}, target, true);
 }
 
 std::vector<Generator> generators() {

@@ -23,6 +23,10 @@ struct Target {
   bool coherent = true;
   /// How many blocks can share their memory as a cluster; 0 before Hopper.
   int cluster = 0;
+  /// The most shared memory that a block can ask for; 0 on cards without matrix units for bf16.
+  int64_t largestShared = 0;
+  /// Whether it has Hopper's matrix instructions, which later cards lack too.
+  bool warpgroups = false;
 };
 
 /// One launch. The text is C, with the macros of dialect.h for all that differs between GPU languages.
@@ -33,6 +37,10 @@ struct Source {
   int threads = 1;
   /// Blocks in each cluster, if it has any.
   int cluster = 0;
+  /// The size of its `extern __shared__` array.
+  int64_t sharedBytes = 0;
+  /// Text that comes before the kernel.
+  std::string functions;
 };
 
 /// The launches that carry out one call, in order. All take the same addresses: the call's inputs, its

@@ -78,7 +78,7 @@ std::string Values::locate(const Access& access, const std::string& pointer, con
       offset.variable += fmt::format(" + {} / {} * {}", whole, lookup.divisor, lookup.stride);
     }
   }
-  return fmt::format("*(GLOBAL {}*)({} + {} + {})", vectorType(access.dtype, vectorOf(access).width), pointer,
+  return fmt::format("ELEMENTS({}, {} + {} + {})", vectorType(access.dtype, vectorOf(access).width), pointer,
                      code_.define("sidx", offset.variable), offset.constant);
 }
 

@@ -111,17 +111,18 @@ class ScatterAddKernel final : public IndexKernel {
 };
 
 class AssignKernel final : public IndexKernel {
-public:
-AssignKernel(const Call& call, int threads) : IndexKernel(call, call.outputs[0], call.inputs[2], threads) {}
+ public:
+  AssignKernel(const Call& call, int threads) : IndexKernel(call, call.outputs[0], call.inputs[2], threads) {}
 
-void run(const Launch& launch) override {
-const int64_t bytes = byteSize(dtype, inner);
-for (int64_t row = 0; row < outer * count; ++row) {
-if (const std::optional<int64_t> place = position(launch, row % count)) {
-std::memcpy(static_cast<std::byte*>(launch.outputs[0]) + ((row / count * size + *place) * bytes), static_cast<const std::byte*>(launch.inputs[2]) + (row * bytes), bytes);
-}
-}
-}
+  void run(const Launch& launch) override {
+    const int64_t bytes = byteSize(dtype, inner);
+    for (int64_t row = 0; row < outer * count; ++row) {
+      if (const std::optional<int64_t> place = position(launch, row % count)) {
+        std::memcpy(static_cast<std::byte*>(launch.outputs[0]) + ((row / count * size + *place) * bytes),
+                    static_cast<const std::byte*>(launch.inputs[2]) + (row * bytes), bytes);
+      }
+    }
+  }
 };
 
 template <class K>

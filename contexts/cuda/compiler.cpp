@@ -68,7 +68,8 @@ std::string compile(const std::string& text, int architecture) {
   nvrtcProgram program = nullptr;
   check(nvrtcCreateProgram(&program, text.c_str(), "generated.cu", 0, nullptr, nullptr));
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program, nvrtcDestroyProgram);
-  const std::string target = fmt::format("--gpu-architecture=sm_{}", architecture);
+  const std::string target =
+      fmt::format("--gpu-architecture=sm_{}{}", architecture, architecture == 90 ? "a" : "");
   std::vector options{target.c_str(), "--disable-warnings"};
   if (fastMath) options.push_back("--use_fast_math");
   size_t size = 0;

@@ -3,6 +3,7 @@
 
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/libraries.h"
+#include "contexts/cuda/tiled_convolution.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
 
@@ -50,7 +51,8 @@ class Staged final : public Kernel {
     }
     if (swapsFactors_) std::swap(inner.inputs[0], inner.inputs[1]);
     product_->run(inner);
-    if (inner.outputs != launch.outputs) copies_.back().kernel->run({.inputs = inner.outputs, .outputs = launch.outputs});
+    if (inner.outputs != launch.outputs)
+      copies_.back().kernel->run({.inputs = inner.outputs, .outputs = launch.outputs});
   }
 
  private:
@@ -96,7 +98,8 @@ void addEnlarged(Candidates& all, const Call& call, CudaStream& stream) {
   const codegen::Routine copy = isResult
                                     ? codegen::generateShift(larger, image, {-shift[0], -shift[1]}, target)
                                     : codegen::generateShift(image, larger, shift, target);
-  addStaged(all, cudnnCandidates(even, channelsLast, stream), {{{isResult ? 2U : 0U, larger.bytes(), copy}}}, stream);
+  addStaged(all, cudnnCandidates(even, channelsLast, stream), {{{isResult ? 2U : 0U, larger.bytes(), copy}}},
+            stream);
 }
 
 /// Without matrix units, cuDNN's best kernels are for channels-first operands, by more than copying costs.
@@ -105,7 +108,9 @@ void addPlanar(Candidates& all, const Call& call, CudaStream& stream) {
   for (const size_t i : {0, 1, 2}) {
     const Operand& own = i < 2 ? call.inputs[i] : call.outputs[0];
     const Operand planar = Operand::dense(own.type());
-    staging.copies.push_back({i, own.bytes(), codegen::generateCopy(i < 2 ? own : planar, i < 2 ? planar : own, stream.device.target)});
+    staging.copies.push_back(
+        {i, own.bytes(),
+         codegen::generateCopy(i < 2 ? own : planar, i < 2 ? planar : own, stream.device.target)});
   }
   addStaged(all, cudnnCandidates(call, allAxes(4), stream), staging, stream);
 }
@@ -139,12 +144,12 @@ bool isPointwise(const Call& call) {
 
 Candidates convolutionCandidates(const Call& call, CudaStream& stream) {
   const Window window = Window::from(call.attrs);
-  Candidates all;
+  Candidates all = generatedCandidates(generateTiledConvolutions(call, stream.device.target), stream);
   if (window.padBefore != window.padAfter) {
     addEnlarged(all, call, stream);
     return all;
   }
-  all = cudnnCandidates(call, channelsLast, stream);
+  addStaged(all, cudnnCandidates(call, channelsLast, stream), {}, stream);
   if (isPointwise(call)) {
     addMatrixProducts(all, call, stream);
   } else if (call.outputs[0].dtype == DType::f32 && !stream.options.tf32 && call.epilogue() == nullptr) {

@@ -28,7 +28,8 @@ fe::DataType_t typeOf(DType dtype) {
 std::vector<int64_t> list(const Dims& dims) { return {dims.begin(), dims.end()}; }
 
 /// cuDNN tells layouts apart by the strides of axes of size 1 too, so they are spelled out.
-void describe(fe::graph::Tensor_attributes& tensor, DType dtype, const Dims& shape, const Dims& order, int64_t id) {
+void describe(fe::graph::Tensor_attributes& tensor, DType dtype, const Dims& shape, const Dims& order,
+              int64_t id) {
   tensor.set_uid(id)
       .set_data_type(typeOf(dtype))
       .set_dim(list(shape))
@@ -54,7 +55,8 @@ std::shared_ptr<Graph> graphOf(const Call& call, const Dims& order, const Epilog
   const auto input = [&](int number) {
     fe::graph::Tensor_attributes tensor;
     describe(tensor, call.inputs[number].dtype,
-             number == epilogue.bias ? Dims{1, output.shape[1], 1, 1} : call.inputs[number].shape, order, number + 1);
+             number == epilogue.bias ? Dims{1, output.shape[1], 1, 1} : call.inputs[number].shape, order,
+             number + 1);
     return graph->tensor(tensor);
   };
   const auto mode = [](fe::PointwiseMode_t mode) { return fe::graph::Pointwise_attributes().set_mode(mode); };
@@ -120,7 +122,7 @@ Candidates cudnnCandidates(const Call& call, const Dims& order, CudaStream& stre
   }
   graph->deselect_numeric_notes(unacceptable(call.outputs[0].dtype, stream.options));
   // Winograd's kernels, which are for channels-first operands, hold transformed copies of them.
-graph->deselect_workspace_greater_than(workspaceLimit(call) * (order == allAxes(4) ? 3 : 1));
+  graph->deselect_workspace_greater_than(workspaceLimit(call) * (order == allAxes(4) ? 3 : 1));
   // These take up to a second each to build, in every process.
   graph->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
 

@@ -16,11 +16,15 @@ int largestCluster(const cudaDeviceProp& properties) {
 Device Device::open(int number) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, number), "opening the GPU");
-  Device device{number,
-                properties.name,
-                (properties.major * 10) + properties.minor,
-                static_cast<int64_t>(properties.totalGlobalMem),
-                {.processors = properties.multiProcessorCount, .cluster = largestCluster(properties)}};
+  Device device{
+      number,
+      properties.name,
+      (properties.major * 10) + properties.minor,
+      static_cast<int64_t>(properties.totalGlobalMem),
+      {.processors = properties.multiProcessorCount,
+       .cluster = largestCluster(properties),
+       .largestShared = properties.major >= 8 ? static_cast<int64_t>(properties.sharedMemPerBlockOptin) : 0,
+       .warpgroups = properties.major == 9}};
   if (device.architecture < 75) {
     throw Error("{} has compute capability {}.{}, and 7.5 or more is needed", device.name, properties.major,
                 properties.minor);

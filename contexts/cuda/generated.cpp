@@ -60,7 +60,7 @@ class GeneratedKernel final : public Kernel {
       steps_.push_back(
           {Module::of(programText(codegen::cudaPrelude, routine, step), stream.device.architecture),
            static_cast<unsigned>(step.blocks), static_cast<unsigned>(step.threads),
-           static_cast<unsigned>(step.cluster)});
+           static_cast<unsigned>(step.cluster), static_cast<int>(step.sharedBytes)});
     }
     if (routine.counters == 0) return;
     const int64_t bytes = byteSize(DType::u32, routine.counters);
@@ -71,10 +71,12 @@ class GeneratedKernel final : public Kernel {
   void prepare(const Launch& /*launch*/) override {
     for (const Step& step : steps_) {
       cudaKernel_t function = step.module->function();
-      if (step.cluster > 8)
-        check(cudaKernelSetAttributeForDevice(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1,
-                                              stream_.device.number),
+      const auto allow = [&](cudaFuncAttribute attribute, int value) {
+        check(cudaKernelSetAttributeForDevice(function, attribute, value, stream_.device.number),
               "loading a kernel");
+      };
+      if (step.cluster > 8) allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+      if (step.sharedBytes > 0) allow(cudaFuncAttributeMaxDynamicSharedMemorySize, step.sharedBytes);
     }
   }
 
@@ -92,6 +94,7 @@ class GeneratedKernel final : public Kernel {
       const unsigned given = step.cluster > 0 ? 2 : 1;
       const cudaLaunchConfig_t config{.gridDim = {step.blocks, 1, 1},
                                       .blockDim = {step.threads, 1, 1},
+                                      .dynamicSmemBytes = static_cast<size_t>(step.sharedBytes),
                                       .stream = stream_.queue(),
                                       .attrs = attributes.data(),
                                       .numAttrs = stream_.device.architecture >= 90 ? given : 0};
@@ -105,6 +108,7 @@ class GeneratedKernel final : public Kernel {
     unsigned blocks;
     unsigned threads;
     unsigned cluster;
+    int sharedBytes;
   };
 
   CudaStream& stream_;
@@ -116,18 +120,19 @@ class GeneratedKernel final : public Kernel {
 
 std::unique_ptr<Kernel> createGenerated(const codegen::Routine& routine, CudaStream& stream) {
   const DeviceScope scope(stream.device);
-  return std::make_unique<GeneratedKernel>(routine, stream); }
+  return std::make_unique<GeneratedKernel>(routine, stream);
+}
 
 Candidates generatedCandidates(const std::vector<codegen::Routine>& routines, CudaStream& stream) {
-Candidates candidates;
-std::set<size_t> seen;
-for (const codegen::Routine& routine : routines) {
-const size_t hash = std::hash<std::string>()(routine.steps[0].body);
-if (!seen.insert(hash).second) continue;
-candidates.source += std::to_string(hash) + ' ';
-candidates.list.emplace_back([=, &stream] { return createGenerated(routine, stream); });
-}
-return candidates;
+  Candidates candidates;
+  std::set<size_t> seen;
+  for (const codegen::Routine& routine : routines) {
+    const size_t hash = std::hash<std::string>()(routine.steps[0].body);
+    if (!seen.insert(hash).second) continue;
+    candidates.source += std::to_string(hash) + ' ';
+    candidates.list.emplace_back([=, &stream] { return createGenerated(routine, stream); });
+  }
+  return candidates;
 }
 
 }  // namespace trestle::cuda

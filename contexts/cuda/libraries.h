@@ -13,7 +13,7 @@ Candidates cudnnCandidates(const Call& call, const Dims& order, CudaStream& stre
 
 /// Whether a convolution is just a matrix product over the channels.
 bool isPointwise(const Call& call);
-/// From both libraries, for any convolution with channels-last operands.
+/// From both libraries and from our own tiled kernel, for any convolution with channels-last operands.
 Candidates convolutionCandidates(const Call& call, CudaStream& stream);
 
 }  // namespace trestle::cuda

@@ -52,8 +52,8 @@ cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
   gnu_symbol_visibility: 'hidden',
 )
 cuda_sources = files(
-  'compiler.cpp', 'context.cpp', 'convolutions.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'products.cpp',
-  'recurrence.cpp', 'replay.cpp', 'rules.cpp', 'stream.cpp', 'tuning.cpp',
+  'background.cpp', 'compiler.cpp', 'context.cpp', 'convolutions.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'products.cpp',
+  'recurrence.cpp', 'replay.cpp', 'rules.cpp', 'stream.cpp', 'stretch.cpp', 'tiled_convolution.cpp', 'tuning.cpp',
 )
 
 cuda_options = configuration_data({'TRESTLE_CUDA_FAST_MATH': get_option('cuda-fast-math').to_string()})

@@ -28,7 +28,10 @@ class Unfused final : public Kernel {
     workspaceBytes = product_->workspaceBytes;
   }
 
-  void prepare(const Launch& launch) override { epilogue_->prepare(launch); }
+  void prepare(const Launch& launch) override {
+    product_->prepare(launch);
+    epilogue_->prepare(launch);
+  }
   void run(const Launch& launch) override {
     Launch factors = launch;
     factors.inputs.resize(2);

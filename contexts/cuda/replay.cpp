@@ -109,6 +109,7 @@ class GraphReplay final : public Replay {
     std::vector<Nodes> ends;
     for (const Launch& launch : launches_) {
       Nodes awaited;
+
       for (const int earlier : launch.after)
         awaited.insert(awaited.end(), ends[earlier].begin(), ends[earlier].end());
       check(cudaStreamUpdateCaptureDependencies(stream_.queue(), awaited.data(), nullptr, awaited.size(),

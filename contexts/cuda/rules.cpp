@@ -1,10 +1,15 @@
 #include "contexts/cuda/rules.h"
 
 #include "contexts/codegen/generator.h"
+#include "contexts/cuda/background.h"
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/products.h"
 #include "contexts/cuda/recurrence.h"
+#include "contexts/cuda/stretch.h"
+#include "contexts/cuda/tiled_convolution.h"
 #include "engine/steps.h"
+#include "engine/stretch.h"
+#include "graph/lists.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
@@ -27,6 +32,7 @@ std::vector<codegen::Routine> tilingsOf(const codegen::Generator& generator, con
                                         const codegen::Target& target, bool deterministic) {
   constexpr int64_t large = int64_t{12} << 20;
   std::vector routines{generator.generate(call, target, deterministic)};
+  if (call.attrs.has("background")) return {inBackground(routines[0], target)};
   if ((call.op != &mapOp && call.op != &reduceOp && call.op != &loopOp) || bytesMoved(call) < large)
     return routines;
   for (const int quarters : {2, 8, 16}) {
@@ -47,6 +53,16 @@ void addRules(Context& context, const codegen::Target& target) {
     return whole ? createGenerated(*whole, static_cast<CudaStream&>(stream)) : stepped(call, stream);
   };
   factory.add(recurrenceOp, recurrence);
+  factory.add(stretchOp,
+              {.claim =
+                   [=](Call& call) {
+                     return generateStretch(call, target, false) && generateStretch(call, target, true);
+                   },
+               .create =
+                   [=](const Call& call, Stream& stream) {
+                     return createGenerated(generateStretch(call, target, stream.options.tf32).value(),
+                                            static_cast<CudaStream&>(stream));
+                   }});
   for (const codegen::Generator& generator : codegen::generators()) {
     factory.add(*generator.op,
                 {.claim = [=](Call& call) { return generator.claim(call, target); },
@@ -76,6 +92,8 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
     if (generator.op == call.op) return tilingsOf(generator, call, target, deterministic);
   }
   std::vector<codegen::Routine> routines;
+  if (call.op == &stretchOp)
+    return {generateStretch(call, target, false).value(), generateStretch(call, target, true).value()};
   if (call.op == &recurrenceOp) {
     if (auto whole = generateRecurrence(call, target)) routines.push_back(*std::move(whole));
   }
@@ -84,9 +102,9 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
 
   for (const int boldness : codegen::boldnesses)
     routines.push_back(codegen::generateProduct(call, target, boldness));
-  if (call.epilogue() != nullptr && !isDirect(call))
-    routines.push_back(codegen::generateEpilogue(call, target));
-  return routines;
+  if (isDirect(call)) return routines;
+  if (call.epilogue() != nullptr) routines.push_back(codegen::generateEpilogue(call, target));
+  return joined(routines, generateTiledConvolutions(call, target));
 }
 
 }  // namespace trestle::cuda

@@ -8,11 +8,11 @@ namespace trestle {
 namespace {
 
 /// Reusing a buffer makes its next writer wait for its last reader. A context that overlaps launches keeps a
-/// buffer this many tasks longer, so that an update or a weight's gradient does not hold up the backward pass.
-/// Tasks on large buffers fill the device anyway.
+/// buffer this many tasks longer, so that an update or a weight's gradient does not hold up the backward
+/// pass. Tasks on large buffers fill the device anyway.
 int overlapSlack(int64_t bytes) {
-if (bytes <= int64_t{64} << 10) return 256;
-return bytes < int64_t{4} << 20 ? 8 : 2;
+  if (bytes <= int64_t{64} << 10) return 256;
+  return bytes < int64_t{4} << 20 ? 8 : 2;
 }
 
 struct Block {
@@ -22,8 +22,6 @@ struct Block {
   int last;
   int64_t offset = 0;
 };
-
-int64_t aligned(int64_t bytes) { return (bytes + bufferAlignment - 1) / bufferAlignment * bufferAlignment; }
 
 /// Largest first, each at the lowest offset that is free throughout its life.
 int64_t pack(std::vector<Block>& blocks) {
@@ -63,6 +61,8 @@ std::vector<std::vector<int>> withoutImplied(const std::vector<std::set<int, std
 
 }  // namespace
 
+int64_t aligned(int64_t bytes) { return (bytes + bufferAlignment - 1) / bufferAlignment * bufferAlignment; }
+
 ArenaLayout packArenas(const Schedule& schedule, int64_t guardBytes) {
   const Uses uses(schedule);
   std::map<Context*, std::vector<Block>> blocks;
@@ -71,8 +71,7 @@ ArenaLayout packArenas(const Schedule& schedule, int64_t guardBytes) {
     if (!buffer.isTemporary() || uses.writers[id].empty()) continue;
     Block block{id, aligned(buffer.bytes + guardBytes), uses.writers[id].front(), uses.writers[id].back()};
     if (!uses.readers[id].empty()) block.last = uses.readers[id].back();
-    if (buffer.context->isConcurrent())
-      block.last += overlapSlack(buffer.bytes);
+    if (buffer.context->isConcurrent()) block.last += overlapSlack(buffer.bytes);
     if (guardBytes > 0) block.last = INT32_MAX;
     blocks[buffer.context].push_back(block);
   }

@@ -13,6 +13,9 @@ struct ArenaLayout {
   std::map<Context*, int64_t> sizes;
 };
 
+/// Rounded up to bufferAlignment.
+int64_t aligned(int64_t bytes);
+
 /// Buffers share memory when their lifetimes do not overlap. With `guardBytes` none do, and at least
 /// that many unused bytes lie on both sides of each.
 ArenaLayout packArenas(const Schedule& schedule, int64_t guardBytes = 0);

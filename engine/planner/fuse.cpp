@@ -49,7 +49,8 @@ class Fusion {
     for (const Place& place : task.inputs) {
       if (!schedule_.buffers[place.buffer].isTemporary()) continue;
       // An assignOp is a writer of what it reads.
-std::ranges::copy_if(uses_.writers[place.buffer], std::back_inserter(producers), [&](int writer) { return &schedule_.tasks[writer] != &task; });
+      std::ranges::copy_if(uses_.writers[place.buffer], std::back_inserter(producers),
+                           [&](int writer) { return &schedule_.tasks[writer] != &task; });
     }
     return producers;
   }

@@ -24,19 +24,19 @@ class Lowering {
   explicit Lowering(const Program& program) {
     Tensors roots = program.outputs;
     // An update that ends in an assignOp is made without it, and then that runs on the variable itself.
-std::vector<Update> updates = program.updates;
-std::vector<Update> patches;
-for (Update& update : updates) {
-const Node& node = update.value.node();
-if (node.op == &assignOp && isRowMajor(*update.variable)) {
-patches.push_back(update);
-roots.insert(roots.end(), node.inputs.begin(), node.inputs.end());
-update.value = node.inputs[0];
-}
-updated_.insert(update.variable.get());
-destinations_[&update.value.node()] = update.variable.get();
-roots.push_back(update.value);
-}
+    std::vector<Update> updates = program.updates;
+    std::vector<Update> patches;
+    for (Update& update : updates) {
+      const Node& node = update.value.node();
+      if (node.op == &assignOp && isRowMajor(*update.variable)) {
+        patches.push_back(update);
+        roots.insert(roots.end(), node.inputs.begin(), node.inputs.end());
+        update.value = node.inputs[0];
+      }
+      updated_.insert(update.variable.get());
+      destinations_[&update.value.node()] = update.variable.get();
+      roots.push_back(update.value);
+    }
     for (const Tensor& input : program.inputs) {
       if (input.node().op != nullptr || input.node().variable)
         throw InputError("a program's inputs must be placeholders");
@@ -56,11 +56,14 @@ roots.push_back(update.value);
       assignments.emplace_back(value, valueOf(*variable));
     }
     std::vector<Task> last;
-for (const auto& [variable, value] : patches) last.push_back(assignTask(value.node(), valueOf(*variable)));
-for (const auto& [from, to] : assignments) {
+    for (const auto& [variable, value] : patches)
+      last.push_back(assignTask(value.node(), valueOf(*variable)));
+    for (const auto& [from, to] : assignments) {
       layer_ = schedule.buffers[to.place.buffer].variable->site->layer;
-      if (to.operand.bytes() > 0) schedule.tasks.push_back(copyTask(from, to)); }
-schedule.tasks.insert(schedule.tasks.end(), last.begin(), last.end()); }
+      if (to.operand.bytes() > 0) schedule.tasks.push_back(copyTask(from, to));
+    }
+    schedule.tasks.insert(schedule.tasks.end(), last.begin(), last.end());
+  }
 
   Schedule schedule;
 
@@ -80,13 +83,13 @@ schedule.tasks.insert(schedule.tasks.end(), last.begin(), last.end()); }
   }
 
   /// Makes it so, unless that is too late.
-static bool isRowMajor(Variable& variable) {
-const Dims& shape = variable.type.shape;
-settle(variable, allAxes(shape.size()));
-return sameLayout(shape, variable.strides.value_or(Dims{}), denseStrides(shape));
-}
+  static bool isRowMajor(Variable& variable) {
+    const Dims& shape = variable.type.shape;
+    settle(variable, allAxes(shape.size()));
+    return sameLayout(shape, variable.strides.value_or(Dims{}), denseStrides(shape));
+  }
 
-Value valueOf(Variable& variable) {
+  Value valueOf(Variable& variable) {
     settle(variable, allAxes(variable.type.shape.size()));
     const auto [entry, isNew] = variables_.try_emplace(&variable, static_cast<int>(schedule.buffers.size()));
     if (isNew)
@@ -159,11 +162,12 @@ Value valueOf(Variable& variable) {
     } else if (node.op == &concatOp) {
       values_[&node] = {lowerConcat(node)};
     } else if (node.op == &assignOp) {
-const Value own = allocate(contextOf(node), Operand::dense(node.types[0]));
-schedule.tasks.push_back(copyTask(moveTo(contextOf(node), valueOf(node.inputs[0])), own));
-schedule.tasks.push_back(assignTask(node, own));
-values_[&node] = {own};
-} else { values_[&node] = lowerCall(node);
+      const Value own = allocate(contextOf(node), Operand::dense(node.types[0]));
+      schedule.tasks.push_back(copyTask(moveTo(contextOf(node), valueOf(node.inputs[0])), own));
+      schedule.tasks.push_back(assignTask(node, own));
+      values_[&node] = {own};
+    } else {
+      values_[&node] = lowerCall(node);
     }
   }
 
@@ -214,18 +218,22 @@ values_[&node] = {own};
   }
 
   /// All its operands are row-major.
-Task assignTask(const Node& node, const Value& target) {
-Task task{{&assignOp, node.attrs, {target.operand}, {target.operand}}, &contextAt(target), {target.place}, {target.place}, {node.site->layer}};
-for (const int i : {1, 2}) {
-Value value = moveTo(*task.context, valueOf(node.inputs[i]));
-if (!satisfies(value.operand, Operand::dense(node.inputs[i].type()))) value = rowMajorCopyOf(value);
-task.call.inputs.push_back(value.operand);
-task.inputs.push_back(value.place);
-}
-return task;
-}
+  Task assignTask(const Node& node, const Value& target) {
+    Task task{{&assignOp, node.attrs, {target.operand}, {target.operand}},
+              &contextAt(target),
+              {target.place},
+              {target.place},
+              {node.site->layer}};
+    for (const int i : {1, 2}) {
+      Value value = moveTo(*task.context, valueOf(node.inputs[i]));
+      if (!satisfies(value.operand, Operand::dense(node.inputs[i].type()))) value = rowMajorCopyOf(value);
+      task.call.inputs.push_back(value.operand);
+      task.inputs.push_back(value.place);
+    }
+    return task;
+  }
 
-/// The call with the layouts that its inputs have, before the context has its say.
+  /// The call with the layouts that its inputs have, before the context has its say.
   Call proposeCall(const Node& node, Context& context) {
     Call call{node.op, node.attrs};
     for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));

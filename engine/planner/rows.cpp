@@ -1,6 +1,6 @@
 // The gradient of an embedding is zero but for a few rows, yet an optimizer with momentum changes every row.
-// So the update is split, with the same result. The whole table is updated as if its gradient were zero, which
-// need not wait for the backward pass or read a gradient. Then the rows that have one are put in.
+// So the update is split, with the same result. The whole table is updated as if its gradient were zero,
+// which need not wait for the backward pass or read a gradient. Then the rows that have one are put in.
 #include <map>
 
 #include "engine/planner/rewrites.h"
@@ -14,15 +14,23 @@ namespace {
 class Split {
  public:
   explicit Split(const Tensor& scatter)
-      : scatter_(scatter), index_(scatter.node().inputs[1]), axis_(static_cast<int>(scatter.node().attrs.integer("axis"))) {
+      : scatter_(scatter),
+        index_(scatter.node().inputs[1]),
+        axis_(static_cast<int>(scatter.node().attrs.integer("axis"))) {
     // An id may come several times. One of its places gets the sum of their terms, and is the one stored.
     const Tensor places = mapAs(index_.type(), [] { return indexAlong(-1); });
-    const Tensor chosen = gather(assign(full({DType::i64, {scatter.size(axis_)}}, -1), index_, places, 0), index_, 0);
-    targets_ = map([](Scalar id, Scalar chosen) { return select(equal(chosen, indexAlong(-1)), id, -1); }, index_, chosen);
+    const Tensor chosen =
+        gather(assign(full({DType::i64, {scatter.size(axis_)}}, -1), index_, places, 0), index_, 0);
+    targets_ = map([](Scalar id, Scalar chosen) { return select(equal(chosen, indexAlong(-1)), id, -1); },
+                   index_, chosen);
     // An id that is out of range has read 0, and must not add to the first place.
-    const Tensor owners = map([&](Scalar id, Scalar chosen) { return select((id >= 0) & (id < static_cast<double>(scatter.size(axis_))), chosen, -1); },
-                              index_, chosen);
-    known_[scatter.id()] = {full(scatter.type(), 0), scatterAdd(scatter.node().inputs[0], owners, axis_, index_.count()), true};
+    const Tensor owners = map(
+        [&](Scalar id, Scalar chosen) {
+          return select((id >= 0) & (id < static_cast<double>(scatter.size(axis_))), chosen, -1);
+        },
+        index_, chosen);
+    known_[scatter.id()] = {full(scatter.type(), 0),
+                            scatterAdd(scatter.node().inputs[0], owners, axis_, index_.count()), true};
   }
 
   /// The value as an assignOp, or as it is if it has another form.
@@ -62,7 +70,8 @@ class Split {
       sparse = sparse || parts.sparse;
     }
     const TensorType few{x.dtype(), x.shape().with(axis_, index_.count())};
-    return known_[x.id()] = {makeNode(mapOp, wholes, node.attrs, node.types)[0], makeNode(mapOp, rows, node.attrs, {few})[0], sparse};
+    return known_[x.id()] = {makeNode(mapOp, wholes, node.attrs, node.types)[0],
+                             makeNode(mapOp, rows, node.attrs, {few})[0], sparse};
   }
 
   Tensor scatter_;
@@ -75,7 +84,8 @@ class Split {
 bool isSparse(const Tensor& x) {
   constexpr int64_t worthwhile = int64_t{1} << 20;
   const Node& node = x.node();
-  return node.op == &scatterAddOp && x.type().bytes() >= worthwhile && node.inputs[0].count() * 4 <= x.count();
+  return node.op == &scatterAddOp && x.type().bytes() >= worthwhile &&
+         node.inputs[0].count() * 4 <= x.count();
 }
 
 }  // namespace

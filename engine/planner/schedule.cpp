@@ -5,6 +5,7 @@
 
 #include "engine/planner/rewrites.h"
 #include "engine/steps.h"
+#include "engine/stretch.h"
 #include "engine/variable.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
@@ -46,13 +47,15 @@ Value Value::advanced(int64_t elements) const {
 Schedules makeSchedules(const Program& program) {
   checkUpdates(program);
   const Program expanded = expandDeclined(pruneOutputs(program));
-const Hoisted hoisted = hoistVariableWork(simplify(foldScales(splitSparseUpdates(expanded))));
+  const Hoisted hoisted = hoistVariableWork(simplify(foldScales(splitSparseUpdates(expanded))));
   // The step goes first: its kernels should pick the layouts of the variables that both use.
   Schedules schedules{lower(attachEpilogues(hoisted.step)), lower(hoisted.prologue)};
   foldCopies(schedules.step);
   fuse(schedules.step);
   recompute(schedules.step);
   placeUpdates(schedules.step);
+  if (!program.inputs.empty() && program.inputs[0].rank() > 0)
+    joinStretches(schedules.step, program.inputs[0].size(0));
   shrink(schedules.step, program.savesMemory);
 
   fuse(schedules.prologue);

@@ -21,9 +21,10 @@ double costOf(const Task& task) {
   if (call.op != &matmulOp && call.op != &recurrenceOp && withoutGroups(call.op) == nullptr) return bytes;
   const auto count = [](const Operand& x) { return static_cast<double>(x.shape.count()); };
   const auto steps = static_cast<double>(call.op == &recurrenceOp ? call.attrs.integer("steps") : 1);
-const double termsPerByte = task.context->isHost() ? 2 : 32;
+  const double termsPerByte = task.context->isHost() ? 2 : 32;
   return bytes +
-         (std::sqrt(count(call.inputs[0]) * count(call.inputs[1]) * count(call.outputs.back()) * steps) / termsPerByte);
+         (std::sqrt(count(call.inputs[0]) * count(call.inputs[1]) * count(call.outputs.back()) * steps) /
+          termsPerByte);
 }
 
 /// How to make a buffer's value again before task `before`.
@@ -165,8 +166,7 @@ void shrink(Schedule& schedule, bool hard) {
   Shrinking shrinking(trial);
   const int64_t negligible = hard ? 0 : int64_t{64} << 20;
   double budget = 0;
-  for (const Task& task : schedule.tasks)
-    budget += costOf(task) * (hard ? 0.4 : 0.03);
+  for (const Task& task : schedule.tasks) budget += costOf(task) * (hard ? 0.4 : 0.03);
   // Each round looks at every task, so a huge graph gets fewer.
   int64_t rounds = 4'000'000 / std::ssize(schedule.tasks);
   for (int64_t least = shrinking.peak(); rounds-- > 0 && least > negligible && shrinking.dropOne(budget);) {

@@ -2,6 +2,7 @@
 // cache, and on a GPU lets the update run beside the rest of the backward pass.
 #include <map>
 #include <numeric>
+#include <ranges>
 
 #include "engine/planner/loops.h"
 #include "graph/ops/index.h"
@@ -12,10 +13,26 @@ namespace {
 /// Updates are gathered until they move this many bytes, and are worth a launch.
 constexpr int64_t launchBytes = int64_t{16} << 20;
 
-/// For each task, the task that it should follow: itself, or the earliest that it can. The latter goes for
-/// updates and for what they wait for: scalars such as the learning rate, rows of variables, and a
-/// gradient that came late in the program for taking part of the update as its epilogue. -1 is the very
-/// start.
+/// Whether it is an update, or something cheap that one would otherwise wait for until late in the step.
+bool isUrgent(const Schedule& schedule, const Uses& uses, const Task& task) {
+  const Call& call = task.call;
+  if (isUpdate(schedule, task)) return true;
+  if (call.op == &transferOp) return false;
+  // Rows of a variable, scalars such as the learning rate, and ids straight from the batch.
+  if (call.op == &gatherOp && schedule.buffers[task.inputs[0].buffer].variable) return true;
+  if (std::ranges::all_of(call.outputs, [](const Operand& y) { return y.shape.count() == 1; })) return true;
+  const auto isFed = [&](Place place) { return !schedule.buffers[place.buffer].isTemporary(); };
+  if (call.outputs[0].dtype == DType::i64 && !task.inputs.empty() && std::ranges::all_of(task.inputs, isFed))
+    return true;
+  // A gradient that took part of its update as an epilogue, and with it the update's place in the program.
+  const auto updates = [&](int reader) {
+    return reader < std::ssize(schedule.tasks) && isUpdate(schedule, schedule.tasks[reader]);
+  };
+  return call.epilogue() != nullptr && std::ranges::all_of(uses.readers[task.outputs[0].buffer], updates);
+}
+
+/// For each task, the task that it should follow: itself or, if it is urgent, the earliest that it can.
+/// -1 is the very start.
 std::vector<int> findPlaces(const Schedule& schedule) {
   const Uses uses(schedule);
   std::vector<int> places;
@@ -27,19 +44,24 @@ std::vector<int> findPlaces(const Schedule& schedule) {
     };
     for (const Place& input : task.inputs) follow(uses.writers[input.buffer]);
     for (const Place& output : task.outputs) follow(uses.readers[output.buffer]);
-    const bool scalars =
-        std::ranges::all_of(task.call.outputs, [](const Operand& y) { return y.shape.count() == 1; });
-    const bool looksUp = task.call.op == &gatherOp && schedule.buffers[task.inputs[0].buffer].variable;
-    const bool feedsUpdate =
-        task.call.epilogue() != nullptr &&
-        std::ranges::all_of(uses.readers[task.outputs[0].buffer], [&](int reader) {
-          return reader < std::ssize(schedule.tasks) && isUpdate(schedule, schedule.tasks[reader]);
-        });
-    places.push_back(
-        isUpdate(schedule, task) || looksUp || feedsUpdate || (scalars && task.call.op != &transferOp) ? place
-                                                                                                       : own);
+    places.push_back(isUrgent(schedule, uses, task) ? place : own);
   }
   return places;
+}
+
+/// Gives the attribute `background` to an update that outweighs all the many tasks after it, which should not
+/// queue behind it.
+void markBackground(Schedule& schedule) {
+  constexpr int many = 12;
+  int64_t bytes = launchBytes;
+  int count = 0;
+  for (Task& task : schedule.tasks | std::views::reverse) {
+    if (task.call.op == &assignOp) continue;
+    if (isUpdate(schedule, task) && count >= many && bytesMoved(task.call) > bytes)
+      task.call.attrs = task.call.attrs.with("background", int64_t{1});
+    bytes += bytesMoved(task.call);
+    ++count;
+  }
 }
 
 }  // namespace
@@ -65,7 +87,8 @@ void placeUpdates(Schedule& schedule) {
     const bool patches = task.call.op == &assignOp && isUpdate(schedule, task);
     if (patches || !isUpdate(schedule, task)) {
       for (auto& [name, pending] : byContext) {
-        if (patches || pending.bytes >= launchBytes) addTogether(tasks, std::exchange(pending, {}).updates);
+        if (patches || (pending.bytes >= launchBytes && places[number] == number))
+          addTogether(tasks, std::exchange(pending, {}).updates);
       }
       tasks.push_back(std::move(task));
       continue;
@@ -76,6 +99,7 @@ void placeUpdates(Schedule& schedule) {
   }
   for (auto& [name, pending] : byContext) addTogether(tasks, std::move(pending.updates));
   schedule.tasks = std::move(tasks);
+  markBackground(schedule);
 }
 
 }  // namespace trestle

@@ -17,7 +17,7 @@
 namespace trestle::test {
 namespace {
 
-const codegen::Target target{.cluster = 16};
+const codegen::Target target{.cluster = 16, .largestShared = 227 << 10, .warpgroups = true};
 
 /// An engine that claims what `cuda` does.
 std::string planningEngine() {
@@ -45,6 +45,14 @@ void collect(const Program& program, bool deterministic, Programs& programs) {
   }
 }
 
+/// Some kernels are made only for the cards that have their instructions.
+int nearestFor(const std::string& text, int architecture) {
+  const auto has = [&](const char* word) { return text.find(word) != std::string::npos; };
+  if (has("wgmma")) return 90;
+  if (has("barrier.cluster")) return std::max(architecture, 90);
+  return has("mma.sync") ? std::max(architecture, 80) : architecture;
+}
+
 /// Up to `most` of each routine's programs, taking the architectures in turn.
 void expectToCompile(const Programs& programs, size_t most) {
   std::vector<const std::string*> chosen;
@@ -61,9 +69,8 @@ void expectToCompile(const Programs& programs, size_t most) {
     worker = std::jthread([&] {
       for (size_t i = next++; i < chosen.size(); i = next++) {
         try {
-          const int oldest = chosen[i]->find("barrier.cluster") != std::string::npos ? 90 : 0;
-          EXPECT_TRUE(cuda::compile(*chosen[i], std::max(architectures[i % architectures.size()], oldest))
-                          .starts_with("\177ELF"));
+          const int architecture = nearestFor(*chosen[i], architectures[i % architectures.size()]);
+          EXPECT_TRUE(cuda::compile(*chosen[i], architecture).starts_with("\177ELF"));
         } catch (const Error& error) {
           ADD_FAILURE() << error.what() << *chosen[i];
         }
@@ -80,10 +87,26 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
               variant == conformance::Variant::f16, programs);
     }
   }
-  for (const char* name :
-       {"map", "row_loop", "column_loop", "together", "gather", "scatter_add", "max_pool", "max_pool_grad",
-        "average_pool", "average_pool_grad", "rms_norm", "rms_norm_grad", "matmul_direct", "conv2d_direct",
-        "conv2d_grad_input_direct", "conv2d_grad_filter_direct", "recurrence_on_chip"}) {
+  for (const char* name : {"map",
+                           "row_loop",
+                           "column_loop",
+                           "together",
+                           "gather",
+                           "scatter_add",
+                           "max_pool",
+                           "max_pool_grad",
+                           "average_pool",
+                           "average_pool_grad",
+                           "rms_norm",
+                           "rms_norm_grad",
+                           "matmul_direct",
+                           "conv2d_direct",
+                           "conv2d_grad_input_direct",
+                           "conv2d_grad_filter_direct",
+                           "recurrence_on_chip",
+                           "stretch",
+                           "conv2d_tiled",
+                           "conv2d_grad_input_tiled"}) {
     EXPECT_TRUE(programs.contains(name)) << name;
   }
   const char* full = std::getenv("TRESTLE_FULL");
@@ -101,6 +124,15 @@ TEST(CudaCompile, IndicesAreWideOnlyWhenTheyMustBe) {
     EXPECT_NE(programs["row_loop"].begin()->find(type), std::string::npos);
     expectToCompile(programs, 1);
   }
+}
+
+TEST(CudaCompile, AMapCompilesForTheBackground) {
+  const Operand x = Operand::dense({DType::f32, {1 << 22}});
+  Call call = copyCall(x, Operand::dense({DType::bf16, x.shape}));
+  call.attrs = call.attrs.with("background", int64_t{1});
+  const codegen::Routine routine = cuda::routinesFor(call, target, false).at(0);
+  EXPECT_EQ(routine.steps[0].blocks, target.processors / 2);
+  expectToCompile({{"map", {programText(codegen::cudaPrelude, routine, routine.steps[0])}}}, 1);
 }
 
 TEST(CudaCompile, ReportsTheCompilersLog) {

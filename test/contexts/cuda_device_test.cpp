@@ -11,8 +11,10 @@
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 #include "graph/ops/softmax.h"
+#include "model/inspect.h"
 #include "tensor/evaluate.h"
 #include "test/support/engines.h"
+#include "test/support/models.h"
 
 namespace trestle::test {
 namespace {
@@ -23,6 +25,9 @@ class CudaDevice : public ::testing::Test {
     if (const std::string reason = whyUnavailable("cuda"); !reason.empty()) GTEST_SKIP() << reason;
   }
 };
+
+class RandomShapes : public CudaDevice, public ::testing::WithParamInterface<unsigned> {};
+INSTANTIATE_TEST_SUITE_P(Seed, RandomShapes, ::testing::Range(0U, 12U));
 
 Feed randomFeed(const Dims& shape, double range = 1) {
   std::mt19937_64 random(shape.count());
@@ -48,20 +53,23 @@ std::vector<std::vector<float>> libraryWork(const std::string& engine, const Run
   return results;
 }
 
-/// The largest of the outputs' errors, each relative to its norm.
+/// Relative to the norm of `exact`.
+double distance(const std::vector<float>& values, const std::vector<float>& exact) {
+  double error = 0;
+  double norm = 0;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    error += std::pow(values[i] - exact[i], 2);
+    norm += std::pow(exact[i], 2);
+  }
+  return std::isnan(error) ? HUGE_VAL : std::sqrt(error / norm);
+}
+
+/// The largest of the outputs' errors.
 double errorOf(const std::vector<std::vector<float>>& results) {
   static const auto exact = libraryWork("reference", {});
   double worst = 0;
-  for (size_t output = 0; output < exact.size(); ++output) {
-    double error = 0;
-    double norm = 0;
-    for (size_t i = 0; i < exact[output].size(); ++i) {
-      error += std::pow(results[output][i] - exact[output][i], 2);
-      norm += std::pow(exact[output][i], 2);
-    }
-    if (!(std::sqrt(error / norm) <= worst)) worst = std::sqrt(error / norm);
-    if (std::isnan(worst)) break;
-  }
+  for (size_t output = 0; output < exact.size(); ++output)
+    worst = std::max(worst, distance(results[output], exact[output]));
   return worst;
 }
 
@@ -74,6 +82,106 @@ TEST_F(CudaDevice, DeterministicRunsGiveTheSameBits) {
   const auto first = libraryWork("cuda", {.deterministic = true});
   EXPECT_LT(errorOf(first), 1e-5);
   for (int run = 0; run < 3; ++run) EXPECT_TRUE(libraryWork("cuda", {.deterministic = true}) == first);
+}
+
+// A deterministic run takes the first candidate, which is the tiled kernel wherever that applies.
+TEST_P(RandomShapes, ATiledConvolutionMatchesTheCpu) {
+  if (!Engine::Global().getRegisteredContext("cuda").detail().ends_with("9.0"))
+    GTEST_SKIP() << "the tiled kernel is for Hopper";
+  const unsigned seed = GetParam();
+  std::mt19937 random(seed);
+  const auto pick = [&](int64_t least, int64_t most) {
+    return std::uniform_int_distribution(least, most)(random);
+  };
+  const Window window{.size = {pick(1, 3), pick(2, 3)},
+                      .dilation = {pick(1, 2), 1},
+                      .padBefore = {pick(0, 3), pick(0, 1)},
+                      .padAfter = {pick(0, 1), pick(0, 2)}};
+  const Dims image{seed % 4 == 0 ? 100 : pick(3, 9), 16 * pick(1, 4), pick(16, 37), pick(17, 29)};
+  const int64_t filters = seed % 3 == 0 ? 8 * pick(9, 13) : 16 * pick(1, 4);
+  const Dims result = window.slide(image).with(1, filters);
+  SCOPED_TRACE(toString(image) + toString(result) + toString(window.attrs()));
+  const auto run = [&](const std::string& engine) {
+    const SiteScope scope(Site{"tiles", engine});
+    const std::vector<Feed> feeds{randomFeed(image),
+                                  randomFeed({filters, image[1], window.size[0], window.size[1]}),
+                                  randomFeed({1, filters, 1, 1}), randomFeed(result)};
+    Program program;
+    Tensors x;
+    for (const Feed& feed : feeds)
+      x.push_back(
+          cast(program.inputs.emplace_back(feed.placeholder), seed % 2 == 0 ? DType::bf16 : DType::f16));
+    const Tensor y = conv2d(x[0], x[1], window);
+    program.outputs = {map(relu, y + x[2] + x[3]), gradients({y}, {x[3]}, {x[0]})[0]};
+    Runtime runtime({.deterministic = true, .guarded = true});
+    Plan plan(runtime, program);
+    for (size_t i = 0; i < feeds.size(); ++i) plan.feed(i, feeds[i].values.bytes());
+    EXPECT_EQ(std::ranges::count(plan.profile(), "conv2d_tiled", &Plan::Timing::kernel),
+              engine == "cuda" ? 1 : 0);
+    plan.run();
+    return std::array{fetch(plan, 0, y.type()).toVector(), fetch(plan, 1, x[0].type()).toVector()};
+  };
+  const auto expected = run("cpu");
+  const auto got = run("cuda");
+  for (size_t output = 0; output < got.size(); ++output) {
+    const float allowed = std::ranges::max(expected[output]) * (seed % 2 == 0 ? 2e-2F : 3e-3F);
+    const auto isNear = [&](float a, float b) { return std::abs(a - b) <= allowed; };
+    EXPECT_EQ(std::ranges::mismatch(got[output], expected[output], isNear).in1 - got[output].begin(),
+              std::ssize(got[output]))
+        << output;
+  }
+}
+
+TEST_P(RandomShapes, ANarrowNetworkTrainsInOneKernelAsOnTheCpu) {
+  const unsigned seed = GetParam();
+  std::mt19937 random(seed);
+  const auto pick = [&](int least, int most) { return std::uniform_int_distribution(least, most)(random); };
+  const std::string precision = std::array{"fp32", "tf32", "bf16", "fp16"}[seed % 4];
+  const int batch = std::array{37, 2500, 40001}[seed % 3];
+  std::vector layers{fmt::format("input|input_shape={}", pick(1, 70))};
+  for (const char* activation : {"tanh", "gelu", "sigmoid"})
+    layers.push_back(fmt::format("fully_connected|unit={}|activation={}", pick(2, 70), activation));
+  if (seed % 5 < 2)
+    layers.emplace_back(seed % 5 == 0 ? "dropout|dropout_rate=0.2" : "layer_normalization|axis=3");
+  layers.insert(layers.end(),
+                {fmt::format("fully_connected|unit={}", pick(2, 40)), seed < 6 ? "cross_softmax" : "mse"});
+  SCOPED_TRACE(fmt::format("{} {} {}", precision, batch, join(layers, " ")));
+  const auto change = [&](const std::string& engine) {
+    const auto model = modelOf({"engine=" + engine, "precision=" + precision, "epochs=2|loss_scale=256",
+                                fmt::format("batch_size={}", batch)},
+                               layers);
+    model->setOptimizer(createOptimizer("sgd", {"learning_rate=0.3"}));
+    model->setDataset(DatasetMode::train, createDataset("random", {fmt::format("samples={}", batch)}));
+    std::vector<float> moved = allWeights(*model);
+    const double loss = model->train().back().train.loss;
+    std::ranges::transform(allWeights(*model), moved, moved.begin(), std::minus());
+    if (engine == "cuda") {
+      EXPECT_GE(
+          std::ranges::count(benchmark(*model, true, true, 0.001).profile, "stretch", &Plan::Timing::kernel),
+          1);
+    }
+    return std::pair(moved, loss);
+  };
+  const auto [expected, expectedLoss] = change("cpu");
+  const auto [got, loss] = change("cuda");
+  const double allowed = std::array{1e-4, 5e-3, 3e-2, 5e-3}[seed % 4];
+  EXPECT_NEAR(loss, expectedLoss, allowed * expectedLoss);
+  EXPECT_LT(distance(got, expected), allowed);
+}
+
+TEST_F(CudaDevice, ALargeTableIsUpdatedInTheBackgroundAsOnTheCpu) {
+  const auto train = [](const std::string& engine) {
+    const auto model =
+        modelOf({"batch_size=50|epochs=2", "engine=" + engine},
+                {"embedding|input_shape=2|in_dim=100003|out_dim=20|flatten=true",
+                 "fully_connected|unit=300|activation=tanh", "fully_connected|unit=300|activation=tanh",
+                 "fully_connected|unit=3", "cross_softmax"});
+    model->setOptimizer(createOptimizer("adamw", {"learning_rate=0.01|epsilon=0.001|weight_decay=0.5"}));
+    model->setDataset(DatasetMode::train, createDataset("random", {"samples=150"}));
+    model->train();
+    return model->getWeight(model->weightNames()[0]).toVector();
+  };
+  EXPECT_LT(distance(train("cuda"), train("cpu")), 1e-5);
 }
 
 TEST_F(CudaDevice, ThreadsPlanAndRunAtOnce) {

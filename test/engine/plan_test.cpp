@@ -78,87 +78,98 @@ TEST_P(Variables, APlanSurvivesTheArenaMoving) {
 }
 
 TEST_P(Variables, ASparseUpdateEqualsTheDenseOne) {
-const SiteScope scope(Site{"test", engine()});
-const Dims shape{20000, 16};
-const Array ids({7}, std::vector<int64_t>{5, 19999, -1, 5, 20000, 0, 5});
-const auto train = [&](bool dense) {
-Runtime runtime;
-const auto w = variable(runtime, randomFloats(shape, 1));
-const auto m = variable(runtime, randomFloats(shape, 2));
-const Tensor index = placeholder(ids.type());
-const Tensor gradient = scatterAdd(gather(w->tensor(), index, 0) * 2, index, 0, shape[0]);
-const Tensor momentum = m->tensor() * 0.5 + gradient;
-Plan plan(runtime, {{index}, dense ? Tensors{gradient} : Tensors{}, {{m, momentum}, {w, w->tensor() - momentum * 0.25}}});
-const bool assigns = std::ranges::any_of(plan.schedule().tasks, [](const Task& task) { return task.call.op == &assignOp; });
-EXPECT_EQ(assigns, !dense && (engine() == "cpu" || engine() == "cuda" || engine() == "opencl"));
-plan.feed(0, ids.bytes());
-for (int step = 0; step < 3; ++step) plan.run();
-return read(runtime, *w).toVector();
-};
-EXPECT_THAT(train(false), isNear(train(true)));
+  const SiteScope scope(Site{"test", engine()});
+  const Dims shape{20000, 16};
+  const Array ids({7}, std::vector<int64_t>{5, 19999, -1, 5, 20000, 0, 5});
+  const auto train = [&](bool dense) {
+    Runtime runtime;
+    const auto w = variable(runtime, randomFloats(shape, 1));
+    const auto m = variable(runtime, randomFloats(shape, 2));
+    const Tensor index = placeholder(ids.type());
+    const Tensor gradient = scatterAdd(gather(w->tensor(), index, 0) * 2, index, 0, shape[0]);
+    const Tensor momentum = m->tensor() * 0.5 + gradient;
+    Plan plan(runtime, {{index},
+                        dense ? Tensors{gradient} : Tensors{},
+                        {{m, momentum}, {w, w->tensor() - momentum * 0.25}}});
+    const bool assigns = std::ranges::any_of(plan.schedule().tasks,
+                                             [](const Task& task) { return task.call.op == &assignOp; });
+    EXPECT_EQ(assigns, !dense && (engine() == "cpu" || engine() == "cuda" || engine() == "opencl"));
+    plan.feed(0, ids.bytes());
+    for (int step = 0; step < 3; ++step) plan.run();
+    return read(runtime, *w).toVector();
+  };
+  EXPECT_THAT(train(false), isNear(train(true)));
 }
 
 TEST_P(Variables, SavingMemoryChangesNoValue) {
-const SiteScope scope(Site{"test", engine()});
-const auto train = [&](bool savesMemory) {
-Runtime runtime({.deterministic = true});
-const Array rows = randomFloats({512, 8}, 1);
-Program program{.inputs = {placeholder(rows.type())}, .savesMemory = savesMemory};
-Tensors weights;
-Tensor x = program.inputs[0];
-for (int layer = 0; layer < 24; ++layer) {
-weights.push_back(variable(runtime, randomFloats({8, 8}, layer))->tensor());
-x = x + map(sin, matmul(x, weights.back())) * 0.25;
-}
-for (const Tensor& slope : gradients({x}, {x}, weights)) {
-const Tensor& weight = weights[program.updates.size()];
-program.updates.push_back({weight.node().variable, weight - slope * 1e-5});
-}
-Plan plan(runtime, program);
-plan.feed(0, rows.bytes());
-for (int step = 0; step < 2; ++step) plan.run();
-return std::pair(read(runtime, *program.updates[0].variable).toVector(), plan.memoryBytes());
-};
-const auto [expected, plain] = train(false);
-const auto [weights, saved] = train(true);
-EXPECT_EQ(weights, expected);
-EXPECT_LT(saved, plain * 0.8);
+  const SiteScope scope(Site{"test", engine()});
+  const auto train = [&](bool savesMemory) {
+    Runtime runtime({.deterministic = true});
+    const Array rows = randomFloats({4096, 8}, 1);
+    Program program{.inputs = {placeholder(rows.type())}, .savesMemory = savesMemory};
+    Tensors weights;
+    Tensor x = program.inputs[0];
+    for (int layer = 0; layer < 24; ++layer) {
+      weights.push_back(variable(runtime, randomFloats({8, 8}, layer))->tensor());
+      x = x + map(sin, matmul(x, weights.back())) * 0.25;
+    }
+    for (const Tensor& slope : gradients({x}, {x}, weights)) {
+      const Tensor& weight = weights[program.updates.size()];
+      program.updates.push_back({weight.node().variable, weight - slope * 1e-6});
+    }
+    Plan plan(runtime, program);
+    plan.feed(0, rows.bytes());
+    for (int step = 0; step < 2; ++step) plan.run();
+    return std::pair(read(runtime, *program.updates[0].variable).toVector(), plan.memoryBytes());
+  };
+  const auto [expected, plain] = train(false);
+  const auto [weights, saved] = train(true);
+  EXPECT_EQ(weights, expected);
+  EXPECT_LT(saved, plain * 0.8);
 }
 
 TEST(Planner, FoldsAFixedNormalisationIntoTheProductBeforeIt) {
-const auto fixed = [](const Dims& shape) { return std::make_shared<Variable>("v", TensorType{DType::f32, shape})->tensor(); };
-const Tensor x = placeholder({DType::f32, {4, 8}});
-const Tensor product = matmul(x, fixed({8, 16}));
-const Tensor y = map(relu, normalize(product + fixed({16}), fixed({16}), fixed({16}), fixed({16}), fixed({16}), 1e-3));
-EXPECT_EQ(makeSchedules({{x}, {y}}).step.tasks.size(), 1);
-EXPECT_EQ(makeSchedules({{x}, {y, product}}).step.tasks.size(), 2);
+  const auto fixed = [](const Dims& shape) {
+    return std::make_shared<Variable>("v", TensorType{DType::f32, shape})->tensor();
+  };
+  const Tensor x = placeholder({DType::f32, {4, 8}});
+  const Tensor product = matmul(x, fixed({8, 16}));
+  const Tensor y =
+      map(relu, normalize(product + fixed({16}), fixed({16}), fixed({16}), fixed({16}), fixed({16}), 1e-3));
+  EXPECT_EQ(makeSchedules({{x}, {y}}).step.tasks.size(), 1);
+  EXPECT_EQ(makeSchedules({{x}, {y, product}}).step.tasks.size(), 2);
 }
 
 TEST(Planner, UpdatesALargeWeightBeforeTheRestOfTheBackwardPass) {
-const auto weight = [] { return std::make_shared<Variable>("w", TensorType{DType::f32, {2048, 1024}}); };
-const auto first = weight();
-const auto second = weight();
-const Tensor x = placeholder({DType::f32, {4, 2048}});
-const Tensor y = matmul(matmul(x, first->tensor()), transpose(second->tensor()));
-const Tensors slopes = gradients({y}, {y}, {first->tensor(), second->tensor()});
-const Schedule schedule = makeSchedules({{x}, {}, {{first, first->tensor() - slopes[0]}, {second, second->tensor() - slopes[1]}}}).step;
-EXPECT_LT(packArenas(schedule).sizes.begin()->second, first->type.bytes() * 1.1);
+  const auto weight = [] { return std::make_shared<Variable>("w", TensorType{DType::f32, {2048, 1024}}); };
+  const auto first = weight();
+  const auto second = weight();
+  const Tensor x = placeholder({DType::f32, {4, 2048}});
+  const Tensor y = matmul(matmul(x, first->tensor()), transpose(second->tensor()));
+  const Tensors slopes = gradients({y}, {y}, {first->tensor(), second->tensor()});
+  const Schedule schedule =
+      makeSchedules({{x}, {}, {{first, first->tensor() - slopes[0]}, {second, second->tensor() - slopes[1]}}})
+          .step;
+  EXPECT_LT(packArenas(schedule).sizes.begin()->second, first->type.bytes() * 1.1);
 }
 
 TEST(Planner, ALoopsPlanDoesNotGrowWithItsLength) {
-const auto tasks = [](const std::string& engine, int64_t steps) {
-const SiteScope scope(Site{"loop", engine});
-const Tensors in{placeholder({DType::f32, {steps, 3, 4}}), placeholder({DType::f32, {4, 4}})};
-const auto step = [&](const Tensors& h, const Tensors& x) { return Iterated{{map(sin, matmul(h[0], in[1]) + x[0])}}; };
-const Tensors last = iterate({full({DType::f32, {3, 4}}, 0)}, {in[0]}, step).states;
-std::vector<std::string_view> ops;
-for (const Task& task : makeSchedules({in, gradients(last, last, in)}).step.tasks) ops.push_back(task.call.op->name);
-return ops;
-};
-for (const auto& [engine, op] : {std::pair{"cpu", "recurrence"}, {"reference", "iterate"}}) {
-EXPECT_EQ(tasks(engine, 2), tasks(engine, 100000));
-EXPECT_EQ(std::ranges::count(tasks(engine, 2), op), 2);
-}
+  const auto tasks = [](const std::string& engine, int64_t steps) {
+    const SiteScope scope(Site{"loop", engine});
+    const Tensors in{placeholder({DType::f32, {steps, 3, 4}}), placeholder({DType::f32, {4, 4}})};
+    const auto step = [&](const Tensors& h, const Tensors& x) {
+      return Iterated{{map(sin, matmul(h[0], in[1]) + x[0])}};
+    };
+    const Tensors last = iterate({full({DType::f32, {3, 4}}, 0)}, {in[0]}, step).states;
+    std::vector<std::string_view> ops;
+    for (const Task& task : makeSchedules({in, gradients(last, last, in)}).step.tasks)
+      ops.push_back(task.call.op->name);
+    return ops;
+  };
+  for (const auto& [engine, op] : {std::pair{"cpu", "recurrence"}, {"reference", "iterate"}}) {
+    EXPECT_EQ(tasks(engine, 2), tasks(engine, 100000));
+    EXPECT_EQ(std::ranges::count(tasks(engine, 2), op), 2);
+  }
 }
 
 TEST(Planner, FusesAChainAndItsReductionIntoOneTask) {

@@ -1,0 +1,43 @@
+// Half of the processors can keep memory nearly busy. With more, requests queue there, and every short kernel
+// that runs meanwhile takes ten times as long. A block fills its processor, so that the others stay free.
+#include "contexts/cuda/background.h"
+
+#include <fmt/core.h>
+
+namespace trestle::cuda {
+namespace {
+
+constexpr int threads = 1024;
+
+// What streams through should not push the other kernels' data out of the cache.
+constexpr const char* streamingText = R"(
+template <class T> struct Streamed {
+  T* p;
+  __device__ operator T() const {
+    if constexpr (sizeof(T) == 16) { const int4 v = __ldcs((int4*)p); T t; memcpy(&t, &v, 16); return t; } else return *p;
+  }
+  __device__ void operator=(T t) const {
+    if constexpr (sizeof(T) == 16) { int4 v; memcpy(&v, &t, 16); __stcs((int4*)p, v); } else *p = t;
+  }
+};
+#undef ELEMENTS
+#define ELEMENTS(T, p) Streamed<T>{(T*)(p)}
+#undef THREAD
+#undef BLOCK
+)";
+
+}  // namespace
+
+codegen::Routine inBackground(codegen::Routine routine, const codegen::Target& target) {
+  codegen::Source& step = routine.steps[0];
+  step = {.body = fmt::format("const u32 THREAD = threadIdx.x % {0};\n"
+                              "for (u32 BLOCK = blockIdx.x * {1} + threadIdx.x / {0}; BLOCK < {2}; BLOCK += "
+                              "gridDim.x * {1}) [&] {{\n{3}}}();\n",
+                              step.threads, threads / step.threads, step.blocks, step.body),
+          .blocks = codegen::ceilDivide(target.processors, 2),
+          .threads = threads,
+          .functions = streamingText};
+  return routine;
+}
+
+}  // namespace trestle::cuda

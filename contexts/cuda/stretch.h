@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+
+#include "contexts/codegen/routine.h"
+
+namespace trestle::cuda {
+
+/// A stretchOp over narrow rows, such as a whole step of a small MLP. Nothing if its parts have another form,
+/// do not fit in shared memory, or are too few to gain from it.
+std::optional<codegen::Routine> generateStretch(const Call& call, const codegen::Target& target, bool tf32);
+
+}  // namespace trestle::cuda
