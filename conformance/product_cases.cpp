@@ -5,6 +5,8 @@
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/norm.h"
+#include "graph/ops/pool.h"
+#include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 
 namespace trestle::conformance {
@@ -134,6 +136,17 @@ convolutionLayer("relu", {3, 16, 7, 7}, 24, same3x3, relu),
     convolutionLayer("many_tiles", {2, 16, 15, 16}, 16, same3x3, relu),
     convolutionLayer("first", {4, 1, 10, 10}, 32, same3x3, relu),
     convolutionLayer("sigmoid", {2, 6, 8, 8}, 12, {.size = {5, 5}}, sigmoid),
+// Large enough for a processor to take a few samples at a time through all the layers.
+{"chain_of_images", {{{37, 2, 16, 16}}, {{32, 2, 3, 3}}, {{1, 32, 1, 1}}, {{32, 1, 3, 3}}, {{2048, 5}, -0.1, 0.1}},
+[](const Tensors& x) -> Tensors {
+const Tensor first = map(sin, conv2d(x[0], x[1], same3x3) + x[2]);
+const Tensor pooled = averagePool(conv2d(first, x[3], same3x3, 32) + first, {.size = {2, 2}, .stride = {2, 2}});
+return {pooled, map(sin, matmul(reshape(pooled, {37, 2048}), x[4]) * 0.125)}; }, false},
+{"chain_of_rows", {{{4099, 3}}, {{3, 70}}, {{70, 4}}},
+[](const Tensors& x) -> Tensors {
+const Tensor hidden = map(sigmoid, matmul(x[0], x[1]));
+const Tensor y = concat({matmul(hidden, x[2]), mean(hidden, {1}), x[0]}, 1);
+return {y - mean(y, {0})}; }, false},
     // Past the sizes at which a GPU engine hands over to its libraries, or widens its own tiles.
     product({128, 104}, {104, 96}),
     product({3, 2, 64, 56}, {3, 2, 56, 72}),

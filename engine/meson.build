@@ -6,6 +6,7 @@ sources += files(
   'loop.cpp',
   'plan.cpp',
   'planner/arena.cpp',
+  'planner/chains.cpp',
   'planner/copies.cpp',
   'planner/fold.cpp',
   'planner/fuse.cpp',

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "engine/planner/arena.h"
+#include "engine/planner/chains.h"
 #include "graph/error.h"
 #include "graph/lists.h"
 #include "graph/ops/iterate.h"
@@ -58,6 +59,8 @@ struct Steps {
 
   /// The call's first outputs hold the running states. This starts them from the inputs at `first`.
   std::vector<Value> startStates(size_t first) {
+    count = call.attrs.integer("steps");
+    reverse = call.attrs.integer("reverse") != 0;
     std::vector<Value> states;
     std::vector<std::pair<Value, Value>> copies;
     for (size_t i = 0; std::cmp_less(i, call.attrs.integer("states")); ++i)
@@ -71,6 +74,8 @@ struct Steps {
   Context& context;
   Schedule schedule;
   std::map<int, Binding> bindings;
+  int64_t count = 1;
+  bool reverse = false;
   /// So many tasks come before the first step.
   size_t once = 0;
   /// Whether some operands are called steady though they only last for a run.
@@ -80,8 +85,8 @@ struct Steps {
 class SteppedKernel final : public Kernel {
  public:
   SteppedKernel(Steps steps, Stream& stream)
-      : count_(steps.call.attrs.integer("steps")),
-        reverse_(steps.call.attrs.integer("reverse") != 0),
+      : count_(steps.count),
+        reverse_(steps.reverse),
         once_(steps.once),
         preparesEachRun_(steps.preparesEachRun) {
     Schedule& schedule = steps.schedule;
@@ -204,16 +209,25 @@ Steps recurrenceSteps(const Call& call, Context& context) {
       Operand::dense({matrix.operand.dtype, {states[0].operand.shape[0], matrix.operand.shape[1]}}),
       {static_cast<int>(steps.schedule.buffers.size())}};
   steps.schedule.buffers.push_back({&context, product.operand.bytes()});
-  steps.schedule.tasks.push_back({{&matmulOp, {}, {states[0].operand, matrix.operand}, {product.operand}},
-                                  &context,
-                                  {states[0].place, matrix.place},
-                                  {product.place}});
 
   std::vector<Value> inputs = joined({product}, states);
   std::vector<Value> outputs = states;
   while (inputs.size() < call.inputs.size()) inputs.push_back(steps.slice(inputs.size()));
   while (outputs.size() < call.outputs.size())
     outputs.push_back(steps.slice(call.inputs.size() + outputs.size()));
+
+  Task multiply{{&matmulOp, {}, {states[0].operand, matrix.operand}, {product.operand}},
+                &context,
+                {states[0].place, matrix.place},
+                {product.place}};
+  if (context.isHost() && matrix.operand.dtype == DType::f32) {
+    for (const Value& slice : joined(part(inputs, 1 + states.size()), part(outputs, states.size()))) {
+      if (slice.operand.dtype != DType::f32) continue;
+      multiply.call.inputs.push_back(slice.operand);
+      multiply.inputs.push_back(slice.place);
+    }
+  }
+  steps.schedule.tasks.push_back(std::move(multiply));
   steps.schedule.tasks.push_back(cellOf(steps, inputs, outputs));
   return steps;
 }
@@ -256,6 +270,31 @@ std::unique_ptr<Kernel> createIteration(const Call& call, Context& context, Stre
   auto kernel = std::make_unique<SteppedKernel>(std::move(steps), stream);
   kernel->name = call.op->name;
   return kernel;
+}
+
+std::unique_ptr<Kernel> createChain(const Call& call, int64_t samples, Context& context, Stream& stream) {
+  Steps steps(call, context);
+  Schedule& schedule = steps.schedule;
+  std::map<int64_t, int> inner;
+  size_t inputs = 0;
+  size_t outputs = call.inputs.size();
+  for (const Call& part : call.parts) {
+    Task task{withSamples(part, samples), &context};
+    for (size_t i = 0; i < part.inputs.size() + part.outputs.size(); ++i) {
+      const bool reads = i < part.inputs.size();
+      std::vector<Place>& places = reads ? task.inputs : task.outputs;
+      const Link link = Link::of(part, i);
+      if (link.buffer < 0) {
+        places.push_back(steps.whole(reads ? inputs++ : outputs++).place);
+        continue;
+      }
+      const auto [entry, isNew] = inner.try_emplace(link.buffer, static_cast<int>(schedule.buffers.size()));
+      if (isNew) schedule.buffers.push_back({&context, link.pitch * samples});
+      places.push_back({entry->second, link.offset});
+    }
+    schedule.tasks.push_back(std::move(task));
+  }
+  return std::make_unique<SteppedKernel>(std::move(steps), stream);
 }
 
 KernelRule steppedRecurrenceRule(Context& context) {

@@ -1,6 +1,5 @@
 // The tuned engine for the host's processor.
 #include <hwy/targets.h>
-#include <sys/mman.h>
 
 #include <cstdlib>
 
@@ -8,6 +7,7 @@
 #include "contexts/cpu/rules.h"
 #include "contexts/cpu/team.h"
 #include "engine/engine.h"
+#include "engine/planner/chains.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
@@ -38,6 +38,7 @@ class CpuContext final : public Context {
       factory.add(*op, convolutionRule());
     factory.add(matmulOp, withOneDnn(matmulRule()));
     factory.add(recurrenceOp, recurrenceRule(*this));
+    factory.add(chainOp, chainRule(*this));
     factory.add(assignOp, assignRule());
     factory.add(gatherOp, gatherRule());
     factory.add(scatterAddOp, scatterAddRule());
@@ -47,17 +48,7 @@ class CpuContext final : public Context {
     return fmt::format("{} cores, {}, oneDNN {}", availableCores(), instructionSet(), oneDnnVersion());
   }
 
-  /// Large buffers ask for huge pages: fewer faults at the start, and fewer misses in address translation.
-  void* allocate(int64_t bytes) override {
-    constexpr int64_t hugePage = 2 << 20;
-    void* memory = nullptr;
-    if (posix_memalign(&memory, bytes >= hugePage ? hugePage : bufferAlignment, bytes) != 0) return nullptr;
-#ifdef MADV_HUGEPAGE
-    if (bytes >= hugePage) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-    return memory;
-  }
-
+  void* allocate(int64_t bytes) override { return allocateBuffer(bytes); }
   void release(void* memory) noexcept override { std::free(memory); }
 };
 

@@ -21,7 +21,7 @@ endif
 # none changes a result.
 cpu_context = static_library('trestle-cpu',
   files(
-    'cpu.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'recurrence.cpp', 'team.cpp', 'widen.cpp',
+    'bands.cpp', 'cpu.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'team.cpp', 'widen.cpp',
     'loop/kernel.cpp', 'loop/primitives.cpp', 'loop/program.cpp', 'loop/tiling.cpp',
     'product/convolution.cpp', 'product/depthwise.cpp', 'product/matmul.cpp', 'product/microkernel.cpp',
     'product/product.cpp', 'product/transforms.cpp', 'product/winograd.cpp',

@@ -15,6 +15,7 @@ KernelRule convolutionRule();
 /// For both kinds of pooling and their gradients.
 KernelRule poolingRule();
 KernelRule recurrenceRule(Context& context);
+KernelRule chainRule(Context& context);
 KernelRule gatherRule();
 KernelRule scatterAddRule();
 KernelRule assignRule();

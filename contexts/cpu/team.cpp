@@ -6,6 +6,7 @@
 #include <hwy/cache_control.h>
 #include <omp.h>
 #include <sched.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <chrono>
@@ -168,6 +169,17 @@ int workersFor(int threads, double cycles) {
   // Handing a share over, and moving its data between caches, take a microsecond or two.
   constexpr double smallestShare = 6000;
   return static_cast<int>(std::clamp<double>(cycles / smallestShare, 1, threads));
+}
+
+// Large buffers ask for huge pages: fewer faults at the start, and fewer misses in address translation.
+void* allocateBuffer(int64_t bytes) {
+  constexpr int64_t hugePage = 2 << 20;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, bytes >= hugePage ? hugePage : bufferAlignment, bytes) != 0) return nullptr;
+#ifdef MADV_HUGEPAGE
+  if (bytes >= hugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+  return memory;
 }
 
 void runWorkers(int workers, void (*call)(const void*, int), const void* action) {

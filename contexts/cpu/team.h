@@ -61,6 +61,9 @@ void parallel(int workers, const Action& action) {
       workers, [](const void* self, int worker) { (*static_cast<const Action*>(self))(worker); }, &action);
 }
 
+/// At bufferAlignment, for std::free; null if there is not enough memory.
+void* allocateBuffer(int64_t bytes);
+
 /// An array in a kernel's workspace, or one array for each worker.
 template <class T>
 class Scratch {

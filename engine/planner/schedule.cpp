@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "engine/planner/chains.h"
 #include "engine/planner/rewrites.h"
 #include "engine/steps.h"
 #include "engine/stretch.h"
@@ -57,6 +58,7 @@ Schedules makeSchedules(const Program& program) {
   if (!program.inputs.empty() && program.inputs[0].rank() > 0)
     joinStretches(schedules.step, program.inputs[0].size(0));
   shrink(schedules.step, program.savesMemory);
+  joinChains(schedules.step);
 
   fuse(schedules.prologue);
   placeUpdates(schedules.prologue);

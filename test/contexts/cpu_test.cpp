@@ -9,6 +9,7 @@
 
 #include "conformance/case.h"
 #include "engine/plan.h"
+#include "engine/planner/chains.h"
 #include "engine/variable.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
@@ -144,6 +145,23 @@ TEST_F(CpuRandom, Recurrences) {
   checkSeeds(30, [&] { return loops[between(0, std::ssize(loops) - 1)]; });
 }
 
+TEST(CpuChains, MatchTheReferenceOnAnyThreadCount) {
+  int found = 0;
+  for (const Case& which : conformance::cases()) {
+    if (!which.name.starts_with("chain_")) continue;
+    ++found;
+    const Schedule schedule =
+        makeSchedules(conformance::Instance(which, Variant::steady, "cpu").program).step;
+    EXPECT_TRUE(std::ranges::any_of(schedule.tasks, [](const Task& task) {
+      return task.call.op == &chainOp;
+    })) << which.name;
+    for (const int threads : {1, 3, 16})
+      EXPECT_EQ(conformance::check(which, Variant::steady, "cpu", threads).value_or(""), "")
+          << which.name << " on " << threads;
+  }
+  EXPECT_GT(found, 0);
+}
+
 TEST_F(CpuRandom, Pooling) {
   checkSeeds(40, [&] {
     const Dims size{between(1, 3), between(1, 3)};
@@ -176,6 +194,26 @@ TEST_F(Cpu, LongSumsKeepTheirDigits) {
     const Array total = evaluate({sum(x, {0})}, {{x, Array(shape, std::vector(shape.count(), 0.1F))}})[0];
     EXPECT_NEAR(total.toVector<double>().back() / static_cast<double>(shape[0]), 0.1, 1e-6);
   }
+}
+
+TEST_F(Cpu, SigmoidAndTanhKeepTheirDigitsEverywhere) {
+  std::vector<float> values{0, INFINITY, -INFINITY, 1e30F, -1e30F};
+  for (double x = 1e-30; x < 200; x *= 1.003)
+    values.insert(values.end(), {static_cast<float>(x), static_cast<float>(-x)});
+  values.push_back(NAN);
+  const Dims shape{std::ssize(values)};
+  const Feed x{placeholder({DType::f32, shape}), Array(shape, values)};
+  const auto results =
+      evaluate({map(sigmoid, x.placeholder), map([](Scalar v) { return tanh(v); }, x.placeholder)}, {x});
+  const auto sigmoids = results[0].toVector<double>();
+  const auto tangents = results[1].toVector<double>();
+  for (size_t i = 0; i + 1 < values.size(); ++i) {
+    const double value = values[i];
+    const double expected = 1 / (1 + std::exp(-value));
+    ASSERT_NEAR(sigmoids[i], expected, (4e-7 * expected) + 2e-38) << value;
+    ASSERT_NEAR(tangents[i], std::tanh(value), 4e-7 * std::abs(std::tanh(value))) << value;
+  }
+  EXPECT_TRUE(std::isnan(sigmoids.back()) && std::isnan(tangents.back()));
 }
 
 TEST_F(Cpu, SumsDoNotDependOnTheThreadCount) {

@@ -32,8 +32,6 @@ HWY_INLINE Vector finishLog(Vector x, Vector y) {
 
 HWY_INLINE Vector log(Vector x) { return finishLog(x, hn::Log(floats, x)); }
 HWY_INLINE Vector log1p(Vector x) { return finishLog(hn::Add(x, splat(1)), hn::Log1p(floats, x)); }
-HWY_INLINE Vector tanh(Vector x) { return keepNan(x, hn::Tanh(floats, x)); }
-HWY_INLINE Vector sigmoid(Vector x) { return hn::Div(splat(1), hn::Add(splat(1), exp(hn::Neg(x)))); }
 
 /// The coefficients start with the constant one.
 template <class... Floats>
@@ -43,6 +41,38 @@ HWY_INLINE Vector polynomial([[maybe_unused]] Vector x, float first, Floats... r
   } else {
     return hn::MulAdd(polynomial(x, rest...), x, splat(first));
   }
+}
+
+/// For x from -87 to 88. There 2^n is a normal float, which halves the work. x = n ln 2 + r, and r is small
+/// enough for Taylor's series.
+HWY_INLINE Vector boundedExpm1(Vector x) {
+  constexpr hn::RebindToSigned<hn::ScalableTag<float>> integers;
+  // Adding this rounds to an integer, and leaves the biased exponent n + 127 in the lowest bits.
+  const Vector rounder = splat(0x1.8p23F + 127);
+  const Vector shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), rounder);
+  const Vector n = hn::Sub(shifted, rounder);
+  const Vector power = hn::BitCast(floats, hn::ShiftLeft<23>(hn::BitCast(integers, shifted)));
+  constexpr float coarseLn2 = 0.6875F + 0x1.7p-8F;
+  constexpr auto restOfLn2 = static_cast<float>(std::numbers::ln2 - coarseLn2);
+  const Vector r = hn::NegMulAdd(n, splat(restOfLn2), hn::NegMulAdd(n, splat(coarseLn2), x));
+  const Vector series = polynomial(r, 1, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040);
+  return hn::MulAdd(hn::Mul(power, r), series, hn::Sub(power, splat(1)));
+}
+
+/// A NaN stays one.
+HWY_INLINE Vector atMost(Vector x, float limit) {
+  return hn::IfThenElse(hn::Gt(x, splat(limit)), splat(limit), x);
+}
+
+HWY_INLINE Vector tanh(Vector x) {
+  const Vector grown = boundedExpm1(atMost(hn::Abs(hn::Add(x, x)), 20));
+  return hn::CopySignToAbs(hn::Div(grown, hn::Add(grown, splat(2))), x);
+}
+
+HWY_INLINE Vector sigmoid(Vector x) {
+  const Vector exponent = hn::Neg(atMost(x, 20));
+  const Vector y = hn::Div(splat(1), hn::Add(splat(2), boundedExpm1(exponent)));
+  return hn::IfThenZeroElse(hn::Gt(exponent, splat(88)), y);
 }
 
 /// Taylor's series near 0, where the error must be relative; elsewhere Abramowitz and Stegun's 7.1.26.

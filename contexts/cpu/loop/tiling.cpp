@@ -15,6 +15,8 @@ constexpr size_t fewOperands = 6;
 constexpr int64_t longestRow = 2048;
 /// A transposed operand touches a cache line for each element, and the next tiles need the same lines.
 constexpr int64_t transposedLength = 128;
+/// Runs of this length are tiles of their own, where joining them would take a copy.
+constexpr int64_t shortestRun = 128;
 
 /// The axis that an operand is contiguous along while it leaps along the innermost one, or -1.
 int64_t transposedAxis(const Loop& loop) {
@@ -25,6 +27,14 @@ int64_t transposedAxis(const Loop& loop) {
     }
   }
   return -1;
+}
+
+/// Whether an operand leaps from the end of one step along this axis to the next, so a tile would copy it.
+bool hasGaps(const Loop& loop, int axis) {
+  const auto leaps = [&](const Loop::Access& access) {
+    return access.strides[axis] > access.strides[axis + 1] * loop.shape[axis + 1] && access.strides[-1] == 1;
+  };
+  return std::ranges::any_of(loop.inputs, leaps) || std::ranges::any_of(loop.outputs, leaps);
 }
 
 /// How much of an axis to take when each step along it brings `pitch` elements: whole blocks, if possible.
@@ -52,7 +62,7 @@ Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape
   bool pastWidth = false;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     const bool inWidth = loop.reduced[axis] == loop.reduced[-1];
-    if (inWidth && pastWidth) break;
+    if ((inWidth && pastWidth) || (length >= shortestRun && hasGaps(loop, axis))) break;
     pastWidth = !inWidth;
     int64_t wanted = target;
     if (length == 1 && shape[axis] <= (reducesAlongWidth ? longestRow : 2 * usualLength))

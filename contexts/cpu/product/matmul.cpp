@@ -1,6 +1,7 @@
 #include "contexts/common/gemm.h"
 #include "contexts/cpu/product/product.h"
 #include "contexts/cpu/rules.h"
+#include "graph/lists.h"
 
 namespace trestle::cpu {
 namespace {
@@ -26,6 +27,12 @@ double termsOf(const Gemm& gemm) {
   return static_cast<double>(gemm.batch.count() * gemm.m * gemm.n) * static_cast<double>(gemm.k);
 }
 
+/// Empty unless the matrix has rows without gaps.
+Lookahead::Region regionOf(const Operand& matrix, const void* address) {
+  if (matrix.strides[1] != 1) return {};
+  return {static_cast<const float*>(address), matrix.shape[1], matrix.shape[0], matrix.strides[0]};
+}
+
 class MatmulKernel final : public Kernel {
  public:
   MatmulKernel(const Call& call, int threads)
@@ -41,7 +48,9 @@ class MatmulKernel final : public Kernel {
                   gemm_.b.rowStride(),
                   gemm_.b.columnStride()},
                  workers_ > 1 ? 1 : threads),
-        memory_(workspaceBytes, product_.workspaceBytes, workers_) {}
+        memory_(workspaceBytes, product_.workspaceBytes, workers_) {
+    if (call.epilogue() == nullptr && gemm_.m > 1) upcoming_ = part(call.inputs, 2);
+  }
 
   void prepare(const Launch& launch) override {
     if (keepsB_) product_.keep(static_cast<const float*>(launch.inputs[1]));
@@ -50,13 +59,15 @@ class MatmulKernel final : public Kernel {
   void run(const Launch& launch) override {
     const Finish finish = finishOf(epilogue_, launch);
     parallel(workers_, [&](int worker) {
+      Lookahead later;
+      for (size_t i = 0; i < upcoming_.size(); ++i) later.add(regionOf(upcoming_[i], launch.inputs[2 + i]));
       const Range numbers = Range{0, products_}.share(worker, workers_);
       for (int64_t number = numbers.first; number < numbers.last; ++number) {
         const int64_t result = startOf(gemm_, gemm_.c, number);
         product_.run(static_cast<const float*>(launch.inputs[0]) + startOf(gemm_, gemm_.a, number),
                      static_cast<const float*>(launch.inputs[1]) + startOf(gemm_, gemm_.b, number),
                      static_cast<float*>(launch.outputs[0]) + result, finish.at(0, result),
-                     memory_.in(launch.workspace, worker));
+                     memory_.in(launch.workspace, worker), upcoming_.empty() ? nullptr : &later);
       }
     });
   }
@@ -69,6 +80,8 @@ class MatmulKernel final : public Kernel {
   int workers_;
   Product product_;
   Scratch<std::byte> memory_;
+  /// See steppedRecurrenceRule.
+  std::vector<Operand> upcoming_;
 };
 
 /// f64 is for checking, not for speed.

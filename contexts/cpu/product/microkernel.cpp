@@ -18,6 +18,8 @@ constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int64_t panelWidth = mostVectors * lanes;
 /// Memory can deliver a cache line in the time of this many multiply-adds.
 constexpr int64_t stepsPerFetch = 48;
+/// Fetches are spread over the depth, since a long burst of them would stall the sums.
+constexpr int64_t stretch = 64;
 
 /// Takes `height` rows at a time from `row` on, while too many are left for a lower tile, and returns the
 /// next. Rows past the last repeat it and are not stored: a low tile would only wait for its own sums.
@@ -25,7 +27,6 @@ template <int height, int vectors>
 HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
   for (; row + (height > 4 ? 4 : height / 2) < block.rows; row += height) {
     const int64_t left = block.rows - row;
-    if (block.ahead != nullptr) block.ahead->fetch(block.depth * height * vectors / stepsPerFetch);
     Vector sums[height][vectors];
     const float* a[height];
     TRESTLE_UNROLL
@@ -39,17 +40,21 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
     const int64_t* offset = block.aDepth;
     const int64_t* const end = offset + block.depth;
     do {
-      Vector right[vectors];
-      TRESTLE_UNROLL
-      for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
-      TRESTLE_UNROLL
-      for (int i = 0; i < height; ++i) {
-        const Vector factor = splat(a[i][*offset]);
+      const int64_t* const pause = offset + std::min(end - offset, stretch);
+      if (block.ahead != nullptr) block.ahead->fetch((pause - offset) * height * vectors / stepsPerFetch);
+      do {
+        Vector right[vectors];
         TRESTLE_UNROLL
-        for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(factor, right[v], sums[i][v]);
-      }
-      b += vectors * lanes;
-    } while (++offset != end);
+        for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
+        TRESTLE_UNROLL
+        for (int i = 0; i < height; ++i) {
+          const Vector factor = splat(a[i][*offset]);
+          TRESTLE_UNROLL
+          for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(factor, right[v], sums[i][v]);
+        }
+        b += vectors * lanes;
+      } while (++offset != pause);
+    } while (offset != end);
 
     const Finish finish = block.finish;
     const bool accumulate = block.accumulate;

@@ -36,7 +36,7 @@ class Lookahead {
     }
 
     /// Returns how many of `lines` are left over.
-    int64_t fetch(int64_t lines) {
+    [[gnu::always_inline]] int64_t fetch(int64_t lines) {
       Region rest = *this;
       while (lines > 0 && rest.runs > 0) {
         for (; rest.done < rest.length && lines > 0; rest.done += lineFloats, --lines)
@@ -60,7 +60,7 @@ class Lookahead {
     if (count_ < regions_.size() && region.length > 0) regions_[count_++] = region;
   }
 
-  void fetch(int64_t lines) {
+  [[gnu::always_inline]] void fetch(int64_t lines) {
     if (urgent.runs > 0) lines = urgent.fetch(lines);
     while (lines > 0 && next_ < count_) {
       lines = regions_[next_].fetch(lines);
@@ -72,7 +72,7 @@ class Lookahead {
   Region urgent;
 
  private:
-  std::array<Region, 9> regions_;
+  std::array<Region, 16> regions_;
   size_t count_ = 0;
   size_t next_ = 0;
 };

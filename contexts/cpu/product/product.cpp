@@ -1,14 +1,18 @@
 #include "contexts/cpu/product/product.h"
 
+#include "graph/error.h"
+
 namespace trestle::cpu {
 namespace {
 
 // The second-level cache holds a packed block of b, and the rows of a and c that meet it.
-constexpr int64_t mostDepth = 160;
-constexpr int64_t columnStep = 256;
+constexpr int64_t mostDepth = 512;
+constexpr int64_t columnStep = 128;
 constexpr int64_t rowStep = 4 * rowGrain;
-/// This many rows are finished before the next are begun, so that their sums stay in a cache.
-constexpr int64_t bandRows = 16 * rowStep;
+/// A transposed a is packed this many floats at a time. Otherwise bands are long, so that b is seldom packed
+/// again.
+constexpr int64_t mostPackedA = 1 << 17;
+constexpr int64_t longBand = 16 * rowStep;
 /// A transposed a is packed in strips of this many rows.
 constexpr int64_t stripRows = 2 * rowGrain;
 /// A smaller operand is likely to be in the second-level cache already.
@@ -62,6 +66,12 @@ Walk Walk::merged() const {
   return fewer;
 }
 
+void Packed::allocate(int64_t count) {
+  const int64_t bytes = byteSize(DType::f32, count);
+  if (!storage_) storage_.reset(static_cast<float*>(allocateBuffer(bytes)));
+  if (!storage_) throw Error("there is not enough memory for {} bytes of packed weights", bytes);
+}
+
 std::optional<Epilogue> finishingOf(const Call& call, int channelAxis) {
   const std::optional<Epilogue> epilogue = Epilogue::of(call, channelAxis);
   if (!epilogue || epilogue->activation.value_or(Prim::relu) != Prim::relu) return std::nullopt;
@@ -88,12 +98,16 @@ Product::Product(const Layout& layout, int threads)
   workers_ = workersFor(threads, static_cast<double>(rows_ + 6) * static_cast<double>(depth_ + 4) *
                                      static_cast<double>(padded) / static_cast<double>(2 * kernel_.lanes));
   divide();
+  bandRows_ = packsA_ ? roundUp(std::min(rows_, mostPackedA / depthStep_), rowStep) : longBand;
   panels_ = {workspaceBytes, depthStep_ * std::min(padded, columnStep), workers_};
-  strips_ = {workspaceBytes, packsA_ ? depthStep_ * rowStep : 0, workers_};
+  strips_ = {workspaceBytes, packsA_ ? depthStep_ * bandRows_ : 0, workers_};
   partials_ = {workspaceBytes, depthParts_ > 1 ? depthParts_ * rows_ * layout.columns : 0};
   aRows_ = {workspaceBytes, rowStep, workers_};
   aDepth_ = {workspaceBytes, depthStep_, workers_};
-  cRows_ = {workspaceBytes, rowStep, workers_};
+  for (int64_t i = 0; i < rowStep; ++i) {
+    cRows_.push_back(i * layout.columns);
+    stripRows_.push_back((i / stripRows * stripRows * depthStep_) + (i % stripRows));
+  }
   for (int64_t k = 0; packsA_ && k < depthStep_; ++k) stripDepth_.push_back(k * stripRows);
 }
 
@@ -131,7 +145,8 @@ void Product::keep(const float* b) {
   }
 }
 
-void Product::run(const float* a, const float* b, float* c, const Finish& finish, void* workspace) const {
+void Product::run(const float* a, const float* b, float* c, const Finish& finish, void* workspace,
+                  Lookahead* later) const {
   const int64_t columns = layout_.columns;
   float* const partials = partials_.in(workspace);
   parallel(workers_, [&](int worker) {
@@ -143,7 +158,7 @@ void Product::run(const float* a, const float* b, float* c, const Finish& finish
         Range{0, depth_}.share(layer, depthParts_, depthStep_)};
     const bool whole = depthParts_ == 1;
     runShare({a, b, whole ? c : partials + (layer * rows_ * columns), whole ? finish : Finish{}, workspace,
-              worker},
+              worker, workers_ == 1 && kept_ ? later : nullptr},
              share);
   });
   if (depthParts_ == 1) return;
@@ -156,14 +171,22 @@ void Product::run(const float* a, const float* b, float* c, const Finish& finish
 }
 
 void Product::runShare(const Operands& operands, const Share& share) const {
-  for (int64_t i = share.rows.first; i < share.rows.last; i += bandRows) {
-    for (int64_t j = share.columns.first; j < share.columns.last; j += columnStep) {
-      for (int64_t k = share.depth.first; k < share.depth.last; k += depthStep_) {
-        runBox(operands, share,
-               {share.rows.piece(i, bandRows), share.columns.piece(j, columnStep),
-                share.depth.piece(k, depthStep_)});
-      }
-    }
+  if (share.columns.size() == 0 || share.depth.size() == 0 || share.rows.size() == 0) return;
+  const int64_t band = evenLength(share.rows.size(), bandRows_, rowGrain);
+  Share box{share.rows.piece(share.rows.first, band), share.columns.piece(share.columns.first, columnStep),
+            share.depth.piece(share.depth.first, depthStep_)};
+  // Moves on to the next piece of an axis. Past the last it starts again, and returns false.
+  const auto step = [](Range& piece, Range whole, int64_t length) {
+    const bool more = piece.last < whole.last;
+    piece = whole.piece(more ? piece.last : whole.first, length);
+    return more;
+  };
+  while (box.rows.size() > 0) {
+    Share next = box;
+    if (!step(next.columns, share.columns, columnStep) && !step(next.depth, share.depth, depthStep_))
+      next.rows = share.rows.piece(box.rows.last, band);
+    runBox(operands, share, box, next);
+    box = next;
   }
 }
 
@@ -185,22 +208,16 @@ Lookahead::Region Product::regionOfA(const float* a, Range rows, Range depth) co
   return region;
 }
 
-void Product::runBox(const Operands& operands, const Share& share, const Share& box) const {
-  const bool isLast = box.depth.last == share.depth.last;
-  Share next{box.rows, box.columns,
-             share.depth.piece(isLast ? share.depth.first : box.depth.last, depthStep_)};
-  if (isLast) next.columns = share.columns.piece(box.columns.last, columnStep);
-  if (next.columns.size() <= 0) {
-    next.rows = share.rows.piece(box.rows.last, bandRows);
-    next.columns = share.columns.piece(share.columns.first, columnStep);
-  }
-
+void Product::runBox(const Operands& operands, const Share& share, const Share& box,
+                     const Share& next) const {
   const int64_t depth = box.depth.size();
   const float* panels = panels_.in(operands.workspace, operands.worker);
-  Lookahead ahead;
+  Lookahead own;
+  Lookahead& ahead = operands.later != nullptr ? *operands.later : own;
   if (kept_) {
     panels = keptPanels(box);
-    if (depth_ * share.columns.size() >= cachedFloats && box.rows.size() >= fewRows)
+    if (operands.later == nullptr && depth_ * share.columns.size() >= cachedFloats &&
+        box.rows.size() >= fewRows)
       ahead.add({keptPanels(next), next.depth.size() * next.columns.size(), 1});
   } else {
     const auto source = [&](const Share& part) {
@@ -217,39 +234,43 @@ void Product::runBox(const Operands& operands, const Share& share, const Share& 
 
   int64_t* const aRows = aRows_.in(operands.workspace, operands.worker);
   int64_t* const aDepth = aDepth_.in(operands.workspace, operands.worker);
-  int64_t* const cRows = cRows_.in(operands.workspace, operands.worker);
-  const float* const a = packsA_ ? strips_.in(operands.workspace, operands.worker) : operands.a;
-  const Finish finish = isLast ? operands.finish : Finish{};
-  layout_.aDepth.list(box.depth, aDepth);
-  for (int64_t i = 0; i < std::min(rowStep, box.rows.size()); ++i) cRows[i] = i * layout_.columns;
+  const Finish finish = box.depth.last == share.depth.last ? operands.finish : Finish{};
+  // The band of a stays the same along the columns.
+  const auto isFresh = [&](const Share& part) {
+    return !packsA_ || part.columns.first == share.columns.first;
+  };
+  if (box.columns.first == share.columns.first) layout_.aDepth.list(box.depth, aDepth);
   for (int64_t i = box.rows.first; i < box.rows.last; i += rowStep) {
     const Range rows = box.rows.piece(i, rowStep);
-    layout_.aRows.list(rows, aRows);
-    if (packsA_) packRows(operands, rows.size(), depth);
-    ahead.urgent = rows.last < box.rows.last
-                       ? regionOfA(operands.a, box.rows.piece(rows.last, rowStep), box.depth)
-                       : regionOfA(operands.a, next.rows.piece(next.rows.first, rowStep), next.depth);
+    float* const strips =
+        strips_.in(operands.workspace, operands.worker) + (packsA_ ? (i - box.rows.first) * depthStep_ : 0);
+    if (isFresh(box)) layout_.aRows.list(rows, aRows);
+    if (isFresh(box) && packsA_) packRows(strips, operands, rows.size(), depth);
+    ahead.urgent = {};
+    if (rows.last < box.rows.last && isFresh(box))
+      ahead.urgent = regionOfA(operands.a, box.rows.piece(rows.last, rowStep), box.depth);
+    if (rows.last == box.rows.last && isFresh(next))
+      ahead.urgent = regionOfA(operands.a, next.rows.piece(next.rows.first, rowStep), next.depth);
     for (int64_t j = box.columns.first; j < box.columns.last; j += kernel_.panelWidth) {
       const int64_t corner = (i * layout_.columns) + j;
-      kernel_.multiply({a, aRows, packsA_ ? stripDepth_.data() : aDepth,
-                        panels + ((j - box.columns.first) * depth), operands.c + corner, cRows, rows.size(),
-                        depth, box.columns.piece(j, kernel_.panelWidth).size(),
-                        box.depth.first > share.depth.first, finish.at(j, corner), &ahead});
+      kernel_.multiply({packsA_ ? strips : operands.a, packsA_ ? stripRows_.data() : aRows,
+                        packsA_ ? stripDepth_.data() : aDepth, panels + ((j - box.columns.first) * depth),
+                        operands.c + corner, cRows_.data(), rows.size(), depth,
+                        box.columns.piece(j, kernel_.panelWidth).size(), box.depth.first > share.depth.first,
+                        finish.at(j, corner), &ahead});
     }
   }
 }
 
-/// Copies the rows that the worker's tables list into its strips, and points the table of rows at them.
-void Product::packRows(const Operands& operands, int64_t rows, int64_t depth) const {
-  int64_t* const aRows = aRows_.in(operands.workspace, operands.worker);
-  for (int64_t i = 0; i < rows;) {
-    int64_t length = 1;
+/// Copies the rows that the worker's tables list.
+void Product::packRows(float* strips, const Operands& operands, int64_t rows, int64_t depth) const {
+  const int64_t* const aRows = aRows_.in(operands.workspace, operands.worker);
+  for (int64_t i = 0, length = 0; i < rows; i += length) {
+    length = 1;
     while (i + length < rows && (i + length) % stripRows != 0 && aRows[i + length] == aRows[i] + length)
       ++length;
-    const int64_t place = (i / stripRows * stripRows * depth) + (i % stripRows);
-    kernel_.copyRuns(strips_.in(operands.workspace, operands.worker) + place, stripRows,
-                     operands.a + aRows[i], aDepth_.in(operands.workspace, operands.worker), depth, length);
-    for (int64_t row = 0; row < length; ++row) aRows[i++] = place + row;
+    kernel_.copyRuns(strips + stripRows_[i], stripRows, operands.a + aRows[i],
+                     aDepth_.in(operands.workspace, operands.worker), depth, length);
   }
 }
 

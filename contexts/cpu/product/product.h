@@ -1,6 +1,8 @@
 // A whole f32 matrix product, cut up for the caches and the threads.
 #pragma once
 
+#include <cstdlib>
+
 #include "contexts/common/epilogue.h"
 #include "contexts/cpu/product/microkernel.h"
 #include "contexts/cpu/team.h"
@@ -22,16 +24,13 @@ struct Walk {
 /// Floats at a whole buffer's alignment that a kernel keeps from run to run: its packed steady weights.
 class Packed {
  public:
-  explicit operator bool() const { return !storage_.empty(); }
-  void allocate(int64_t count) { storage_.resize(divideUp(count, lineFloats)); }
-  float* data() { return storage_.data()->values; }
-  const float* data() const { return storage_.data()->values; }
+  explicit operator bool() const { return storage_ != nullptr; }
+  /// Only the first call has an effect.
+  void allocate(int64_t count);
+  float* data() const { return storage_.get(); }
 
  private:
-  struct alignas(cacheLine) Line {
-    float values[lineFloats];
-  };
-  std::vector<Line> storage_;
+  std::unique_ptr<float, decltype(&std::free)> storage_{nullptr, std::free};
 };
 
 /// The call's epilogue, if a Finish can do it.
@@ -54,7 +53,9 @@ class Product {
 
   /// Packs b for all the runs that follow, which then ignore their own.
   void keep(const float* b);
-  void run(const float* a, const float* b, float* c, const Finish& finish, void* workspace) const;
+  /// On one thread and with b kept, it also fetches `later`, which is memory that the caller needs next.
+  void run(const float* a, const float* b, float* c, const Finish& finish, void* workspace,
+           Lookahead* later = nullptr) const;
 
   int64_t workspaceBytes = 0;
 
@@ -72,20 +73,22 @@ class Product {
     Finish finish;
     void* workspace;
     int worker;
+    Lookahead* later;
   };
 
   void divide();
   void runShare(const Operands& operands, const Share& share) const;
-  void runBox(const Operands& operands, const Share& share, const Share& box) const;
+  void runBox(const Operands& operands, const Share& share, const Share& box, const Share& next) const;
   Lookahead::Region regionOfA(const float* a, Range rows, Range depth) const;
   const float* keptPanels(const Share& box) const;
-  void packRows(const Operands& operands, int64_t rows, int64_t depth) const;
+  void packRows(float* strips, const Operands& operands, int64_t rows, int64_t depth) const;
 
   const Microkernel& kernel_ = microkernel();
   Layout layout_;
   int64_t rows_;
   int64_t depth_;
   int64_t depthStep_;
+  int64_t bandRows_;
   int workers_;
   /// Into how many parts the workers divide each axis.
   int rowParts_ = 1;
@@ -99,7 +102,8 @@ class Product {
   Scratch<float> partials_;
   Scratch<int64_t> aRows_;
   Scratch<int64_t> aDepth_;
-  Scratch<int64_t> cRows_;
+  std::vector<int64_t> cRows_;
+  std::vector<int64_t> stripRows_;
   std::vector<int64_t> stripDepth_;
 };
 
