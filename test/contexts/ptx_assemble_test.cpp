@@ -11,6 +11,7 @@
 #include "engine/planner/schedule.h"
 #include "engine/plugin/call_view.h"
 #include "graph/error.h"
+#include "graph/ops/iterate.h"
 #include "test/support/files.h"
 
 namespace trestle::test {
@@ -41,6 +42,7 @@ std::map<std::string, std::set<std::string>> conformanceModules() {
       const Schedules schedules = makeSchedules(conformance::Instance(which, variant, "ptx_plans").program);
       for (const Schedule* schedule : {&schedules.step, &schedules.prologue}) {
         for (const Task& task : schedule->tasks) {
+          if (task.call.op == &iterateOp) continue;  // The executor runs these.
           const auto rule = std::ranges::find(ptx::rules(), task.call.op->name, &ptx::Rule::op);
           const ptx::Routine routine =
               rule->write(*CallView(task.call).get(), variant == conformance::Variant::f16);

@@ -105,7 +105,7 @@ TEST_P(Variables, SavingMemoryChangesNoValue) {
   const SiteScope scope(Site{"test", engine()});
   const auto train = [&](bool savesMemory) {
     Runtime runtime({.deterministic = true});
-    const Array rows = randomFloats({4096, 8}, 1);
+    const Array rows = randomFloats({2, 2048, 8}, 1);
     Program program{.inputs = {placeholder(rows.type())}, .savesMemory = savesMemory};
     Tensors weights;
     Tensor x = program.inputs[0];
