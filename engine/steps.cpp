@@ -221,11 +221,16 @@ Steps recurrenceSteps(const Call& call, Context& context) {
                 {states[0].place, matrix.place},
                 {product.place}};
   if (context.isHost() && matrix.operand.dtype == DType::f32) {
-    for (const Value& slice : joined(part(inputs, 1 + states.size()), part(outputs, states.size()))) {
-      if (slice.operand.dtype != DType::f32) continue;
-      multiply.call.inputs.push_back(slice.operand);
-      multiply.inputs.push_back(slice.place);
-    }
+    const auto announce = [&](const std::vector<Value>& slices) {
+      for (const Value& slice : slices) {
+        if (slice.operand.dtype != DType::f32) continue;
+        multiply.call.inputs.push_back(slice.operand);
+        multiply.inputs.push_back(slice.place);
+      }
+    };
+    announce(part(inputs, 1 + states.size()));
+    multiply.call.attrs = {{"read", std::ssize(multiply.inputs) - 2}};
+    announce(part(outputs, states.size()));
   }
   steps.schedule.tasks.push_back(std::move(multiply));
   steps.schedule.tasks.push_back(cellOf(steps, inputs, outputs));

@@ -14,7 +14,7 @@ std::unique_ptr<Kernel> createChain(const Call& call, int64_t samples, Context& 
 
 /// For recurrenceOp as a product and a loop at each step. The context's loops must take outputs with gaps.
 /// On the host an f32 product has further inputs: the matrices that the loop will touch, for it to fetch
-/// meanwhile.
+/// meanwhile. Its attribute `read` says how many of them are read; the rest are written.
 KernelRule steppedRecurrenceRule(Context& context);
 
 }  // namespace trestle

@@ -18,7 +18,7 @@ else
 endif
 
 # A library of its own, for its flags. They let the compiler vectorise loops with comparisons and square roots;
-# none changes a result.
+# none changes a result. The last allows prefetching for writes, which a processor without it ignores.
 cpu_context = static_library('trestle-cpu',
   files(
     'bands.cpp', 'cpu.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'team.cpp', 'widen.cpp',
@@ -31,7 +31,7 @@ cpu_context = static_library('trestle-cpu',
   cpp_args: [
     '-DHWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))',
     cpp.get_supported_arguments('-fno-math-errno', '-fno-trapping-math', '-fwrapv', '-ftree-vectorize',
-                                '-fno-semantic-interposition'),
+                                '-fno-semantic-interposition', '-mprfchw'),
   ],
   pic: true,
 )

@@ -166,8 +166,8 @@ int threadsOf(const Stream& stream) {
 }
 
 int workersFor(int threads, double cycles) {
-  // Handing a share over, and moving its data between caches, take a microsecond or two.
-  constexpr double smallestShare = 6000;
+  // Handing a share over, and moving its data between caches, take several microseconds between chiplets.
+  constexpr double smallestShare = 20000;
   return static_cast<int>(std::clamp<double>(cycles / smallestShare, 1, threads));
 }
 

@@ -1,5 +1,7 @@
 // Runs tile programs: every map, reduction and fused group on the cpu engine.
 #include <cstring>
+#include <numeric>
+#include <span>
 
 #include "contexts/cpu/loop/program.h"
 #include "contexts/cpu/rules.h"
@@ -14,42 +16,70 @@ using Kind = Step::Kind;
 constexpr int64_t longestChunk = 256;
 
 /// Steps touch one tensor at a time, in bursts, so the processor does not fetch ahead by itself.
+template <bool writes>
 void prefetchAfter(const std::byte* tile, int64_t bytes) {
   constexpr int64_t distance = 2048;
 #pragma GCC unroll 4
-  for (int64_t at = 0; at < bytes; at += cacheLine) __builtin_prefetch(tile + distance + at);
+  for (int64_t at = 0; at < bytes; at += cacheLine) __builtin_prefetch(tile + distance + at, writes ? 1 : 0);
 }
+
+/// Where an access has got to.
+struct Cursor {
+  std::byte* tensor;
+  /// In elements: of the tile, and from one tile to the next along the fastest swept axis.
+  int64_t offset;
+  int64_t pitch;
+  /// Whether steps can work on the tensor's own memory.
+  bool isDirect;
+};
 
 /// One worker's state while it runs a program.
 class Interpreter {
  public:
   static int64_t bytesFor(const TileProgram& program) {
-    return program.registerBytes + (program.values * static_cast<int64_t>(sizeof(std::byte*)));
+    return program.registerBytes + (program.values * static_cast<int64_t>(sizeof(std::byte*))) +
+           (std::ssize(program.accesses) * static_cast<int64_t>(sizeof(Cursor)));
   }
 
   Interpreter(const TileProgram& program, void* const* inputs, void* const* outputs, std::byte* memory)
       : program_(program),
         tiling_(program.tiling),
-        inputs_(inputs),
-        outputs_(outputs),
         registers_(memory),
         values_(reinterpret_cast<std::byte**>(memory + program.registerBytes)),
+        cursors_(reinterpret_cast<Cursor*>(values_ + program.values), program.accesses.size()),
         origin_(Dims::filled(tiling_.shape.size(), 0)) {
+    for (size_t i = 0; i < cursors_.size(); ++i) {
+      const TileProgram::Access& access = program.accesses[i];
+      void* const tensor =
+          access.move == nullptr ? nullptr : (access.isOutput ? outputs : inputs)[access.number];
+      const int64_t axis = tiling_.sweptAxes.empty() ? 0 : tiling_.sweptAxes[-1];
+      cursors_[i] = {static_cast<std::byte*>(tensor), 0, access.strides[axis] * tiling_.extents[axis],
+                     access.runs.isContiguous() && std::ranges::none_of(access.hazards, [&](int input) {
+                       return inputs[input] == tensor;
+                     })};
+    }
     run(program.once);
   }
 
   void begin(int64_t sweep, const TileProgram::Phase& phase) {
     tiling_.seek(origin_, tiling_.outerAxes, sweep);
     for (const int64_t axis : tiling_.sweptAxes) origin_[axis] = 0;
+    locate();
     run(phase.before);
   }
 
   void sweep(const TileProgram::Phase& phase, Range tiles) {
     if (phase.eachTile.empty()) return;
     tiling_.seek(origin_, tiling_.sweptAxes, tiles.first);
+    locate();
     for (int64_t tile = tiles.first; tile < tiles.last; ++tile) {
       run(phase.eachTile);
       tiling_.advance(origin_, tiling_.sweptAxes);
+      if (tiling_.sweptAxes.empty() || origin_[tiling_.sweptAxes[-1]] == 0) {
+        locate();
+      } else {
+        for (Cursor& cursor : cursors_) cursor.offset += cursor.pitch;
+      }
     }
   }
 
@@ -73,15 +103,15 @@ class Interpreter {
     }
   }
 
-  int64_t offsetOf(const TileProgram::Access& access) const {
-    int64_t offset = 0;
-    for (int axis = 0; axis < origin_.size(); ++axis)
-      offset += origin_.begin()[axis] * access.strides.begin()[axis];
-    return offset;
+  void locate() {
+    for (size_t i = 0; i < cursors_.size(); ++i)
+      cursors_[i].offset = std::inner_product(origin_.begin(), origin_.end(),
+                                              program_.accesses[i].strides.begin(), int64_t{0});
   }
 
-  std::byte* addressOf(const TileProgram::Access& access, void* const* tensors) const {
-    return static_cast<std::byte*>(tensors[access.number]) + (offsetOf(access) * access.elementBytes);
+  std::byte* addressOf(const Step& step) const {
+    const Cursor& cursor = cursors_[step.access];
+    return cursor.tensor + (cursor.offset * program_.accesses[step.access].elementBytes);
   }
 
   /// `bits` holds one element, at its lowest address.
@@ -102,7 +132,7 @@ class Interpreter {
 
   void enumerate(const Step& step) {
     const TileProgram::Access& access = program_.accesses[step.access];
-    const int64_t first = offsetOf(access);
+    const int64_t first = cursors_[step.access].offset;
     if (step.isFlat) {
       fill(step, first);
       return;
@@ -117,12 +147,12 @@ class Interpreter {
 
   void load(const Step& step, int64_t length) {
     const TileProgram::Access& access = program_.accesses[step.access];
-    std::byte* const address = addressOf(access, inputs_);
+    std::byte* const address = addressOf(step);
     if (step.isFlat) {
       spread(step, address);
-    } else if (access.runs.isContiguous() && length % blockLength == 0) {
+    } else if (cursors_[step.access].isDirect && length % blockLength == 0) {
       values_[step.value] = address;
-      prefetchAfter(address, length * access.elementBytes);
+      prefetchAfter<false>(address, length * access.elementBytes);
     } else {
       access.move(values_[step.value] = registerOf(step), address, access.runs, length);
     }
@@ -130,13 +160,9 @@ class Interpreter {
 
   void compute(const Step& step, int64_t length) {
     std::byte* out = registerOf(step);
-    if (step.access >= 0 && length % blockLength == 0) {
-      const TileProgram::Access& access = program_.accesses[step.access];
-      const auto isOutput = [&](int input) { return inputs_[input] == outputs_[access.number]; };
-      if (std::ranges::none_of(access.hazards, isOutput)) {
-        out = addressOf(access, outputs_);
-        prefetchAfter(out, length * access.elementBytes);
-      }
+    if (step.access >= 0 && cursors_[step.access].isDirect && length % blockLength == 0) {
+      out = addressOf(step);
+      prefetchAfter<true>(out, length * program_.accesses[step.access].elementBytes);
     }
     Argument arguments[mostArguments];
     for (int a = 0; a < step.arity; ++a) arguments[a] = {values_[step.arguments[a]], step.steps[a]};
@@ -152,18 +178,18 @@ class Interpreter {
 
   void store(const Step& step, int64_t length) {
     const TileProgram::Access& access = program_.accesses[step.access];
-    std::byte* const address = addressOf(access, outputs_);
+    std::byte* const address = addressOf(step);
     const std::byte* value = values_[step.arguments[0]];
     if (value != address) access.move(address, value, access.runs, length);
   }
 
   const TileProgram& program_;
   const Tiling& tiling_;
-  void* const* inputs_;
-  void* const* outputs_;
   std::byte* registers_;
   /// Where each value is at present.
   std::byte** values_;
+  /// For each access.
+  std::span<Cursor> cursors_;
   Dims origin_;
 };
 

@@ -168,6 +168,7 @@ class Compiler {
   void addStore(size_t output, int value) {
     const auto& [dtype, strides, alignment] = loop_.outputs[output];
     const int access = addAccess(static_cast<int64_t>(output), strides, dtype, primitives_.scatter(dtype));
+    program_.accesses[access].isOutput = true;
     const int store = add({.kind = Kind::store, .dtype = dtype, .access = access}, {value});
     roots_[(axesOf(strides) & sweptAxes_) != 0 ? nodes_[store].phase : roots_.size() - 1].push_back(store);
   }

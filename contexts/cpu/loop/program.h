@@ -42,7 +42,9 @@ struct TileProgram {
     Dims strides;
     int64_t elementBytes;
     Runs runs;
+    /// Null for a position.
     Move move = nullptr;
+    bool isOutput = false;
     /// For an output: the inputs that are still read after its value is computed. If one of them is the same
     /// memory, the value must wait in its register.
     std::vector<int> hazards;

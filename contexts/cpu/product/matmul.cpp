@@ -28,9 +28,9 @@ double termsOf(const Gemm& gemm) {
 }
 
 /// Empty unless the matrix has rows without gaps.
-Lookahead::Region regionOf(const Operand& matrix, const void* address) {
+Lookahead::Region regionOf(const Operand& matrix, const void* address, bool isWritten) {
   if (matrix.strides[1] != 1) return {};
-  return {static_cast<const float*>(address), matrix.shape[1], matrix.shape[0], matrix.strides[0]};
+  return {static_cast<const float*>(address), matrix.shape[1], matrix.shape[0], matrix.strides[0], isWritten};
 }
 
 class MatmulKernel final : public Kernel {
@@ -49,7 +49,10 @@ class MatmulKernel final : public Kernel {
                   gemm_.b.columnStride()},
                  workers_ > 1 ? 1 : threads),
         memory_(workspaceBytes, product_.workspaceBytes, workers_) {
-    if (call.epilogue() == nullptr && gemm_.m > 1) upcoming_ = part(call.inputs, 2);
+    if (call.attrs.has("read") && gemm_.m > 1) {
+      upcoming_ = part(call.inputs, 2);
+      firstWritten_ = call.attrs.integer("read");
+    }
   }
 
   void prepare(const Launch& launch) override {
@@ -60,7 +63,8 @@ class MatmulKernel final : public Kernel {
     const Finish finish = finishOf(epilogue_, launch);
     parallel(workers_, [&](int worker) {
       Lookahead later;
-      for (size_t i = 0; i < upcoming_.size(); ++i) later.add(regionOf(upcoming_[i], launch.inputs[2 + i]));
+      for (size_t i = 0; i < upcoming_.size(); ++i)
+        later.add(regionOf(upcoming_[i], launch.inputs[2 + i], i >= firstWritten_));
       const Range numbers = Range{0, products_}.share(worker, workers_);
       for (int64_t number = numbers.first; number < numbers.last; ++number) {
         const int64_t result = startOf(gemm_, gemm_.c, number);
@@ -82,6 +86,7 @@ class MatmulKernel final : public Kernel {
   Scratch<std::byte> memory_;
   /// See steppedRecurrenceRule.
   std::vector<Operand> upcoming_;
+  size_t firstWritten_ = 0;
 };
 
 /// f64 is for checking, not for speed.

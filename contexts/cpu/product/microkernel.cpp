@@ -36,6 +36,12 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
       for (int v = 0; v < vectors; ++v) sums[i][v] = hn::Zero(floats);
     }
 
+    for (int64_t i = 0; block.finish.addend != nullptr && i < std::min<int64_t>(height, left); ++i) {
+      TRESTLE_UNROLL
+      for (int64_t j = 0; j < vectors * lanes; j += lineFloats)
+        __builtin_prefetch(block.finish.addend + block.cRows[row + i] + j);
+    }
+
     const float* b = block.b;
     const int64_t* offset = block.aDepth;
     const int64_t* const end = offset + block.depth;

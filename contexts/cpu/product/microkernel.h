@@ -40,9 +40,10 @@ class Lookahead {
       Region rest = *this;
       while (lines > 0 && rest.runs > 0) {
         for (; rest.done < rest.length && lines > 0; rest.done += lineFloats, --lines)
-          __builtin_prefetch(rest.first + rest.done, 0, 2);
+          isWritten ? __builtin_prefetch(rest.first + rest.done, 1)
+                    : __builtin_prefetch(rest.first + rest.done, 0, 2);
         if (rest.done >= rest.length)
-          rest = {rest.first + rest.stride, rest.length, rest.runs - 1, rest.stride};
+          rest = {rest.first + rest.stride, rest.length, rest.runs - 1, rest.stride, isWritten};
       }
       *this = rest;
       return lines;
@@ -52,6 +53,7 @@ class Lookahead {
     int64_t length = 0;
     int64_t runs = 0;
     int64_t stride = 0;
+    bool isWritten = false;
     int64_t done = 0;
   };
 

@@ -89,8 +89,9 @@ Product::Product(const Layout& layout, int threads)
     : layout_(layout),
       rows_(layout.aRows.shape.count()),
       depth_(layout.aDepth.shape.count()),
-      depthStep_(evenLength(depth_, mostDepth)),
-      packsA_(worthPacking(layout, kernel_.panelWidth)) {
+      packsA_(worthPacking(layout, kernel_.panelWidth)),
+      depthStep_(evenLength(
+          depth_, packsA_ ? std::clamp(mostPackedA / rows_, mostDepth / 2, mostDepth) : mostDepth)) {
   layout_.aRows = layout.aRows.merged();
   layout_.aDepth = layout.aDepth.merged();
   const int64_t padded = roundUp(layout.columns, kernel_.lanes);
@@ -199,10 +200,16 @@ const float* Product::keptPanels(const Share& box) const {
 Lookahead::Region Product::regionOfA(const float* a, Range rows, Range depth) const {
   const Walk& down = layout_.aRows;
   const Walk& along = layout_.aDepth;
+  // Small leaps, such as those over an image's padding, are walked through.
+  const auto steps = [](const Walk& walk, Range range) {
+    const int64_t span = walk.offsetOf(range.last - 1) - walk.offsetOf(range.first);
+    const int64_t count = (span / std::max<int64_t>(walk.strides[-1], 1)) + 1;
+    return count > 0 && count <= 2 * range.size() ? count : std::min(range.size(), walk.shape[-1]);
+  };
   if (rows_ * depth_ < cachedFloats || rows.size() <= 0) return {};
-  Lookahead::Region region = Lookahead::Region::matrix(
-      a + down.offsetOf(rows.first) + along.offsetOf(depth.first), down.strides[-1], along.strides[-1],
-      std::min(rows.size(), down.shape[-1]), std::min(depth.size(), along.shape[-1]));
+  Lookahead::Region region =
+      Lookahead::Region::matrix(a + down.offsetOf(rows.first) + along.offsetOf(depth.first), down.strides[-1],
+                                along.strides[-1], steps(down, rows), steps(along, depth));
   if (region.stride <= region.length)
     region = {region.first, region.length + ((region.runs - 1) * region.stride), 1};
   return region;

@@ -87,6 +87,7 @@ class Product {
   Layout layout_;
   int64_t rows_;
   int64_t depth_;
+  bool packsA_;
   int64_t depthStep_;
   int64_t bandRows_;
   int workers_;
@@ -95,7 +96,6 @@ class Product {
   int columnParts_ = 1;
   int depthParts_ = 1;
 
-  bool packsA_;
   Packed kept_;
   Scratch<float> panels_;
   Scratch<float> strips_;

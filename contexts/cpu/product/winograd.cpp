@@ -111,7 +111,7 @@ class WinogradKernel : public Kernel {
           if (readsTarget_)
             expect(ahead, launch.inputs[1], tiles, next, tileSide);
           else
-            expect(ahead, launch.outputs[0], tiles, block, tileSide);
+            expect(ahead, launch.outputs[0], tiles, block, tileSide, true);
           expect(ahead, launch.inputs[0], patches, next, patchSide);
         }
         for (int64_t number = ownPanels.first; number < ownPanels.last; ++number)
@@ -122,11 +122,11 @@ class WinogradKernel : public Kernel {
 
   /// Adds the rows of an image that hold these tiles' squares.
   static void expect(Lookahead& ahead, const void* image, const std::vector<Square>& squares, Range some,
-                     int side) {
+                     int side, bool isWritten = false) {
     if (some.size() <= 0) return;
     const Square& first = squares[some.first];
     ahead.add({static_cast<const float*>(image) + first.corner,
-               squares[some.last - 1].corner - first.corner + (side * first.rowPitch), 1});
+               squares[some.last - 1].corner - first.corner + (side * first.rowPitch), 1, 0, isWritten});
   }
 
   /// The same product in every plane. The pitches are those of a, b and c.
