@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -27,6 +28,7 @@ def parse() -> argparse.Namespace:
     add("--device", choices=tables.PRECISIONS, help="by default cuda if it is present")
     add("--table", choices=tables.NAMES, nargs="+", default=tables.NAMES, help="by default all")
     add("--network", choices=[*tables.NETWORKS, "all"], nargs="+", default=[], help="by default the usual")
+    add("--only", type=re.compile, default="", help="rows like 'training mlp (7) bf16' that match this")
     add("--peer", choices=PEERS, nargs="+", default=list(PEERS), help="by default all")
     add("--minutes", type=float, help="stop after this long, and print what there is")
     add("--output", type=Path, default=HERE.parent / "build" / "results.jsonl", help="results are appended")
@@ -71,6 +73,7 @@ def measure(device: str, log: results.Log, options: argparse.Namespace) -> None:
 
     chosen = chosen_tables(device, options)
     rows = list(dict.fromkeys(row for table in chosen for row in table.rows))
+    rows = [row for row in rows if options.only.search(str(row))]
     peers = [] if options.peers_from else [PEERS[name] for name in options.peer]
     jobs = steps.jobs_for(rows, [*peers, results.OURS])
     # The first table is the last to be lost to a time limit. Otherwise the slowest compiles start first.

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -163,6 +164,7 @@ class Runner:
                     worker = None
                 if retries and re.search(CROWDED, str(result)):
                     modes, retries = [mode, *modes], retries - 1
+                    time.sleep(5)
                     continue
             self.record(job, mode, result)
         if worker:
@@ -175,7 +177,7 @@ class Runner:
             outcome = result.get("error") or (
                 f"{result['step_ms']:.4g} ms" if "step_ms" in result else "done"
             )
-            what = f"{row.task} {row.network} ({row.batch}) {row.precision} {job.side} {mode}"
+            what = f"{row} {job.side} {mode}"
             sys.stderr.write(f"{self.log.seconds():3.0f} s  {what.strip()}: {outcome[:200]}\n")
 
     def worker_for(self, job: Job) -> Worker:

@@ -34,6 +34,9 @@ class Row:
     # training, inference, or memory: training in a process of its own, for its peak resident memory.
     task: str
 
+    def __str__(self) -> str:
+        return f"{self.task} {self.network} ({self.batch}) {self.precision}"
+
 
 @dataclass
 class Table:

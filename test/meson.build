@@ -27,7 +27,7 @@ endforeach
 if get_option('enable-cuda')
   program = executable('cuda_test',
     files('contexts/cuda_cache_test.cpp', 'contexts/cuda_compile_test.cpp', 'contexts/cuda_device_test.cpp'),
-    dependencies: [trestle, gtest],
+    dependencies: [trestle, gtest, cuda],
     link_with: cuda_module,
     cpp_args: [test_arguments, '-DTRESTLE_CUDA_ARCHITECTURES=' + ','.join(get_option('cuda-architectures'))],
     override_options: ['optimization=0'],

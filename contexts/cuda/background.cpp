@@ -1,5 +1,6 @@
-// Half of the processors can keep memory nearly busy. With more, requests queue there, and every short kernel
-// that runs meanwhile takes ten times as long. A block fills its processor, so that the others stay free.
+// Just under half of the processors can keep memory nearly busy. With more, requests queue there, and every
+// short kernel that runs meanwhile takes ten times as long. A block fills its processor, so that the others
+// stay free.
 #include "contexts/cuda/background.h"
 
 #include <fmt/core.h>
@@ -34,7 +35,7 @@ codegen::Routine inBackground(codegen::Routine routine, const codegen::Target& t
                               "for (u32 BLOCK = blockIdx.x * {1} + threadIdx.x / {0}; BLOCK < {2}; BLOCK += "
                               "gridDim.x * {1}) [&] {{\n{3}}}();\n",
                               step.threads, threads / step.threads, step.blocks, step.body),
-          .blocks = codegen::ceilDivide(target.processors, 2),
+          .blocks = codegen::ceilDivide(target.processors * 7, 16),
           .threads = threads,
           .functions = streamingText};
   return routine;

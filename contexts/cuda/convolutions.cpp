@@ -4,6 +4,8 @@
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/libraries.h"
 #include "contexts/cuda/tiled_convolution.h"
+#include "contexts/cuda/winograd.h"
+#include "graph/lists.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
 
@@ -115,6 +117,16 @@ void addPlanar(Candidates& all, const Call& call, CudaStream& stream) {
   addStaged(all, cudnnCandidates(call, allAxes(4), stream), staging, stream);
 }
 
+void addWinograd(Candidates& all, const Call& call, CudaStream& stream) {
+  const std::optional<Winograd> winograd = Winograd::of(call);
+  if (!winograd) return;
+  Staging staging;
+  for (const Operand& operand : joined(winograd->product.inputs, winograd->product.outputs))
+    staging.copies.push_back(
+        {staging.copies.size(), operand.bytes(), winograd->transforms[staging.copies.size()]});
+  addStaged(all, cublasCandidates(winograd->product, stream), staging, stream);
+}
+
 /// With channels last, each operand of a pointwise convolution is a matrix with a column for each channel.
 void addMatrixProducts(Candidates& all, const Call& call, CudaStream& stream) {
   Call product{&matmulOp, call.attrs, call.inputs, call.outputs};
@@ -153,6 +165,7 @@ Candidates convolutionCandidates(const Call& call, CudaStream& stream) {
   if (isPointwise(call)) {
     addMatrixProducts(all, call, stream);
   } else if (call.outputs[0].dtype == DType::f32 && !stream.options.tf32 && call.epilogue() == nullptr) {
+    addWinograd(all, call, stream);
     addPlanar(all, call, stream);
   }
   return all;

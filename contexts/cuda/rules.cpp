@@ -7,6 +7,7 @@
 #include "contexts/cuda/recurrence.h"
 #include "contexts/cuda/stretch.h"
 #include "contexts/cuda/tiled_convolution.h"
+#include "contexts/cuda/winograd.h"
 #include "engine/steps.h"
 #include "engine/stretch.h"
 #include "graph/lists.h"
@@ -104,6 +105,8 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
     routines.push_back(codegen::generateProduct(call, target, boldness));
   if (isDirect(call)) return routines;
   if (call.epilogue() != nullptr) routines.push_back(codegen::generateEpilogue(call, target));
+  if (const auto winograd = call.op == &matmulOp ? std::nullopt : Winograd::of(call))
+    routines = joined(routines, winograd->transforms);
   return joined(routines, generateTiledConvolutions(call, target));
 }
 

@@ -18,7 +18,8 @@ Tensors matmulGradient(const Backward& backward) {
   const Tensor& g = backward.upstream[0];
   const Tensor da = sumTo(matmul(g, transpose(b)), a.type());
   // A weight shared by the whole batch: one tall product instead of a product per sample and a sum.
-  if (batchOf(b).count() == 1) return {da, reshape(matmul(transpose(stackRows(a)), stackRows(g)), b.shape())};
+  if (batchOf(b).count() == 1 && a.count() != a.size(-1))
+    return {da, reshape(matmul(transpose(stackRows(a)), stackRows(g)), b.shape())};
   return {da, sumTo(matmul(transpose(a), g), b.type())};
 }
 
@@ -46,6 +47,9 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   type.shape.push_back(b.size(-1));
   if (a.count() == 0 || type.bytes() == 0) return full(type, 0);
   const auto operand = [&](const Tensor& x) { return withRank(cast(x, type.dtype), type.shape.size()); };
+  // With one term there is nothing to sum. As a map, a weight's gradient for one sample fuses with its
+  // update.
+  if (a.size(-1) == 1) return operand(left) * operand(right);
   return makeNode(matmulOp, {operand(left), operand(right)}, {}, {type})[0];
 }
 

@@ -105,6 +105,7 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "conv2d_grad_filter_direct",
                            "recurrence_on_chip",
                            "stretch",
+                           "winograd",
                            "conv2d_tiled",
                            "conv2d_grad_input_tiled"}) {
     EXPECT_TRUE(programs.contains(name)) << name;
@@ -131,7 +132,7 @@ TEST(CudaCompile, AMapCompilesForTheBackground) {
   Call call = copyCall(x, Operand::dense({DType::bf16, x.shape}));
   call.attrs = call.attrs.with("background", int64_t{1});
   const codegen::Routine routine = cuda::routinesFor(call, target, false).at(0);
-  EXPECT_EQ(routine.steps[0].blocks, target.processors / 2);
+  EXPECT_LT(routine.steps[0].blocks, target.processors / 2);
   expectToCompile({{"map", {programText(codegen::cudaPrelude, routine, routine.steps[0])}}}, 1);
 }
 

@@ -2,6 +2,7 @@
 #include <future>
 #include <random>
 
+#include "contexts/cuda/libraries.h"
 #include "engine/plan.h"
 #include "engine/variable.h"
 #include "graph/ops/conv.h"
@@ -167,6 +168,47 @@ TEST_P(RandomShapes, ANarrowNetworkTrainsInOneKernelAsOnTheCpu) {
   const double allowed = std::array{1e-4, 5e-3, 3e-2, 5e-3}[seed % 4];
   EXPECT_NEAR(loss, expectedLoss, allowed * expectedLoss);
   EXPECT_LT(distance(got, expected), allowed);
+}
+
+// Timing picks among the forms, so a small case might never run some of them.
+TEST_F(CudaDevice, EveryCandidateForAConvolutionGivesTheSameResult) {
+  const cuda::Device device = cuda::Device::open(0);
+  cuda::CudaStream stream(device, {});
+  for (const Window& window :
+       {Window{.size = {3, 2}, .dilation = {1, 2}, .padBefore = {1, 0}, .padAfter = {1, 0}},
+        Window{.size = {3, 3}, .padBefore = {1, 0}, .padAfter = {1, 0}}, Window{.size = {1, 1}}}) {
+    const Dims image{3, 16, 9, 10};
+    const std::array shapes{image, Dims{24, 16, window.size[0], window.size[1]},
+                            window.slide(image).with(1, 24)};
+    for (const auto& [op, roles] : {std::pair{&conv2dOp, Dims{0, 1, 2}},
+                                    {&conv2dGradInputOp, {2, 1, 0}},
+                                    {&conv2dGradFilterOp, {0, 2, 1}}}) {
+      Call call{op, window.attrs()};
+      Launch launch;
+      std::vector<cuda::DeviceMemory> memory;
+      for (const int64_t role : roles) {
+        Operand operand = Operand::dense({DType::f32, shapes[role]});
+        operand.require({0, 2, 3, 1});
+        void* address = memory.emplace_back(cuda::allocateDeviceMemory(operand.bytes())).get();
+        stream.upload(address, randomFeed(operand.shape).values.bytes().data(), operand.bytes());
+        (memory.size() < 3 ? call.inputs : call.outputs).push_back(operand);
+        (memory.size() < 3 ? launch.inputs : launch.outputs).push_back(address);
+      }
+      std::vector<std::vector<float>> results;
+      for (const cuda::Candidate& candidate : cuda::convolutionCandidates(call, stream).list) {
+        const std::unique_ptr<Kernel> kernel = candidate();
+        if (!kernel) continue;
+        launch.workspace = memory.emplace_back(cuda::allocateDeviceMemory(kernel->workspaceBytes + 1)).get();
+        std::vector<float>& result = results.emplace_back(call.outputs[0].shape.count(), NAN);
+        stream.upload(launch.outputs[0], result.data(), call.outputs[0].bytes());
+        kernel->prepare(launch);
+        kernel->run(launch);
+        stream.download(result.data(), launch.outputs[0], call.outputs[0].bytes());
+        EXPECT_LT(distance(result, results[0]), 1e-5) << kernel->name << " for " << toString(call);
+      }
+      EXPECT_GT(results.size(), 2);
+    }
+  }
 }
 
 TEST_F(CudaDevice, ALargeTableIsUpdatedInTheBackgroundAsOnTheCpu) {
