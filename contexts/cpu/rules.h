@@ -10,7 +10,7 @@ inline const Dims channelsLast{0, 2, 3, 1};
 /// For mapOp, reduceOp, loopOp and togetherOp.
 KernelRule loopRule();
 KernelRule matmulRule();
-/// For the convolution and both of its gradients. With groups, it takes only depthwise ones.
+/// For the convolution and both of its gradients, with or without groups.
 KernelRule convolutionRule();
 /// For both kinds of pooling and their gradients.
 KernelRule poolingRule();

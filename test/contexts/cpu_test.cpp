@@ -103,7 +103,7 @@ TEST_F(CpuRandom, Products) {
 
 TEST_F(CpuRandom, Convolutions) {
   checkSeeds(60, [&] {
-    Window window{.size = {3, 3},
+    Window window{.size = {oneOf({1, 3}), 3},
                   .padBefore = {between(0, 3), between(0, 2)},
                   .padAfter = {between(0, 2), between(0, 3)}};
     const bool tiled = between(0, 1) == 1;
@@ -124,15 +124,21 @@ TEST_F(CpuRandom, Convolutions) {
   });
 }
 
-TEST_F(CpuRandom, DepthwiseConvolutions) {
+TEST_F(CpuRandom, GroupedConvolutions) {
   checkSeeds(60, [&] {
     const auto pair = [&](int64_t low, int64_t high) { return Dims{between(low, high), between(low, high)}; };
     const Window window{pair(1, 4), pair(1, 3), pair(1, 2), pair(0, 4), pair(0, 4)};
-    const int64_t channels = oneOf({2, 7, 16, 35, 64});
+    const bool depthwise = between(0, 1) == 1;
+    const int64_t groups = depthwise ? oneOf({2, 7, 16, 35, 64}) : between(2, 3);
+    const auto width = [&] { return depthwise ? groups : groups * oneOf({1, 2, 5, 16}); };
+    const int64_t channels = width();
+    const int64_t filters = width();
     const Dims image{between(1, 4), channels, between(7, 20), between(7, 40)};
-    return Case{toString(image) + " " + toString(window.attrs()),
-                {{image}, {{channels, 1, window.size[0], window.size[1]}}, {{1, channels, 1, 1}}},
-                [=](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], window, channels) + x[2]}; }};
+    return Case{
+        fmt::format("{} by {} filters in {} groups, {}", toString(image), filters, groups,
+                    toString(window.attrs())),
+        {{image}, {{filters, channels / groups, window.size[0], window.size[1]}}, {{1, filters, 1, 1}}},
+        [=](const Tensors& x) -> Tensors { return {conv2d(x[0], x[1], window, groups) + x[2]}; }};
   });
 }
 

@@ -119,9 +119,16 @@ class Interpreter {
     values_[step.value] = registerOf(step);
     visit(step.dtype, [&]<class T>(T element) {
       std::memcpy(static_cast<void*>(&element), &bits, sizeof(T));
-      std::fill_n(reinterpret_cast<T*>(registerOf(step)), step.isFlat ? blockLength : tiling_.length,
-                  element);
+      std::fill_n(reinterpret_cast<T*>(registerOf(step)),
+                  step.isFlat ? blockLength : roundUp(tiling_.length, blockLength), element);
     });
+  }
+
+  /// Arithmetic reads whole blocks, so the last one must hold values past the tile's end.
+  void clearTail(const Step& step, int64_t length) const {
+    if (length % blockLength == 0) return;
+    std::memset(registerOf(step) + byteSize(step.dtype, length), 0,
+                byteSize(step.dtype, blockLength - (length % blockLength)));
   }
 
   void spread(const Step& step, const std::byte* element) {
@@ -143,6 +150,7 @@ class Interpreter {
     for (const int64_t start : access.runs.starts) {
       for (int64_t i = 0; i < length; ++i) *position++ = first + start + (i * stride);
     }
+    clearTail(step, tiling_.length);
   }
 
   void load(const Step& step, int64_t length) {
@@ -155,6 +163,7 @@ class Interpreter {
       prefetchAfter<false>(address, length * access.elementBytes);
     } else {
       access.move(values_[step.value] = registerOf(step), address, access.runs, length);
+      clearTail(step, length);
     }
   }
 
@@ -173,6 +182,7 @@ class Interpreter {
     const int64_t width = std::min(tiling_.width, length);
     const auto reduce = tiling_.reducesAlongWidth ? step.reducer.acrossRows : step.reducer.acrossColumns;
     reduce(values_[step.value] = registerOf(step), values_[step.arguments[0]], length / width, width);
+    clearTail(step, length);
     if (step.isFlat) spread(step, registerOf(step));
   }
 

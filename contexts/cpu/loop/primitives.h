@@ -5,7 +5,7 @@
 
 namespace trestle::cpu {
 
-/// Arithmetic runs over whole blocks of this many elements. Lanes past a tile's end hold garbage.
+/// Arithmetic runs over whole blocks of this many elements. Lanes past a tile's end are computed and ignored.
 constexpr int64_t blockLength = 32;
 
 struct Argument {

@@ -18,16 +18,16 @@ struct Frame {
         corner(dot(conv.window.padBefore, {pitch, conv.channels})) {}
 
   bool isPadded() const { return size != conv.image[2] * line; }
-  /// Each window's first element, and each element of a window from there.
+  /// Each window's first element, and from there each element of a window that the first group reads.
   Walk windows() const {
     return {{conv.batch, conv.result[2], conv.result[3]},
             {size, conv.window.stride[0] * pitch, conv.window.stride[1] * conv.channels}};
   }
   Walk taps() const {
     const Window& window = conv.window;
-    if (window.dilation[1] == 1)
+    if (window.dilation[1] == 1 && conv.groups == 1)
       return {{window.size[0], window.size[1] * conv.channels}, {window.dilation[0] * pitch, 1}};
-    return {{window.size[0], window.size[1], conv.channels},
+    return {{window.size[0], window.size[1], conv.channels / conv.groups},
             {window.dilation[0] * pitch, window.dilation[1] * conv.channels, 1}};
   }
 
@@ -52,7 +52,8 @@ struct Bundling {
     };
     constexpr int64_t mostPixels = 8;
     constexpr int64_t enoughResults = 1024;
-    if (conv.window.dilation[1] != 1 || conv.result.with(1, 1).count() < enoughResults) return;
+    if (conv.groups > 1 || conv.window.dilation[1] != 1 || conv.result.with(1, 1).count() < enoughResults)
+      return;
     for (int64_t pixels = 2; pixels <= mostPixels; ++pixels) {
       if (conv.result[3] % pixels == 0 && cost(pixels) < 0.9 * cost(factor)) factor = pixels;
     }
@@ -92,20 +93,20 @@ class WindowProductKernel final : public Kernel {
   WindowProductKernel(const Call& call, int threads)
       : bundling_(Convolution(call)),
         frame_(bundling_.bundled),
-        isForward_(call.op == &conv2dOp),
-        isSteady_(call.inputs[1].steady),
+        isForward_(withoutGroups(call.op) == &conv2dOp),
+        keepsFilter_(isForward_ && call.inputs[1].steady && bundling_.factor == 1 && frame_.conv.groups == 1),
         workers_(workersFor(threads, static_cast<double>(frame_.conv.batch * frame_.size) / 2)),
-        product_({isForward_ ? frame_.windows() : frame_.taps(),
-                  isForward_ ? frame_.taps() : frame_.windows(), frame_.conv.filters, frame_.conv.filters, 1},
-                 threads),
+        product_(
+            {isForward_ ? frame_.windows() : frame_.taps(), isForward_ ? frame_.taps() : frame_.windows(),
+             frame_.conv.filters / frame_.conv.groups, frame_.conv.filters, 1, frame_.conv.filters},
+            threads),
         memory_(workspaceBytes, product_.workspaceBytes),
         padded_(workspaceBytes, frame_.isPadded() ? frame_.conv.batch * frame_.size : 0),
         bundledFilter_(workspaceBytes,
                        bundling_.factor > 1 ? bundling_.filterFloats() + frame_.conv.filters : 0) {}
 
   void prepare(const Launch& launch) override {
-    if (isForward_ && isSteady_ && bundling_.factor == 1)
-      product_.keep(static_cast<const float*>(launch.inputs[1]));
+    if (keepsFilter_) product_.keep(static_cast<const float*>(launch.inputs[1]));
   }
 
   void run(const Launch& launch) override {
@@ -119,7 +120,12 @@ class WindowProductKernel final : public Kernel {
     Finish finish = finishOf(frame_.conv.epilogue, launch);
     float* const bundled = bundledFilter_.in(launch.workspace);
     if (bundling_.factor == 1) {
-      product_.run(x, right, result, finish, memory_.in(launch.workspace));
+      const Convolution& conv = frame_.conv;
+      for (int64_t group = 0; group < conv.groups; ++group) {
+        const int64_t column = conv.filters / conv.groups * group;
+        product_.run(x + (conv.channels / conv.groups * group), right + column, result + column,
+                     finish.at(column, column), memory_.in(launch.workspace));
+      }
     } else if (isForward_) {
       float* const bias = std::fill_n(bundled, bundling_.filterFloats(), 0.0F);
       bundling_.forEachCopy([&](int64_t real, int64_t copy) { bundled[copy] = right[real]; });
@@ -156,7 +162,7 @@ class WindowProductKernel final : public Kernel {
   Bundling bundling_;
   Frame frame_;
   bool isForward_;
-  bool isSteady_;
+  bool keepsFilter_;
   int workers_;
   Product product_;
   Scratch<std::byte> memory_;
@@ -173,9 +179,11 @@ class GradInputKernel final : public Kernel {
     const Convolution& conv = frame_.conv;
     const Walk taps = frame_.taps();
     span_ = taps.shape[-1];
-    spanStarts_.resize(taps.shape.count() / span_);
-    Walk{taps.shape.with(-1, 1), taps.strides}.list({0, std::ssize(spanStarts_)}, spanStarts_.data());
-    spanFloats_ = roundUp(span_, kernel_.lanes) * conv.filters;
+    depth_ = conv.filters / conv.groups;
+    spanStarts_.resize(taps.shape.count() / span_ * conv.groups);
+    Walk{taps.shape.with(-1, conv.groups), taps.strides.with(-1, span_)}.list({0, std::ssize(spanStarts_)},
+                                                                              spanStarts_.data());
+    spanFloats_ = roundUp(span_, kernel_.lanes) * depth_;
 
     const int64_t pixels = conv.result[2] * conv.result[3];
     workers_ = workersFor(threads, static_cast<double>(conv.batch * pixels) *
@@ -191,7 +199,7 @@ class GradInputKernel final : public Kernel {
     Walk{shape, {pixels * conv.filters, conv.filters, conv.result[3] * conv.filters}}.list({0, shape.count()},
                                                                                            dyRows_.data());
     Walk{shape, {strides[0], strides[2], strides[1]}}.list({0, shape.count()}, dxRows_.data());
-    for (int64_t filter = 0; filter < conv.filters; ++filter) dyDepth_.push_back(filter);
+    for (int64_t filter = 0; filter < depth_; ++filter) dyDepth_.push_back(filter);
 
     panels_ = {workspaceBytes, spanFloats_, std::ssize(spanStarts_)};
     padded_ = {workspaceBytes, group_ * frame_.size, workers_};
@@ -206,9 +214,11 @@ class GradInputKernel final : public Kernel {
       const Range share = Range{0, spans.size() * panels}.share(worker, packers);
       for (int64_t panel = share.first; panel < share.last; ++panel) {
         const Range columns = Range{0, span_}.piece(panel % panels * kernel_.panelWidth, kernel_.panelWidth);
-        const float* from = static_cast<const float*>(launch.inputs[1]) + (panel / panels * span_ * filters);
-        kernel_.pack(panels_.in(launch.workspace, panel / panels) + (columns.first * filters),
-                     from + (columns.first * filters), 1, filters, filters, columns.size());
+        const int64_t span = panel / panels;
+        const float* from = static_cast<const float*>(launch.inputs[1]) +
+                            (span / frame_.conv.groups * span_ * filters) + firstFilter(span);
+        kernel_.pack(panels_.in(launch.workspace, span) + (columns.first * depth_),
+                     from + (columns.first * filters), 1, filters, depth_, columns.size());
       }
     });
     parallel(workers_, [&](int worker) {
@@ -219,6 +229,8 @@ class GradInputKernel final : public Kernel {
   }
 
  private:
+  int64_t firstFilter(int64_t span) const { return span % frame_.conv.groups * depth_; }
+
   void runGroup(const Launch& launch, Range samples, float* padded) const {
     const Convolution& conv = frame_.conv;
     const int64_t pixels = conv.result[2] * conv.result[3];
@@ -229,10 +241,10 @@ class GradInputKernel final : public Kernel {
     for (int64_t row = 0; row < rows.last; row += rowStep) {
       for (int64_t span = 0; span < std::ssize(spanStarts_); ++span) {
         for (int64_t j = 0; j < span_; j += kernel_.panelWidth) {
-          kernel_.multiply({dy, &dyRows_[row], dyDepth_.data(),
-                            panels_.in(launch.workspace, span) + (j * conv.filters),
-                            padded + spanStarts_[span] + j, &dxRows_[row], rows.piece(row, rowStep).size(),
-                            conv.filters, std::min(kernel_.panelWidth, span_ - j), true});
+          kernel_.multiply({dy + firstFilter(span), &dyRows_[row], dyDepth_.data(),
+                            panels_.in(launch.workspace, span) + (j * depth_), padded + spanStarts_[span] + j,
+                            &dxRows_[row], rows.piece(row, rowStep).size(), depth_,
+                            std::min(kernel_.panelWidth, span_ - j), true});
         }
       }
     }
@@ -249,7 +261,10 @@ class GradInputKernel final : public Kernel {
 
   const Microkernel& kernel_ = microkernel();
   Frame frame_;
-  /// A span is a contiguous part of a window: its length, its size once packed, and where each starts.
+  /// The filters of one group.
+  int64_t depth_;
+  /// A span is a contiguous part of a window, within one group: its length, its size once packed, and where
+  /// each starts.
   int64_t span_;
   int64_t spanFloats_;
   std::vector<int64_t> spanStarts_;
@@ -266,7 +281,8 @@ class GradInputKernel final : public Kernel {
 class PointwiseGradInputKernel final : public Kernel {
  public:
   static bool suits(const Convolution& conv) {
-    return conv.window.size.count() == 1 && conv.window.stride.count() == 1 && !Frame(conv).isPadded();
+    return conv.groups == 1 && conv.window.size.count() == 1 && conv.window.stride.count() == 1 &&
+           !Frame(conv).isPadded();
   }
 
   PointwiseGradInputKernel(const Convolution& conv, int threads)
@@ -297,9 +313,6 @@ bool claim(Call& call) {
       (withoutGroups(call.op) != &conv2dOp && epilogue->bias)) {
     return false;
   }
-  const Convolution conv(call);
-  const int64_t groups = groupsOf(call.attrs);
-  if (groups > 1 && (conv.channels != groups || conv.filters != groups)) return false;
   const Dims filterOrder{2, 3, 1, 0};
   call.inputs[0].require(channelsLast);
   call.inputs[1].require(makesFilter ? channelsLast : filterOrder);
@@ -310,10 +323,12 @@ bool claim(Call& call) {
 
 std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
   const int threads = threadsOf(stream);
-  if (groupsOf(call.attrs) > 1) return depthwiseKernel(call, threads);
-  if (auto kernel = winogradKernel(call, threads)) return kernel;
-  if (call.op != &conv2dGradInputOp) return std::make_unique<WindowProductKernel>(call, threads);
   const Convolution conv(call);
+  if (conv.groups > 1 && conv.channels == conv.groups && conv.filters == conv.groups)
+    return depthwiseKernel(call, threads);
+  if (auto kernel = winogradKernel(call, threads)) return kernel;
+  if (withoutGroups(call.op) != &conv2dGradInputOp)
+    return std::make_unique<WindowProductKernel>(call, threads);
   if (PointwiseGradInputKernel::suits(conv)) return std::make_unique<PointwiseGradInputKernel>(conv, threads);
   return std::make_unique<GradInputKernel>(call, threads);
 }
@@ -329,6 +344,7 @@ Convolution::Convolution(const Call& call)
       batch(image[0]),
       channels(image[1]),
       filters(result[1]),
+      groups(groupsOf(call.attrs)),
       epilogue(finishingOf(call, 1).value()) {}
 
 KernelRule convolutionRule() { return widening({claim, create, true}); }

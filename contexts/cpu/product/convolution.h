@@ -5,7 +5,7 @@
 
 namespace trestle::cpu {
 
-/// A call to any of the convolution ops. Images are channels-last, and filters [KH, KW, C, F] in
+/// A call to any of the convolution ops. Images are channels-last, and filters [KH, KW, C / groups, F] in
 /// memory.
 struct Convolution {
   explicit Convolution(const Call& call);
@@ -17,6 +17,7 @@ struct Convolution {
   int64_t batch;
   int64_t channels;
   int64_t filters;
+  int64_t groups;
   Epilogue epilogue;
 };
 

@@ -43,6 +43,7 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
     }
 
     const float* b = block.b;
+    const int64_t bPitch = block.bPitch != 0 ? block.bPitch : vectors * lanes;
     const int64_t* offset = block.aDepth;
     const int64_t* const end = offset + block.depth;
     do {
@@ -58,7 +59,7 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
           TRESTLE_UNROLL
           for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(factor, right[v], sums[i][v]);
         }
-        b += vectors * lanes;
+        b += bPitch;
       } while (++offset != pause);
     } while (offset != end);
 

@@ -97,6 +97,8 @@ struct Block {
   bool accumulate = false;
   Finish finish;
   Lookahead* ahead = nullptr;
+  /// If not 0, b is not packed: its rows are this far apart, and the columns are whole vectors.
+  int64_t bPitch = 0;
 };
 
 /// Rows are best given to the microkernel in multiples of this.

@@ -19,6 +19,8 @@ constexpr int64_t stripRows = 2 * rowGrain;
 constexpr int64_t cachedFloats = 1 << 17;
 /// With fewer rows, multiplying takes no longer than reading b, so there is no time to read ahead in.
 constexpr int64_t fewRows = 4;
+/// Up to this many rows, packing b would take longer than the product.
+constexpr int64_t mostStreamedRows = 8;
 
 /// Whether a is stored transposed, and read often enough to be worth a compact copy.
 bool worthPacking(const Product::Layout& layout, int64_t panelWidth) {
@@ -102,11 +104,11 @@ Product::Product(const Layout& layout, int threads)
   bandRows_ = packsA_ ? roundUp(std::min(rows_, mostPackedA / depthStep_), rowStep) : longBand;
   panels_ = {workspaceBytes, depthStep_ * std::min(padded, columnStep), workers_};
   strips_ = {workspaceBytes, packsA_ ? depthStep_ * bandRows_ : 0, workers_};
-  partials_ = {workspaceBytes, depthParts_ > 1 ? depthParts_ * rows_ * layout.columns : 0};
+  partials_ = {workspaceBytes, depthParts_ > 1 ? depthParts_ * rows_ * layout.cPitch : 0};
   aRows_ = {workspaceBytes, rowStep, workers_};
   aDepth_ = {workspaceBytes, depthStep_, workers_};
   for (int64_t i = 0; i < rowStep; ++i) {
-    cRows_.push_back(i * layout.columns);
+    cRows_.push_back(i * layout.cPitch);
     stripRows_.push_back((i / stripRows * stripRows * depthStep_) + (i % stripRows));
   }
   for (int64_t k = 0; packsA_ && k < depthStep_; ++k) stripDepth_.push_back(k * stripRows);
@@ -149,6 +151,7 @@ void Product::keep(const float* b) {
 void Product::run(const float* a, const float* b, float* c, const Finish& finish, void* workspace,
                   Lookahead* later) const {
   const int64_t columns = layout_.columns;
+  const int64_t pitch = layout_.cPitch;
   float* const partials = partials_.in(workspace);
   parallel(workers_, [&](int worker) {
     const int layer = worker / (rowParts_ * columnParts_);
@@ -158,7 +161,7 @@ void Product::run(const float* a, const float* b, float* c, const Finish& finish
         Range{0, columns}.share(worker / rowParts_ % columnParts_, columnParts_, kernel_.panelWidth),
         Range{0, depth_}.share(layer, depthParts_, depthStep_)};
     const bool whole = depthParts_ == 1;
-    runShare({a, b, whole ? c : partials + (layer * rows_ * columns), whole ? finish : Finish{}, workspace,
+    runShare({a, b, whole ? c : partials + (layer * rows_ * pitch), whole ? finish : Finish{}, workspace,
               worker, workers_ == 1 && kept_ ? later : nullptr},
              share);
   });
@@ -166,13 +169,18 @@ void Product::run(const float* a, const float* b, float* c, const Finish& finish
   const int workers = workersFor(workers_, static_cast<double>(depthParts_ * rows_ * columns) / 2);
   parallel(workers, [&](int worker) {
     const Range rows = Range{0, rows_}.share(worker, workers);
-    for (int64_t start = rows.first * columns; start < rows.last * columns; start += columns)
-      kernel_.sum(c + start, partials + start, depthParts_, rows_ * columns, columns, finish.at(0, start));
+    for (int64_t start = rows.first * pitch; start < rows.last * pitch; start += pitch)
+      kernel_.sum(c + start, partials + start, depthParts_, rows_ * pitch, columns, finish.at(0, start));
   });
 }
 
 void Product::runShare(const Operands& operands, const Share& share) const {
   if (share.columns.size() == 0 || share.depth.size() == 0 || share.rows.size() == 0) return;
+  if (!kept_ && rows_ <= mostStreamedRows && layout_.bColumnStride == 1 &&
+      layout_.columns % kernel_.lanes == 0) {
+    streamShare(operands, share);
+    return;
+  }
   const int64_t band = evenLength(share.rows.size(), bandRows_, rowGrain);
   Share box{share.rows.piece(share.rows.first, band), share.columns.piece(share.columns.first, columnStep),
             share.depth.piece(share.depth.first, depthStep_)};
@@ -188,6 +196,27 @@ void Product::runShare(const Operands& operands, const Share& share) const {
       next.rows = share.rows.piece(box.rows.last, band);
     runBox(operands, share, box, next);
     box = next;
+  }
+}
+
+/// Reads b where it lies, along a few of its rows at a time.
+void Product::streamShare(const Operands& operands, const Share& share) const {
+  constexpr int64_t streams = 16;
+  int64_t* const aRows = aRows_.in(operands.workspace, operands.worker);
+  int64_t* const aDepth = aDepth_.in(operands.workspace, operands.worker);
+  layout_.aRows.list(share.rows, aRows);
+  const int64_t step = share.columns.size() > kernel_.panelWidth ? std::min(streams, depthStep_) : depthStep_;
+  for (int64_t k = share.depth.first; k < share.depth.last; k += step) {
+    const Range depth = share.depth.piece(k, step);
+    const Finish finish = depth.last == share.depth.last ? operands.finish : Finish{};
+    layout_.aDepth.list(depth, aDepth);
+    for (int64_t j = share.columns.first; j < share.columns.last; j += kernel_.panelWidth) {
+      const int64_t corner = (share.rows.first * layout_.cPitch) + j;
+      kernel_.multiply({operands.a, aRows, aDepth, operands.b + (k * layout_.bDepthStride) + j,
+                        operands.c + corner, cRows_.data(), share.rows.size(), depth.size(),
+                        share.columns.piece(j, kernel_.panelWidth).size(), k > share.depth.first,
+                        finish.at(j, corner), nullptr, layout_.bDepthStride});
+    }
   }
 }
 
@@ -259,7 +288,7 @@ void Product::runBox(const Operands& operands, const Share& share, const Share& 
     if (rows.last == box.rows.last && isFresh(next))
       ahead.urgent = regionOfA(operands.a, next.rows.piece(next.rows.first, rowStep), next.depth);
     for (int64_t j = box.columns.first; j < box.columns.last; j += kernel_.panelWidth) {
-      const int64_t corner = (i * layout_.columns) + j;
+      const int64_t corner = (i * layout_.cPitch) + j;
       kernel_.multiply({packsA_ ? strips : operands.a, packsA_ ? stripRows_.data() : aRows,
                         packsA_ ? stripDepth_.data() : aDepth, panels + ((j - box.columns.first) * depth),
                         operands.c + corner, cRows_.data(), rows.size(), depth,

@@ -37,7 +37,7 @@ class Packed {
 std::optional<Epilogue> finishingOf(const Call& call, int channelAxis);
 Finish finishOf(const Epilogue& epilogue, const Launch& launch);
 
-/// c = finish(a x b), where c is row-major without gaps.
+/// c = finish(a x b), where c is row-major.
 class Product {
  public:
   struct Layout {
@@ -47,6 +47,8 @@ class Product {
     /// One of the two is 1.
     int64_t bDepthStride;
     int64_t bColumnStride;
+    /// From one row of c to the next.
+    int64_t cPitch = columns;
   };
 
   Product(const Layout& layout, int threads);
@@ -78,6 +80,7 @@ class Product {
 
   void divide();
   void runShare(const Operands& operands, const Share& share) const;
+  void streamShare(const Operands& operands, const Share& share) const;
   void runBox(const Operands& operands, const Share& share, const Share& box, const Share& next) const;
   Lookahead::Region regionOfA(const float* a, Range rows, Range depth) const;
   const float* keptPanels(const Share& box) const;

@@ -73,19 +73,25 @@ HWY_INLINE void sumPowers(const Vector (&in)[6], Vector (&out)[terms]) {
   }
 }
 
-/// Applies `line` to each row that `read` gives, then to each column, and hands the results to `write`.
-template <int from, int to, void (*line)(const Vector (&)[from], Vector (&)[to]), class Read, class Write>
+/// Applies `line` to each row that `read` gives, then to each column unless `flat`, and hands the results to
+/// `write`.
+template <bool flat, int from, int to, void (*line)(const Vector (&)[from], Vector (&)[to]), class Read,
+          class Write>
 HWY_INLINE void bothWays(const Read& read, const Write& write) {
   Vector half[from][to];
   Vector in[from];
   TRESTLE_UNROLL
-  for (int row = 0; row < from; ++row) {
+  for (int row = 0; row < (flat ? 1 : from); ++row) {
     TRESTLE_UNROLL
     for (int column = 0; column < from; ++column) in[column] = read(row, column);
     line(in, half[row]);
   }
   TRESTLE_UNROLL
   for (int column = 0; column < to; ++column) {
+    if constexpr (flat) {
+      write(0, column, half[0][column]);
+      continue;
+    }
     Vector out[to];
     TRESTLE_UNROLL
     for (int row = 0; row < from; ++row) in[row] = half[row][column];
@@ -103,11 +109,11 @@ HWY_INLINE int64_t offsetOf(const Square& square, int row, int column) {
   return square.corner + (row * square.rowPitch) + (column * square.pitch);
 }
 
-template <int side, void (*line)(const Vector (&)[side], Vector (&)[patchSide])>
+template <bool flat, int side, void (*line)(const Vector (&)[side], Vector (&)[patchSide])>
 HWY_FLATTEN void into(float* planes, int64_t pitch, const float* base, const Square& square, int64_t count) {
   const Square place = square;
   for (int64_t i = 0; i < count; i += lanes) {
-    bothWays<side, patchSide, line>(
+    bothWays<flat, side, patchSide, line>(
         [&](int row, int column) {
           return has(place, row, column) ? load(base + offsetOf(place, row, column) + i) : splat(0);
         },
@@ -117,13 +123,13 @@ HWY_FLATTEN void into(float* planes, int64_t pitch, const float* base, const Squ
   }
 }
 
-template <int side>
+template <bool flat, int side>
 HWY_FLATTEN void outOf(float* base, const Square& square, const float* planes, int64_t pitch, int64_t count,
                        const Finish& finish) {
   const Square place = square;
   const Finish how = finish;
   for (int64_t i = 0; i < count; i += lanes) {
-    bothWays<patchSide, side, sumPowers<side>>(
+    bothWays<flat, patchSide, side, sumPowers<side>>(
         [&](int row, int column) { return load(planes + (((row * patchSide) + column) * pitch) + i); },
         [&](int row, int column, Vector value) {
           const int64_t at = offsetOf(place, row, column) + i;
@@ -132,11 +138,16 @@ HWY_FLATTEN void outOf(float* base, const Square& square, const float* planes, i
   }
 }
 
-const Transforms* table() {
-  static constexpr Transforms all{into<patchSide, interpolate>, into<3, evaluate<3>>, outOf<tileSide>,
-                                  into<tileSide, evaluate<tileSide>>, outOf<3>};
-  return &all;
-}
+template <bool flat>
+constexpr Transforms all{into<flat, patchSide, interpolate>,
+                         into<flat, 3, evaluate<3>>,
+                         outOf<flat, tileSide>,
+                         into<flat, tileSide, evaluate<tileSide>>,
+                         outOf<flat, 3>,
+                         flat ? 1 : tileSide,
+                         flat ? 1 : patchSide};
+
+const Transforms* table(int64_t filterRows) { return filterRows == 1 ? &all<true> : &all<false>; }
 
 }  // namespace
 }  // namespace trestle::cpu::HWY_NAMESPACE
@@ -146,7 +157,7 @@ HWY_AFTER_NAMESPACE();
 namespace trestle::cpu {
 
 HWY_EXPORT(table);
-const Transforms& transforms() { return *HWY_DYNAMIC_DISPATCH(table)(); }
+const Transforms& transforms(int64_t filterRows) { return *HWY_DYNAMIC_DISPATCH(table)(filterRows); }
 
 }  // namespace trestle::cpu
 #endif

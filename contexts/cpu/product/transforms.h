@@ -1,4 +1,5 @@
-// The transforms of Winograd's F(4x4, 3x3). Each turns a square of vectors into another, for `count` lanes.
+// The transforms of Winograd's F(4x4, 3x3), or of F(4, 3) along a row. Each turns a square of vectors into
+// another, for `count` lanes.
 #pragma once
 
 #include "contexts/cpu/product/microkernel.h"
@@ -8,8 +9,6 @@ namespace trestle::cpu {
 /// A tile has this many results along each side, and comes from this many pixels.
 constexpr int tileSide = 4;
 constexpr int patchSide = 6;
-/// The transformed elements of all tiles form this many planes, each the matrix of a product of its own.
-constexpr int64_t planeCount = int64_t{patchSide} * patchSide;
 
 /// Where a square's elements lie, in floats from a base.
 struct Square {
@@ -33,9 +32,13 @@ struct Transforms {
   /// The transposes of `result` and `filter`.
   Into resultGradient;
   OutOf filterGradient;
+
+  /// The heights of a tile and a patch. For a filter of one row, the squares have only their first row.
+  int tileRows;
+  int patchRows;
 };
 
-/// The best that this processor runs.
-const Transforms& transforms();
+/// The best that this processor runs, for a filter of 1 or 3 rows.
+const Transforms& transforms(int64_t filterRows);
 
 }  // namespace trestle::cpu

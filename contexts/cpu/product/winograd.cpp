@@ -1,8 +1,9 @@
-// 3x3 convolutions by Winograd's algorithm, with a quarter of the multiplications.
+// 3x3 convolutions by Winograd's algorithm, with a quarter of the multiplications; 1x3 ones with half.
 //
 // Transformed, the image is 36 planes of [tiles, channels] and the filter 36 of [channels, filters]; their
 // products are the planes of the result. Both grow in the transform, so only the smaller of the two is
-// transformed whole. The other goes piece by piece through the second-level cache.
+// transformed whole. The other goes piece by piece through the second-level cache. A filter of one row makes
+// 6 planes.
 #include "contexts/cpu/product/convolution.h"
 #include "contexts/cpu/product/transforms.h"
 #include "graph/ops/conv.h"
@@ -18,9 +19,10 @@ constexpr int64_t mostStripWidth = 128;
 constexpr int64_t narrowPanel = 32;
 
 /// Each block meets all the filter's planes, so blocks are longer if those are large or are written too.
-int64_t mostBlockTiles(const Call& call, int64_t tapSize) {
+int64_t mostBlockTiles(const Call& call, int64_t tapSize, int64_t tileRows) {
   constexpr int64_t smallTap = 4096;
-  return call.op == &conv2dGradFilterOp || tapSize > smallTap ? rowGrain : rowGrain / 2;
+  return (call.op == &conv2dGradFilterOp || tapSize > smallTap ? rowGrain : rowGrain / 2) * tileSide /
+         tileRows;
 }
 
 /// From one plane to the next: an odd number of cache lines, so that the planes share no cache set.
@@ -32,17 +34,18 @@ std::vector<int64_t> multiplesOf(int64_t step, int64_t count) {
   return multiples;
 }
 
-/// Each tile's square of `side` pixels in an image, which starts `margin` pixels before the tile.
-std::vector<Square> squaresOf(const Dims& image, const Dims& tiled, int side, const Dims& margin) {
+/// Each tile's square of `size` pixels in an image, which starts `margin` pixels before the tile.
+std::vector<Square> squaresOf(const Dims& image, const Dims& tiled, int tileRows, const Dims& size,
+                              const Dims& margin) {
   std::vector<Square> squares;
-  const Dims grid{tiled[0], divideUp(tiled[2], tileSide), divideUp(tiled[3], tileSide)};
+  const Dims grid{tiled[0], divideUp(tiled[2], tileRows), divideUp(tiled[3], tileSide)};
   Dims index{0, 0, 0};
   for (bool more = true; more; more = advance(index, grid)) {
-    const int64_t top = (index[1] * tileSide) - margin[0];
+    const int64_t top = (index[1] * tileRows) - margin[0];
     const int64_t left = (index[2] * tileSide) - margin[1];
     uint64_t present = 0;
-    for (int64_t row = std::max<int64_t>(-top, 0); row < std::min<int64_t>(side, image[2] - top); ++row) {
-      for (int64_t column = std::max<int64_t>(-left, 0); column < std::min<int64_t>(side, image[3] - left);
+    for (int64_t row = std::max<int64_t>(-top, 0); row < std::min<int64_t>(size[0], image[2] - top); ++row) {
+      for (int64_t column = std::max<int64_t>(-left, 0); column < std::min<int64_t>(size[1], image[3] - left);
            ++column)
         present |= uint64_t{1} << ((row * patchSide) + column);
     }
@@ -57,8 +60,11 @@ std::vector<Square> squaresOf(const Dims& image, const Dims& tiled, int side, co
 class WinogradKernel : public Kernel {
  protected:
   WinogradKernel(const Call& call, const Dims& source, const Dims& target, const Dims& margin, int threads)
-      : patches(squaresOf(source, target, patchSide, margin)),
-        tiles(squaresOf(target, target, tileSide, {0, 0})),
+      : tapCount(Window::from(call.attrs).size.count()),
+        transform(transforms(tapCount / 3)),
+        planeCount(int64_t{transform.patchRows} * patchSide),
+        patches(squaresOf(source, target, transform.tileRows, {transform.patchRows, patchSide}, margin)),
+        tiles(squaresOf(target, target, transform.tileRows, {transform.tileRows, tileSide}, {0, 0})),
         allTiles{0, std::ssize(tiles)},
         sourceChannels{0, source[1]},
         targetChannels{0, target[1]},
@@ -68,12 +74,14 @@ class WinogradKernel : public Kernel {
         panelWidth(sharesImage ? std::min(kernel.panelWidth, narrowPanel) : kernel.panelWidth),
         strips(divideUp(source[1], stripWidth)),
         panels(divideUp(target[1], panelWidth)),
-        workers(std::min<int64_t>(
-            workersFor(threads, static_cast<double>(allTiles.size() * source[1] * target[1])),
-            sharesImage ? panels : allTiles.size())),
-        blockTiles(sharesImage ? allTiles.size()
-                               : evenLength(divideUp(allTiles.size(), workers),
-                                            mostBlockTiles(call, source[1] * target[1]), 2)),
+        workers(std::min<int64_t>(workersFor(threads, static_cast<double>(allTiles.size() * source[1] *
+                                                                          target[1] * transform.patchRows) /
+                                                          patchSide),
+                                  sharesImage ? panels : allTiles.size())),
+        blockTiles(sharesImage
+                       ? allTiles.size()
+                       : evenLength(divideUp(allTiles.size(), workers),
+                                    mostBlockTiles(call, source[1] * target[1], transform.tileRows), 2)),
         imagePitch(planePitch(blockTiles * stripWidth)),
         targetPitch(planePitch(blockTiles * panelWidth)),
         filterPitch(planePitch(stripWidth * panelWidth)),
@@ -109,10 +117,10 @@ class WinogradKernel : public Kernel {
         if (!sharesImage) {
           const Range next = ownTiles.piece(block.last, blockTiles);
           if (readsTarget_)
-            expect(ahead, launch.inputs[1], tiles, next, tileSide);
+            expect(ahead, launch.inputs[1], tiles, next, transform.tileRows);
           else
-            expect(ahead, launch.outputs[0], tiles, block, tileSide, true);
-          expect(ahead, launch.inputs[0], patches, next, patchSide);
+            expect(ahead, launch.outputs[0], tiles, block, transform.tileRows, true);
+          expect(ahead, launch.inputs[0], patches, next, transform.patchRows);
         }
         for (int64_t number = ownPanels.first; number < ownPanels.last; ++number)
           action(worker, block, number, ahead);
@@ -120,13 +128,15 @@ class WinogradKernel : public Kernel {
     });
   }
 
-  /// Adds the rows of an image that hold these tiles' squares.
+  /// Adds the part of an image that holds these tiles' squares.
   static void expect(Lookahead& ahead, const void* image, const std::vector<Square>& squares, Range some,
-                     int side, bool isWritten = false) {
+                     int rows, bool isWritten = false) {
     if (some.size() <= 0) return;
     const Square& first = squares[some.first];
     ahead.add({static_cast<const float*>(image) + first.corner,
-               squares[some.last - 1].corner - first.corner + (side * first.rowPitch), 1, 0, isWritten});
+               squares[some.last - 1].corner - first.corner + ((rows - 1) * first.rowPitch) +
+                   (patchSide * first.pitch),
+               1, 0, isWritten});
   }
 
   /// The same product in every plane. The pitches are those of a, b and c.
@@ -137,7 +147,10 @@ class WinogradKernel : public Kernel {
   }
 
   const Microkernel& kernel = microkernel();
-  const Transforms& transform = transforms();
+  const int64_t tapCount;
+  const Transforms& transform;
+  /// The transformed elements of all tiles form this many planes, each the matrix of a product of its own.
+  const int64_t planeCount;
   const std::vector<Square> patches;
   const std::vector<Square> tiles;
   const Range allTiles;
@@ -188,7 +201,7 @@ class CorrelationKernel final : public WinogradKernel {
         isSteady_(call.inputs[1].steady),
         rowStride_(isBackward_ ? 1 : conv.filters),
         columnStride_(isBackward_ ? conv.filters : 1),
-        taps_(workspaceBytes, 9 * filterPitch, workers),
+        taps_(workspaceBytes, tapCount * filterPitch, workers),
         filterPlanes_(workspaceBytes, planeCount * filterPitch, isSteady_ ? 0 : piecesAtOnce()) {}
 
   void prepare(const Launch& launch) override {
@@ -212,7 +225,7 @@ class CorrelationKernel final : public WinogradKernel {
           const Range rows = strip(next % strips);
           const Range nextColumns = panel(next / strips);
           ahead = {};
-          for (int64_t tap = 0; tap < 9; ++tap)
+          for (int64_t tap = 0; tap < tapCount; ++tap)
             ahead.add(Lookahead::Region::matrix(tapOf(launch, tap, rows, nextColumns), rowStride_,
                                                 columnStride_, rows.size(), nextColumns.size()));
         }
@@ -263,9 +276,9 @@ class CorrelationKernel final : public WinogradKernel {
 
   void transformFilter(float* planes, const Launch& launch, int worker, Range rows, Range columns) const {
     float* const taps = taps_.in(launch.workspace, worker);
-    for (int64_t tap = 0; tap < 9; ++tap) {
-      kernel.pack(taps + ((isBackward_ ? 8 - tap : tap) * filterPitch), tapOf(launch, tap, rows, columns),
-                  rowStride_, columnStride_, rows.size(), columns.size());
+    for (int64_t tap = 0; tap < tapCount; ++tap) {
+      kernel.pack(taps + ((isBackward_ ? tapCount - 1 - tap : tap) * filterPitch),
+                  tapOf(launch, tap, rows, columns), rowStride_, columnStride_, rows.size(), columns.size());
     }
     transform.filter(planes, filterPitch, taps, {0, 3 * filterPitch, filterPitch},
                      rows.size() * columns.size());
@@ -302,7 +315,7 @@ class GradFilterKernel final : public WinogradKernel {
       const bool continues = !sharesImage && block.first > allTiles.share(worker, workers).first;
       for (int64_t s = 0; s < strips; ++s) {
         if (sharesImage) ahead = {};
-        for (int64_t tap = 0; sharesImage && tap < 9; ++tap) {
+        for (int64_t tap = 0; sharesImage && tap < tapCount; ++tap) {
           ahead.add({static_cast<float*>(launch.outputs[0]) + tapOffset(tap, strip(s).first, columns.first),
                      columns.size(), strip(s).size(), targetChannels.size()});
         }
@@ -364,21 +377,24 @@ class GradFilterKernel final : public WinogradKernel {
 std::unique_ptr<Kernel> winogradKernel(const Call& call, int threads) {
   const Convolution conv(call);
   const Window& window = conv.window;
-  if (window.size != Dims{3, 3} || window.stride != Dims{1, 1} || window.dilation != Dims{1, 1} ||
-      conv.channels % channelGrain != 0 || conv.filters % channelGrain != 0) {
+  if (conv.groups > 1 || (window.size != Dims{3, 3} && window.size != Dims{1, 3}) ||
+      window.stride != Dims{1, 1} || window.dilation != Dims{1, 1} || conv.channels % channelGrain != 0 ||
+      conv.filters % channelGrain != 0) {
     return nullptr;
   }
   // The tiles must be mostly full, and enough of them must share the work of transforming the filter.
   const Dims& target = call.op == &conv2dGradInputOp ? conv.image : conv.result;
-  const int64_t tiles = conv.batch * divideUp(target[2], tileSide) * divideUp(target[3], tileSide);
+  const int tileRows = transforms(window.size[0]).tileRows;
+  const int64_t tiles = conv.batch * divideUp(target[2], tileRows) * divideUp(target[3], tileSide);
   constexpr int64_t filterCostInTiles = 8;
-  constexpr int64_t tileCostInPixels = 6;
+  const int64_t tileCostInPixels = tileRows == 1 ? 3 : 6;
   if ((tiles + filterCostInTiles) * tileCostInPixels > conv.result.with(1, 1).count()) return nullptr;
 
   if (call.op == &conv2dGradFilterOp) return std::make_unique<GradFilterKernel>(call, conv, threads);
   const Dims& padding = window.padBefore;
   return std::make_unique<CorrelationKernel>(
-      call, conv, call.op == &conv2dOp ? padding : Dims{2 - padding[0], 2 - padding[1]}, threads);
+      call, conv, call.op == &conv2dOp ? padding : Dims{window.size[0] - 1 - padding[0], 2 - padding[1]},
+      threads);
 }
 
 }  // namespace trestle::cpu
