@@ -94,7 +94,7 @@ class WindowProductKernel final : public Kernel {
       : bundling_(Convolution(call)),
         frame_(bundling_.bundled),
         isForward_(withoutGroups(call.op) == &conv2dOp),
-        keepsFilter_(isForward_ && call.inputs[1].steady && bundling_.factor == 1 && frame_.conv.groups == 1),
+        isSteady_(call.inputs[1].steady),
         workers_(workersFor(threads, static_cast<double>(frame_.conv.batch * frame_.size) / 2)),
         product_(
             {isForward_ ? frame_.windows() : frame_.taps(), isForward_ ? frame_.taps() : frame_.windows(),
@@ -106,7 +106,8 @@ class WindowProductKernel final : public Kernel {
                        bundling_.factor > 1 ? bundling_.filterFloats() + frame_.conv.filters : 0) {}
 
   void prepare(const Launch& launch) override {
-    if (keepsFilter_) product_.keep(static_cast<const float*>(launch.inputs[1]));
+    if (isForward_ && isSteady_ && bundling_.factor == 1 && frame_.conv.groups == 1)
+      product_.keep(static_cast<const float*>(launch.inputs[1]));
   }
 
   void run(const Launch& launch) override {
@@ -162,7 +163,7 @@ class WindowProductKernel final : public Kernel {
   Bundling bundling_;
   Frame frame_;
   bool isForward_;
-  bool keepsFilter_;
+  bool isSteady_;
   int workers_;
   Product product_;
   Scratch<std::byte> memory_;
