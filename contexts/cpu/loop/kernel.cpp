@@ -18,7 +18,7 @@ constexpr int64_t longestChunk = 256;
 /// Steps touch one tensor at a time, in bursts, so the processor does not fetch ahead by itself.
 template <bool writes>
 void prefetchAfter(const std::byte* tile, int64_t bytes) {
-  constexpr int64_t distance = 2048;
+  constexpr int64_t distance = 4096;
 #pragma GCC unroll 4
   for (int64_t at = 0; at < bytes; at += cacheLine) __builtin_prefetch(tile + distance + at, writes ? 1 : 0);
 }
