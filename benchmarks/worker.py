@@ -67,7 +67,7 @@ def step_ms(step: Step, device: str) -> float:
         windows.append(window(calls))
         if windows[-1] < WINDOW_SECONDS[device] / 2:  # Also after longer ones, which were then disturbed.
             calls, windows = 2 * calls, []
-    # The fastest, where Trestle gives its median: a peer is bound by its host more, and so more easily disturbed.
+    # The fastest, where Trestle gives its median: a peer leans on the host, and is easily disturbed.
     return min(windows) / (calls * step.steps_per_call) * 1e3
 
 

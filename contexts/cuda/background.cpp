@@ -35,7 +35,7 @@ codegen::Routine inBackground(codegen::Routine routine, const codegen::Target& t
                               "for (u32 BLOCK = blockIdx.x * {1} + threadIdx.x / {0}; BLOCK < {2}; BLOCK += "
                               "gridDim.x * {1}) [&] {{\n{3}}}();\n",
                               step.threads, threads / step.threads, step.blocks, step.body),
-          .blocks = codegen::ceilDivide(target.processors * 7, 16),
+          .blocks = codegen::ceilDivide(int64_t{target.processors} * 7, 16),
           .threads = threads,
           .functions = streamingText};
   return routine;

@@ -261,7 +261,7 @@ class Writer {
   }
 
   /// Keeps the weights of the first axis and of the last.
-  Expr withRowPositions(Expr body, const Dims& domain) const {
+  static Expr withRowPositions(Expr body, const Dims& domain) {
     for (Dims& weights : body.positions) {
       const Dims all = broadcastStrides(Dims::filled(weights.size(), 0), weights, domain);
       weights = {all[0], all[-1]};
@@ -286,8 +286,10 @@ class Writer {
     const Dims& shape = part.outputs[0].shape;
     const View weight = viewOf(part, 1, b, -2);
     require(weight.width == b[-1]);
-    if (!isRows(a) || !isRows(shape) || b.count() != b[-2] * b[-1] || !isInput(weight))
-      return addOuterProduct(part);
+    if (!isRows(a) || !isRows(shape) || b.count() != b[-2] * b[-1] || !isInput(weight)) {
+      addOuterProduct(part);
+      return;
+    }
     ++products;
     reach_ = padded(b[-1]);
     const View x = viewOf(part, 0, a);

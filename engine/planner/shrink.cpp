@@ -134,8 +134,8 @@ class Shrinking {
         const auto [entry, isNew] =
             fresh.try_emplace(output.buffer, static_cast<int>(schedule_.buffers.size()));
         if (isNew) {
-          schedule_.buffers.push_back(Buffer(schedule_.buffers[output.buffer]));
-          values_.push_back(int{values_[output.buffer]});
+          schedule_.buffers.push_back(schedule_.buffers[output.buffer]);
+          values_.push_back(values_[output.buffer]);
         }
         output.buffer = entry->second;
       }

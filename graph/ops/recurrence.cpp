@@ -169,88 +169,117 @@ Tensor stackRows(const Tensor& x) { return reshape(x, {x.size(0) * x.size(1), x.
 
 /// The loop back multiplies the gradient of a step's product by the transposed matrix, and carries the rest
 /// of each state's gradient. That of the matrix is one tall product afterwards.
-Tensors differentiate(const Backward& b) {
-  const Recurrence loop = recurrenceOf(b.inputs, b.attrs);
-  const Expr& body = b.attrs.expr("body");
-  const size_t states = loop.states.size();
-  const int64_t carried = carriedBlocks(loop);
-  const auto results = byOperand(body.results, outputTypes(loop), loop.units);
-  const auto isSequence = [&](int64_t input) { return input >= carried; };
-  std::map<int, size_t> savedIn;
-  for (const int number : valuesToSave(body, isSequence)) {
-    const auto found =
-        std::find(results.rbegin(), results.rend() - static_cast<ptrdiff_t>(states), std::vector{number});
-    if (found.base() == results.begin() + static_cast<ptrdiff_t>(states)) return {};
-    savedIn[number] = found.base() - 1 - results.begin();
+class Reversal {
+ public:
+  explicit Reversal(const Backward& backward)
+      : given_(backward),
+        loop_(recurrenceOf(backward.inputs, backward.attrs)),
+        body_(backward.attrs.expr("body")),
+        states_(loop_.states.size()),
+        results_(byOperand(body_.results, outputTypes(loop_), loop_.units)) {}
+
+  Tensors gradients() {
+    if (!findSaved()) return {};
+    const Recurrence back = reversed();
+    const Tensors found = back.apply(
+        [&](const Scalars& all) { return stepBack(byOperand(all, typesOf(inputsOf(back)), loop_.units)); });
+    // Recurrence::apply made the last stack that of the first state as each step met it.
+    Tensors terms{matmul(transpose(stackRows(given_.outputs.back())), stackRows(found[1 + states_]))};
+    for (size_t i = 0; i < states_; ++i) {
+      const Tensor total = i == 0 ? found[1] + matmul(found[0], back.matrix) : found[1 + i];
+      terms.push_back(cast(total, loop_.states[i].dtype()));
+    }
+    terms.resize(given_.inputs.size());
+    for (size_t k = 0; k < wanted_.size(); ++k)
+      terms[wanted_[k]] = sumTo(found[2 + states_ + k], given_.inputs[wanted_[k]].type());
+    return terms;
   }
 
-  const Recurrence::Stack productStack{loop.matrix.dtype(), loop.matrix.size(1)};
-  Recurrence back{transpose(loop.matrix),
-                  {full({productStack.dtype, {loop.states[0].size(0), productStack.width}}, 0)},
-                  joined(loop.sequences, part(b.outputs, states)),
-                  {productStack},
-                  loop.units,
-                  loop.steps,
-                  !loop.reverse};
-  for (size_t i = 0; i < b.outputs.size(); ++i) {
-    const TensorType type{computeType(b.outputs[i].dtype()), b.outputs[i].shape()};
-    if (i < states) back.states.push_back(b.upstream[i] ? cast(b.upstream[i], type.dtype) : full(type, 0));
-    if (i >= states && b.upstream[i]) back.sequences.push_back(b.upstream[i]);
-  }
-  std::vector<size_t> wanted;
-  for (size_t i = 1 + states; i < b.inputs.size(); ++i) {
-    if (!b.wanted[i]) continue;
-    const Tensor& x = b.inputs[i];
-    wanted.push_back(i);
-    back.stacks.push_back(
-        {x.size(0) == loop.steps ? x.dtype() : productStack.dtype, std::max(x.size(2), loop.units)});
+ private:
+  /// Whether some stack holds each value that the derivative reads.
+  bool findSaved() {
+    const std::vector<int> needed =
+        valuesToSave(body_, [&](int64_t input) { return input >= carriedBlocks(loop_); });
+    for (size_t output = states_; output < results_.size(); ++output) {
+      const std::vector<int>& blocks = results_[output];
+      if (blocks.size() == 1 && std::ranges::count(needed, blocks[0]) > 0)
+        savedIn_[blocks[0]] = output - states_;
+    }
+    return savedIn_.size() == needed.size();
   }
 
-  const Tensors found = back.apply([&](const Scalars& all) {
-    const auto given = byOperand(all, typesOf(inputsOf(back)), loop.units);
-    const auto sequences = given.begin() + 2 + static_cast<ptrdiff_t>(states);
-    const auto stacks = sequences + std::ssize(loop.sequences);
-    Scalars arguments(carried,
-                      all[0]);  // What is read of these, and of all that follows from them, was saved.
-    for (auto blocks = sequences; blocks != stacks; ++blocks) arguments = joined(arguments, *blocks);
-    Scalars values = ExprBuilder::current().splice(body, arguments);
-    for (const auto& [number, output] : savedIn)
-      values[number] = stacks[static_cast<ptrdiff_t>(output - states)][0];
+  /// Its states are the gradients of the product and of each state. Its sequences are those of the loop, the
+  /// loop's stacks, and the gradients of those that have one.
+  Recurrence reversed() {
+    const Recurrence::Stack product{loop_.matrix.dtype(), loop_.matrix.size(1)};
+    Recurrence back{transpose(loop_.matrix),
+                    {full({product.dtype, {loop_.states[0].size(0), product.width}}, 0)},
+                    joined(loop_.sequences, part(given_.outputs, states_)),
+                    {product},
+                    loop_.units,
+                    loop_.steps,
+                    !loop_.reverse};
+    for (size_t i = 0; i < given_.outputs.size(); ++i) {
+      const Tensor& upstream = given_.upstream[i];
+      const TensorType type{computeType(given_.outputs[i].dtype()), given_.outputs[i].shape()};
+      if (i < states_) back.states.push_back(upstream ? cast(upstream, type.dtype) : full(type, 0));
+      if (i >= states_ && upstream) back.sequences.push_back(upstream);
+    }
+    for (size_t i = 1 + states_; i < given_.inputs.size(); ++i) {
+      if (!given_.wanted[i]) continue;
+      const Tensor& x = given_.inputs[i];
+      wanted_.push_back(i);
+      back.stacks.push_back(
+          {x.size(0) == loop_.steps ? x.dtype() : product.dtype, std::max(x.size(2), loop_.units)});
+    }
+    return back;
+  }
+
+  /// Takes the blocks of each operand of the reversed loop.
+  Scalars stepBack(const std::vector<Scalars>& blocks) const {
+    const size_t stacks = 2 + states_ + loop_.sequences.size();
+    // What the derivative reads of the product and the states, and of all that follows from them, was saved.
+    Scalars arguments(carriedBlocks(loop_), blocks[0][0]);
+    for (const Scalars& sequence : part(blocks, 2 + states_, stacks)) arguments = joined(arguments, sequence);
+    Scalars values = ExprBuilder::current().splice(body_, arguments);
+    for (const auto& [number, stack] : savedIn_) values[number] = blocks[stacks + stack][0];
 
     std::vector<std::optional<Scalar>> upstream;
-    auto flowing = stacks + std::ssize(loop.stacks);
-    for (size_t i = 0; i < results.size(); ++i) {
-      const Scalars* blocks = i < states ? &given[2 + i] : nullptr;
-      if (i >= states && b.upstream[i]) blocks = &*flowing++;
-      for (size_t k = 0; k < results[i].size(); ++k) {
-        upstream.push_back(blocks != nullptr ? std::optional((*blocks)[k]) : std::nullopt);
-        if (i == 0) upstream.back() = given[2][k] + given[0][k];
+    for (size_t i = 0, flowing = stacks + loop_.stacks.size(); i < results_.size(); ++i) {
+      if (i < states_ || given_.upstream[i]) {
+        const Scalars& own = blocks[i < states_ ? 2 + i : flowing++];
+        for (size_t k = 0; k < own.size(); ++k)
+          upstream.emplace_back(i == 0 ? own[k] + blocks[0][k] : own[k]);
+      } else {
+        upstream.resize(upstream.size() + results_[i].size());
       }
     }
     Scalars slopes;
-    for (const auto& slope : derivatives(body, values, upstream)) slopes.push_back(slope.value_or(0));
-    const auto ofInput = byOperand(slopes, typesOf(b.inputs), loop.units);
-    Scalars next = joined(part(slopes, 0, carried), ofInput[0]);
-    for (const size_t i : wanted) next = joined(next, ofInput[i]);
+    for (const auto& slope : derivatives(body_, values, upstream)) slopes.push_back(slope.value_or(0));
+    const auto ofInput = byOperand(slopes, typesOf(given_.inputs), loop_.units);
+    Scalars next = joined(part(slopes, 0, carriedBlocks(loop_)), ofInput[0]);
+    for (const size_t i : wanted_) next = joined(next, ofInput[i]);
     return next;
-  });
-
-  // Recurrence::apply made the last stack that of the first state as each step met it.
-  Tensors terms{matmul(transpose(stackRows(b.outputs.back())), stackRows(found[1 + states]))};
-  for (size_t i = 0; i < states; ++i) {
-    const Tensor total = i == 0 ? found[1] + matmul(found[0], back.matrix) : found[1 + i];
-    terms.push_back(cast(total, loop.states[i].dtype()));
   }
-  terms.resize(b.inputs.size());
-  for (size_t k = 0; k < wanted.size(); ++k)
-    terms[wanted[k]] = sumTo(found[2 + states + k], b.inputs[wanted[k]].type());
-  return terms;
-}
+
+  const Backward& given_;
+  Recurrence loop_;
+  const Expr& body_;
+  size_t states_;
+  /// For each output, the instruction of each of its blocks.
+  std::vector<std::vector<int>> results_;
+  /// By instruction, the stack that has its values.
+  std::map<int, size_t> savedIn_;
+  /// The inputs that are sequences and need a gradient.
+  std::vector<size_t> wanted_;
+};
 
 }  // namespace
 
-const Op recurrenceOp{
-    .name = "recurrence", .definition = define, .gradient = differentiate, .prune = dropStacks};
+const Op recurrenceOp{.name = "recurrence",
+                      .definition = define,
+                      .gradient = [](const Backward& b) { return Reversal(b).gradients(); },
+                      .prune = dropStacks};
 
 // The node also stacks all that its gradient reads. The planner drops those stacks if nothing does.
 Tensors Recurrence::apply(const std::function<Scalars(const Scalars&)>& body) const {
