@@ -47,12 +47,25 @@ INLINE bf16 narrow_bf16(f32 x) { return (bf16)(__float_as_uint(round_bf16(x)) >>
 INLINE f32 widen_f16(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 INLINE f16 narrow_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE f32 round_f16(f32 x) { return widen_f16(narrow_f16(x)); }
+// The built-in forms call a slow routine for zeros and subnormals, which fill an optimizer's moments. These
+// take an estimate and one step of Newton's method, which is at most two last places off. Whole results of
+// normal numbers are exact.
+INLINE f32 refined(f32 estimate, f32 rest, f32 slope) {
+  f32 inverse; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(slope));
+  const f32 better = fmaf(rest, inverse, estimate);
+  return rest != 0 && fabsf(better) < BITS_f32(0x7f800000) ? better : estimate;
+}
+INLINE f32 quotientOf(f32 a, f32 b) { f32 q; asm("div.full.f32 %0, %1, %2;" : "=f"(q) : "f"(a), "f"(b)); return refined(q, fmaf(-b, q, a), b); }
+INLINE f32 rootOf(f32 a) { f32 s; asm("sqrt.approx.f32 %0, %1;" : "=f"(s) : "f"(a)); return refined(s, fmaf(-s, s, a), 2 * s); }
+#define DIVIDE_f32(a, b) quotientOf(a, b)
+#define SQRT_f32(a) rootOf(a)
 template <class T> INLINE i64 truncated(T x) { return x != x ? 0 : (i64)x; }
 )cuda";
 
 const char* const commonText =
     "#define VECTOR(T, n) typedef struct ALIGNED(sizeof(T) * n) { T e[n]; } T##x##n;\n"
     "#define ELEMENTS(T, p) *(GLOBAL T*)(p)\n"
+    "#ifndef DIVIDE_f32\n#define DIVIDE_f32(a, b) ((a) / (b))\n#define SQRT_f32(a) sqrt(a)\n#endif\n"
     "#define TO_2(T) VECTOR(T, 1) VECTOR(T, 2)\n"
     "#define TO_4(T) TO_2(T) VECTOR(T, 4)\n"
     "#define TO_8(T) TO_4(T) VECTOR(T, 8)\n"

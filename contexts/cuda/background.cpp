@@ -1,4 +1,4 @@
-// Just under half of the processors can keep memory nearly busy. With more, requests queue there, and every
+// Just over a third of the processors can keep memory nearly busy. With more, requests queue there, and every
 // short kernel that runs meanwhile takes ten times as long. A block fills its processor, so that the others
 // stay free.
 #include "contexts/cuda/background.h"
@@ -35,7 +35,7 @@ codegen::Routine inBackground(codegen::Routine routine, const codegen::Target& t
                               "for (u32 BLOCK = blockIdx.x * {1} + threadIdx.x / {0}; BLOCK < {2}; BLOCK += "
                               "gridDim.x * {1}) [&] {{\n{3}}}();\n",
                               step.threads, threads / step.threads, step.blocks, step.body),
-          .blocks = codegen::ceilDivide(int64_t{target.processors} * 7, 16),
+          .blocks = codegen::ceilDivide(int64_t{target.processors} * 4, 11),
           .threads = threads,
           .functions = streamingText};
   return routine;

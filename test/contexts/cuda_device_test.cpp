@@ -211,6 +211,35 @@ TEST_F(CudaDevice, EveryCandidateForAConvolutionGivesTheSameResult) {
   }
 }
 
+TEST_F(CudaDevice, QuotientsAndRootsAreWithinTwoLastPlacesOverAllFloats) {
+  const SiteScope scope(Site{"formulas", "cuda"});
+  std::vector<float> values{0.0F, -0.0F, 1e-45F, 3e-39F, 3e38F, INFINITY, -INFINITY, NAN};
+  for (int whole = 1; whole < 256; ++whole) values.push_back(static_cast<float>(whole));
+  std::mt19937 random(1);  // NOLINT(cert-msc*)
+  while (values.size() < 600) values.push_back(std::bit_cast<float>(static_cast<uint32_t>(random())));
+  const Feed x{placeholder({DType::f32, {600, 1}}), Array({600, 1}, values)};
+  const auto results = evaluate(
+      {x.placeholder / transpose(x.placeholder), map([](Scalar a) { return sqrt(a); }, x.placeholder)}, {x});
+  const auto isRight = [](float got, float exact, float first) {
+    if (std::isnan(exact)) return std::isnan(got);
+    const bool isWhole =
+        std::isnormal(first) && std::abs(exact) < 256 && exact >= 1 && exact == std::floor(exact);
+    // Near the subnormals the remainder that refines an estimate is itself lost.
+    return std::abs(int64_t{std::bit_cast<int32_t>(got)} - std::bit_cast<int32_t>(exact)) <=
+           (isWhole ? 0 : 2);
+  };
+  int wrong = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    EXPECT_TRUE(isRight(results[1].values<float>()[i], std::sqrt(values[i]), values[i])) << values[i];
+    for (size_t j = 0; j < values.size() && wrong < 5; ++j) {
+      const float got = results[0].values<float>()[(i * values.size()) + j];
+      if (isRight(got, values[i] / values[j], values[i])) continue;
+      ADD_FAILURE() << values[i] << " / " << values[j] << " is not " << got;
+      ++wrong;
+    }
+  }
+}
+
 TEST_F(CudaDevice, ALargeTableIsUpdatedInTheBackgroundAsOnTheCpu) {
   const auto train = [](const std::string& engine) {
     const auto model =
