@@ -1,4 +1,4 @@
-sources += files('common/epilogue.cpp', 'common/gemm.cpp', 'reference/reference.cpp')
+sources += files('common/epilogue.cpp', 'common/gemm.cpp', 'common/ordering.cpp', 'reference/reference.cpp')
 subdir('codegen')
 subdir('cpu')
 

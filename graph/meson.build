@@ -17,6 +17,7 @@ sources += files(
   'ops/reduce.cpp',
   'ops/shape.cpp',
   'ops/softmax.cpp',
+  'ops/sort.cpp',
   'ops/window.cpp',
   'random.cpp',
   'scalar.cpp',

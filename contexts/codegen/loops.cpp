@@ -2,6 +2,7 @@
 
 #include "contexts/codegen/generator.h"
 #include "contexts/codegen/writer.h"
+#include "contexts/common/ordering.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 
@@ -26,6 +27,12 @@ Routine generateLoop(const Call& call, const Target& target, bool /*deterministi
   return routine;
 }
 
+bool claimExtreme(Call& call, const Target& /*target*/) { return extremeInOnePass(call).has_value(); }
+
+Routine generateExtreme(const Call& call, const Target& target, bool deterministic) {
+  return generateLoop(extremeInOnePass(call).value(), target, deterministic);
+}
+
 bool claimTogether(Call& call, const Target& target) {
   return std::cmp_less_equal(Routine(call).arguments(), target.arguments);
 }
@@ -48,6 +55,7 @@ std::vector<Generator> generators() {
   std::vector<Generator> all{{&mapOp, claimAny, generateLoop},
                              {&reduceOp, claimAny, generateLoop},
                              {&loopOp, claimLoop, generateLoop},
+                             {&argExtremeOp, claimExtreme, generateExtreme},
                              {&togetherOp, claimTogether, generateTogether}};
   for (const auto& more : {poolGenerators(), indexGenerators(), rmsNormGenerators()})
     all.insert(all.end(), more.begin(), more.end());

@@ -16,6 +16,7 @@
 #include "graph/ops/pool.h"
 #include "graph/ops/recurrence.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/sort.h"
 
 namespace trestle::cpu {
 namespace {
@@ -42,6 +43,8 @@ class CpuContext final : public Context {
     factory.add(assignOp, assignRule());
     factory.add(gatherOp, gatherRule());
     factory.add(scatterAddOp, scatterAddRule());
+    factory.add(sortOp, sortRule());
+    factory.add(argExtremeOp, argExtremeRule());
   }
 
   std::string detail() const override {

@@ -1,4 +1,5 @@
 highway = dependency('libhwy', version: '>=1.0.3', include_type: 'system')
+vqsort = dependency('libhwy-contrib', include_type: 'system')
 openmp = dependency('openmp')
 
 # The system's oneDNN if it is recent enough, else the wheel's, which is then installed too.
@@ -21,7 +22,7 @@ endif
 # none changes a result. The last allows prefetching for writes, which a processor without it ignores.
 cpu_context = static_library('trestle-cpu',
   files(
-    'bands.cpp', 'cpu.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'team.cpp', 'widen.cpp',
+    'bands.cpp', 'cpu.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'sort.cpp', 'team.cpp', 'widen.cpp',
     'loop/kernel.cpp', 'loop/primitives.cpp', 'loop/program.cpp', 'loop/tiling.cpp',
     'product/convolution.cpp', 'product/depthwise.cpp', 'product/matmul.cpp', 'product/microkernel.cpp',
     'product/product.cpp', 'product/transforms.cpp', 'product/winograd.cpp',
@@ -35,4 +36,4 @@ cpu_context = static_library('trestle-cpu',
   ],
   pic: true,
 )
-private_dependencies += [highway, onednn, openmp]
+private_dependencies += [highway, vqsort, onednn, openmp]

@@ -19,6 +19,8 @@ KernelRule chainRule(Context& context);
 KernelRule gatherRule();
 KernelRule scatterAddRule();
 KernelRule assignRule();
+KernelRule sortRule();
+KernelRule argExtremeRule();
 
 /// Extends a rule to f16 and bf16 operands, by running its kernel on f32 copies of them.
 KernelRule widening(const KernelRule& rule);

@@ -1,10 +1,12 @@
 #include "contexts/cuda/rules.h"
 
 #include "contexts/codegen/generator.h"
+#include "contexts/common/ordering.h"
 #include "contexts/cuda/background.h"
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/products.h"
 #include "contexts/cuda/recurrence.h"
+#include "contexts/cuda/sort.h"
 #include "contexts/cuda/stretch.h"
 #include "contexts/cuda/tiled_convolution.h"
 #include "contexts/cuda/winograd.h"
@@ -16,6 +18,7 @@
 #include "graph/ops/matmul.h"
 #include "graph/ops/recurrence.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/sort.h"
 
 namespace trestle::cuda {
 namespace {
@@ -64,6 +67,9 @@ void addRules(Context& context, const codegen::Target& target) {
                      return createGenerated(generateStretch(call, target, stream.options.tf32).value(),
                                             static_cast<CudaStream&>(stream));
                    }});
+  factory.add(sortOp, {Sorting::claim, [=](const Call& call, Stream& stream) {
+                         return createGenerated(generateSort(call, target), static_cast<CudaStream&>(stream));
+                       }});
   for (const codegen::Generator& generator : codegen::generators()) {
     factory.add(*generator.op,
                 {.claim = [=](Call& call) { return generator.claim(call, target); },
@@ -93,6 +99,7 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
     if (generator.op == call.op) return tilingsOf(generator, call, target, deterministic);
   }
   std::vector<codegen::Routine> routines;
+  if (call.op == &sortOp) return {generateSort(call, target)};
   if (call.op == &stretchOp)
     return {generateStretch(call, target, false).value(), generateStretch(call, target, true).value()};
   if (call.op == &recurrenceOp) {

@@ -20,9 +20,35 @@ Tensors reduceGradient(const Backward& backward) {
       g / ties)};
 }
 
+Tensors firstExtreme(const Tensors& in, const Attrs& attrs) {
+  const Tensor& x = in[0];
+  const int64_t axis = attrs.integer("axis");
+  const Tensor best = reduce(attrs.integer("largest") != 0 ? Prim::maximum : Prim::minimum, x, {axis});
+  const auto last = static_cast<double>(x.shape()[axis] - 1);
+  const auto candidate = [&](Scalar value, Scalar best) {
+    const Scalar place = indexAlong(static_cast<int>(axis) - x.rank());
+    return select(equal(value, value), select(equal(value, best), place, last), place);  // A NaN wins.
+  };
+  return {min(mapAs({DType::i64, x.shape()}, candidate, x, best), {axis})};
+}
+
+Tensor argExtreme(std::string_view name, const Tensor& x, int axis, bool largest) {
+  axis = checkAxis(name, x, axis);
+  if (x.size(axis) == 0) throw InputError("{}: axis {} of {} is empty", name, axis, toString(x.type()));
+  return apply(argExtremeOp, {x}, {{"axis", int64_t{axis}}, {"largest", static_cast<int64_t>(largest)}})[0];
+}
+
 }  // namespace
 
 const Op reduceOp{.name = "reduce", .gradient = reduceGradient};
+
+const Op argExtremeOp{
+    .name = "arg_extreme",
+    .infer = [](const Tensors& in, const Attrs& attrs) -> std::vector<TensorType> {
+      return {{DType::i64, in[0].shape().with(attrs.integer("axis"), 1)}};
+    },
+    .definition = firstExtreme,
+};
 
 Tensor reduce(Prim combine, const Tensor& x, const Dims& axes) {
   TensorType type{computeType(x.dtype()), x.shape()};
@@ -63,13 +89,7 @@ Tensor sumTo(const Tensor& x, const TensorType& type) {
   return reshape(cast(axes.empty() ? x : sum(x, axes), type.dtype), type.shape);
 }
 
-Tensor argmax(const Tensor& x) {
-  const Tensor best = max(x, {-1});
-  const auto last = static_cast<double>(x.size(-1) - 1);
-  const auto candidate = [&](Scalar x, Scalar best) {
-    return select(equal(x, x), select(equal(x, best), indexAlong(-1), last), indexAlong(-1));  // A NaN wins.
-  };
-  return min(mapAs({DType::i64, x.shape()}, candidate, x, best), {-1});
-}
+Tensor argmax(const Tensor& x, int axis) { return argExtreme("argmax", x, axis, true); }
+Tensor argmin(const Tensor& x, int axis) { return argExtreme("argmin", x, axis, false); }
 
 }  // namespace trestle

@@ -19,8 +19,12 @@ Tensor mean(const Tensor& x, const Dims& axes);
 Tensor sumAll(const Tensor& x);
 /// Undoes broadcasting: sums over the axes along which `type` would be stretched to x.
 Tensor sumTo(const Tensor& x, const TensorType& type);
-/// i64: where the last axis has its first maximum.
-Tensor argmax(const Tensor& x);
+
+/// Attributes: `axis`, and `largest`: 1 for argmax, 0 for argmin.
+extern const Op argExtremeOp;
+/// i64: where along the axis the first NaN is, or else the first maximum or minimum.
+Tensor argmax(const Tensor& x, int axis = -1);
+Tensor argmin(const Tensor& x, int axis = -1);
 
 /// How many elements go into each result.
 int64_t reducedCount(const Dims& shape, const Dims& axes);
