@@ -24,7 +24,7 @@ if is_static
   link = ['-Wl,--export-dynamic,--whole-archive,${libdir}/libtrestle.a,--no-whole-archive', '-lhwy', '-lhwy_contrib', '-liniparser', '-lz', '-fopenmp']
   link += onednn_files.length() > 0 ? ['${libdir}/trestle/libdnnl.so.3', '-Wl,-rpath,${libdir}/trestle'] : ['-ldnnl']
   # What a C compiler leaves out when it links.
-  link += ['-lstdc++', '-lm']
+  link += ['-lstdc++', '-lm'] + (has_libmvec ? ['-lmvec'] : [])
   description.set('PLUGIN_LINK', '')
 else
   link = ['-L${libdir}', '-ltrestle', '-Wl,-rpath,${libdir}']

@@ -1,6 +1,9 @@
 highway = dependency('libhwy', version: '>=1.0.3', include_type: 'system')
 vqsort = dependency('libhwy-contrib', include_type: 'system')
 openmp = dependency('openmp')
+# Vectors for all of libm that loops use, from glibc 2.35 on x86-64. Elsewhere those calls are scalar.
+has_libmvec = cpp.has_function('_ZGVdN4v_tan', args: '-lmvec')
+libmvec = has_libmvec ? declare_dependency(compile_args: '-DTRESTLE_LIBMVEC', link_args: '-lmvec') : []
 
 # The system's oneDNN if it is recent enough, else the wheel's, which is then installed too.
 onednn_files = []
@@ -22,13 +25,13 @@ endif
 # none changes a result. The last allows prefetching for writes, which a processor without it ignores.
 cpu_context = static_library('trestle-cpu',
   files(
-    'bands.cpp', 'cpu.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'sort.cpp', 'team.cpp', 'widen.cpp',
+    'bands.cpp', 'cpu.cpp', 'double_matmul.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'sort.cpp', 'team.cpp', 'widen.cpp',
     'loop/kernel.cpp', 'loop/primitives.cpp', 'loop/program.cpp', 'loop/tiling.cpp',
     'product/convolution.cpp', 'product/depthwise.cpp', 'product/matmul.cpp', 'product/microkernel.cpp',
     'product/product.cpp', 'product/transforms.cpp', 'product/winograd.cpp',
   ),
   include_directories: root,
-  dependencies: [fmt, highway, onednn, openmp],
+  dependencies: [fmt, highway, libmvec, onednn, openmp],
   cpp_args: [
     '-DHWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))',
     cpp.get_supported_arguments('-fno-math-errno', '-fno-trapping-math', '-fwrapv', '-ftree-vectorize',
@@ -36,4 +39,4 @@ cpu_context = static_library('trestle-cpu',
   ],
   pic: true,
 )
-private_dependencies += [highway, vqsort, onednn, openmp]
+private_dependencies += [highway, vqsort, libmvec, onednn, openmp]

@@ -1,6 +1,8 @@
 // Plain loops over the shared formulas, which the compiler vectorises for each of Highway's targets.
 #include "contexts/cpu/loop/primitives.h"
 
+#include "contexts/cpu/loop/vector_libm.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "contexts/cpu/loop/primitives.cpp"
 #include <hwy/foreach_target.h>
@@ -123,10 +125,29 @@ Compute pair(Pair pair) {
 template <class T>
 constexpr bool isComputeType = sizeof(T) == 8 || std::is_same_v<T, float> || std::is_same_v<T, uint32_t>;
 
+template <class To, class From>
+HWY_INLINE To throughI32(From value) {
+  return static_cast<To>(static_cast<int32_t>(value));
+}
+
+/// Floats that all fit in an i32, as most do, need none of the care that `convert` takes.
+template <class To, class From>
+void truncate(void* out, const Argument* arguments, int64_t count) {
+  using Flag = hwy::UnsignedFromSize<sizeof(From)>;
+  const auto* from = static_cast<const From*>(arguments[0].data);
+  Flag large = 0;
+  for (int64_t i = 0; i < (arguments[0].step == 0 ? 1 : count); ++i)
+    large |= std::abs(from[i]) < From{0x1p31} ? 0 : ~Flag{0};
+  (large != 0 ? sweep<To, From, convert<To, From>, 0>
+              : sweep<To, From, throughI32<To, From>, 0>)(out, arguments, count);
+}
+
 Compute conversion(DType from, DType to) {
   return visit(from, [&]<class From>(From) {
     return visit(to, []<class To>(To) -> Compute {
-      if constexpr (isComputeType<From> || isComputeType<To> || std::is_same_v<From, To>) {
+      if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
+        return truncate<To, From>;
+      } else if constexpr (isComputeType<From> || isComputeType<To> || std::is_same_v<From, To>) {
         return sweep<To, From, convert<To, From>, 0>;
       } else {
         return nullptr;
@@ -197,6 +218,10 @@ void gatherRuns(void* to, const void* from, const Runs& runs, int64_t count) {
       std::fill_n(tile, length, *run);
     } else if (stride == 1) {
       std::memcpy(tile, run, length * sizeof(T));
+    } else if (stride == 2) {
+      // With a stride that it knows, the compiler shuffles whole vectors.
+#pragma GCC ivdep
+      for (int64_t i = 0; i < length; ++i) tile[i] = run[i * 2];
     } else {
       for (int64_t i = 0; i < length; ++i) tile[i] = run[i * stride];
     }

@@ -55,6 +55,8 @@ class Compiler {
     /// The first phase in which it can run.
     size_t phase = 0;
     bool isPlaced = false;
+    /// The narrower node that it is a load's exact widening of, or -1.
+    int stored = -1;
   };
 
   int add(Step step, const std::vector<int>& arguments, AxisSet axes = 0) {
@@ -83,7 +85,13 @@ class Compiler {
   int copied(int node, DType dtype, AxisSet axes = 0) {
     return add({.dtype = dtype, .compute = primitives_.conversion(typeOf(node), dtype)}, {node}, axes);
   }
-  int converted(int node, DType dtype) { return typeOf(node) == dtype ? node : copied(node, dtype); }
+  int converted(int node, DType dtype) {
+    if (typeOf(node) == dtype) return node;
+    const int stored = nodes_[node].stored;
+    if (stored >= 0 && primitives_.conversion(typeOf(stored), dtype) != nullptr)
+      return converted(stored, dtype);
+    return copied(node, dtype);
+  }
 
   int lower(const Instr& instr) {
     const int64_t integer = instr.immediate.integer;
@@ -99,14 +107,28 @@ class Compiler {
       case Prim::input: {
         const auto& [dtype, strides, alignment] = loop_.inputs[integer];
         const int access = addAccess(integer, strides, dtype, primitives_.gather(dtype));
-        return converted(add({.kind = Kind::load, .dtype = dtype, .access = access}, {}, axesOf(strides)),
-                         instr.type);
+        const int stored = add({.kind = Kind::load, .dtype = dtype, .access = access}, {}, axesOf(strides));
+        const int widened = converted(stored, instr.type);
+        if (widened != stored) nodes_[widened].stored = stored;
+        return widened;
       }
       case Prim::cast:
         return converted(converted(lowered_[instr.args[0]], static_cast<DType>(integer)), instr.type);
       case Prim::reduce: return lowerReduction(static_cast<Prim>(integer), lowered_[instr.args[0]]);
       default: return lowerFormula(instr);
     }
+  }
+
+  /// If the instruction is `x == 0` on integers, as a float, then x; else -1. As a float, x is still 0 or
+  /// not.
+  int integerTestedForZero(int number) const {
+    const std::vector<Instr>& code = loop_.body.code;
+    if (code[number].prim != Prim::cast) return -1;
+    const Instr& test = code[code[number].args[0]];
+    const Instr& other = code[test.args[1]];
+    const bool matches = test.prim == Prim::equal && !isFloat(test.type) && other.prim == Prim::constant &&
+                         other.immediate.integer == 0;
+    return matches ? test.args[0] : -1;
   }
 
   int lowerFormula(const Instr& instr) {
@@ -134,6 +156,8 @@ class Compiler {
     } else if (instr.prim == Prim::select) {
       if (absorbs(0, Prim::less)) return paired(Pair::selectLess, 0);
       if (absorbs(0, Prim::lessEqual)) return paired(Pair::selectLessEqual, 0);
+      if (const int mask = integerTestedForZero(instr.args[0]); mask >= 0 && isFloat(instr.type))
+        arguments = {converted(lowered_[mask], instr.type), arguments[2], arguments[1]};
     }
     return add({.dtype = instr.type, .compute = primitives_.formula(instr.prim, instr.type)}, arguments);
   }

@@ -89,34 +89,6 @@ class MatmulKernel final : public Kernel {
   size_t firstWritten_ = 0;
 };
 
-/// f64 is for checking, not for speed.
-class DoubleMatmulKernel final : public Kernel {
- public:
-  DoubleMatmulKernel(const Call& call, int threads)
-      : gemm_(call), workers_(workersFor(threads, termsOf(gemm_))) {}
-
-  void run(const Launch& launch) override {
-    parallel(workers_, [&](int worker) {
-      const Range rows = Range{0, gemm_.batch.count() * gemm_.m}.share(worker, workers_);
-      for (int64_t row = rows.first; row < rows.last; ++row) {
-        const double* a = static_cast<const double*>(launch.inputs[0]) +
-                          startOf(gemm_, gemm_.a, row / gemm_.m) + (row % gemm_.m * gemm_.a.rowStride());
-        const double* b =
-            static_cast<const double*>(launch.inputs[1]) + startOf(gemm_, gemm_.b, row / gemm_.m);
-        double* c = static_cast<double*>(launch.outputs[0]) + (row * gemm_.n);
-        std::fill_n(c, gemm_.n, 0.0);
-        for (int64_t k = 0; k < gemm_.k; ++k, a += gemm_.a.columnStride(), b += gemm_.b.rowStride()) {
-          for (int64_t j = 0; j < gemm_.n; ++j) c[j] += *a * b[j * gemm_.b.columnStride()];
-        }
-      }
-    });
-  }
-
- private:
-  Gemm gemm_;
-  int workers_;
-};
-
 bool claim(Call& call) {
   const std::optional<Epilogue> epilogue = finishingOf(call, -1);
   if (!epilogue || (call.outputs[0].dtype == DType::f64 && call.epilogue() != nullptr)) return false;
@@ -126,8 +98,7 @@ bool claim(Call& call) {
 }
 
 std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
-  if (call.outputs[0].dtype == DType::f64)
-    return std::make_unique<DoubleMatmulKernel>(call, threadsOf(stream));
+  if (call.outputs[0].dtype == DType::f64) return createDoubleMatmul(call, threadsOf(stream));
   return std::make_unique<MatmulKernel>(call, threadsOf(stream));
 }
 

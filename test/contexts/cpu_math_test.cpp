@@ -1,0 +1,85 @@
+// The cpu engine's vector functions and conversions over the whole range, against the host's scalar ones.
+#include <gtest/gtest.h>
+
+#include <limits>
+
+#include "conformance/case.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/shape.h"
+#include "tensor/evaluate.h"
+
+namespace trestle::test {
+namespace {
+
+/// Special values, and sizes from the smallest subnormal to the largest number, closer together near 1.
+template <class T>
+std::vector<T> everySize() {
+  using Limits = std::numeric_limits<T>;
+  std::vector<T> values{
+      0, 0.5, 1, 2, 3, 0x1p31, 0x1p63, Limits::max(), Limits::infinity(), Limits::quiet_NaN()};
+  for (T x = Limits::denorm_min(); std::isfinite(x); x *= x > 1e-3 && x < 1e3 ? T{1.01} : T{1.7})
+    values.push_back(x);
+  for (const T x : std::vector(values)) values.push_back(-x);
+  return values;
+}
+
+template <class T>
+void checkFunctions() {
+  using Limits = std::numeric_limits<T>;
+  const SiteScope scope(Site{"test", "cpu"});
+  const std::vector<T> values = everySize<T>();
+  const std::vector<T> exponents{-2.5, -1, 0, 0.3, 3, 40, Limits::infinity(), Limits::quiet_NaN()};
+  const Dims shape{std::ssize(exponents), std::ssize(values)};
+  const Feed a{placeholder({dtypeOf<T>(), {shape[1]}}), Array({shape[1]}, values)};
+  const Feed b{placeholder({dtypeOf<T>(), {shape[0], 1}}), Array({shape[0], 1}, exponents)};
+  for (auto number = static_cast<int>(Prim::divide); number < static_cast<int>(Prim::quotient); ++number) {
+    const Instr instr{static_cast<Prim>(number), dtypeOf<T>()};
+    const Tensor y = mapAll({instr.type, shape}, {a.placeholder, b.placeholder}, [&](Scalars arguments) {
+      arguments.resize(instr.arity());
+      return ExprBuilder::current().apply(instr.prim, arguments);
+    });
+    const std::vector<T> results = evaluate({y}, {a, b})[0].template toVector<T>();
+    for (size_t i = 0; i < results.size(); ++i) {
+      const T x = values[i % values.size()];
+      const T other = exponents[i / values.size()];
+      const auto expected = static_cast<T>(evaluate(instr, instr.type, {x}, {other}).real);
+      if (results[i] == expected || (std::isnan(results[i]) && std::isnan(expected))) continue;
+      // A plan flushes subnormal results.
+      const T allowed = (6 * Limits::epsilon() * std::abs(expected)) + Limits::min();
+      if (std::isfinite(expected) && std::abs(results[i] - expected) <= allowed) continue;
+      ADD_FAILURE() << info(instr.prim).name << " of " << x << " and " << other << " is " << results[i]
+                    << ", not " << expected;
+      break;
+    }
+  }
+}
+
+TEST(CpuMath, FunctionsOfF32HoldEverywhere) { checkFunctions<float>(); }
+TEST(CpuMath, FunctionsOfF64HoldEverywhere) { checkFunctions<double>(); }
+
+TEST(CpuMath, FloatsOfAnySizeBecomeIntegersAsOnTheHost) {
+  const SiteScope scope(Site{"test", "cpu"});
+  const std::vector<double> values = everySize<double>();
+  for (const DType from : {DType::f32, DType::f64}) {
+    const Array given = Array({std::ssize(values)}, values).to(from);
+    const Feed x{placeholder(given.type()), given};
+    for (const DType to : {DType::i64, DType::i32, DType::u32, DType::i8, DType::u8}) {
+      EXPECT_EQ(evaluate({cast(x.placeholder, to)}, {x})[0].toVector<int64_t>(),
+                given.to(to).toVector<int64_t>())
+          << toString(from) << " to " << toString(to);
+    }
+  }
+}
+
+TEST(CpuMath, ProductsOfF64CrossEveryBlock) {
+  const conformance::Case product{
+      "product", {{{2, 7, 270}}, {{2, 290, 270}}}, [](const Tensors& x) -> Tensors {
+        return {matmul(x[0], transpose(x[1]))};
+      }};
+  for (const int threads : {1, 3})
+    EXPECT_EQ(conformance::check(product, conformance::Variant::f64, "cpu", threads).value_or(""), "");
+}
+
+}  // namespace
+}  // namespace trestle::test
