@@ -17,9 +17,7 @@ class SerialReplay final : public Replay {
   SerialReplay(Stream& stream, std::vector<Launch> launches)
       : stream_(stream), launches_(std::move(launches)) {}
 
-  void run() override {
-    for (const Launch& launch : launches_) start(launch);
-  }
+  void run() override { stream_.run(launches_); }
 
   std::vector<double> profile() override {
     std::vector<double> seconds;
@@ -34,14 +32,6 @@ class SerialReplay final : public Replay {
   }
 
  private:
-  static void start(const Launch& launch) {
-    try {
-      launch.kernel->run(launch);
-    } catch (const std::exception& error) {
-      throw Error("[{}] {} failed: {}", launch.layers, launch.kernel->name, error.what());
-    }
-  }
-
   Stream& stream_;
   std::vector<Launch> launches_;
 };
@@ -54,6 +44,23 @@ bool exceedsHostMemory(int64_t bytes) {
 }
 
 }  // namespace
+
+void start(const Launch& launch) {
+  try {
+    launch.kernel->run(launch);
+  } catch (const std::exception& error) {
+    throw Error("{}{} failed: {}", launch.layers.empty() ? "" : "[" + launch.layers + "] ",
+                launch.kernel->name, error.what());
+  }
+}
+
+void Stream::run(const std::vector<Launch>& launches) {
+  for (const Launch& launch : launches) start(launch);
+}
+
+void Stream::parallel(int workers, void (*call)(const void*, int), const void* action) {
+  for (int worker = 0; worker < workers; ++worker) call(action, worker);
+}
 
 void Stream::upload(void* device, const void* host, int64_t bytes) { std::memcpy(device, host, bytes); }
 void Stream::download(void* host, const void* device, int64_t bytes) { std::memcpy(host, device, bytes); }
@@ -99,10 +106,13 @@ std::unique_ptr<Stream> Context::createStream(const RunOptions& options) {
   return std::make_unique<Stream>(options);
 }
 
+std::byte* tryToAllocate(Context& context, int64_t bytes) {
+  if (context.isHost() && exceedsHostMemory(bytes)) return nullptr;
+  return static_cast<std::byte*>(context.allocate(std::max<int64_t>(bytes, 1)));
+}
+
 Memory::Memory(Context& context, int64_t bytes, std::string_view purpose)
-    : data_(nullptr, Release{&context}), bytes_(bytes) {
-  if (!context.isHost() || !exceedsHostMemory(bytes))
-    data_.reset(static_cast<std::byte*>(context.allocate(std::max<int64_t>(bytes, 1))));
+    : data_(tryToAllocate(context, bytes), Release{&context}), bytes_(bytes) {
   if (!data_) {
     throw Error(
         "out of memory on the engine '{}': {} needs {:.1f} MiB; try recompute = true, or a smaller "

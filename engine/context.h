@@ -40,6 +40,9 @@ struct Launch {
   std::string layers;
 };
 
+/// Runs its kernel, naming the layers if that fails.
+void start(const Launch& launch);
+
 class Kernel {
  public:
   Kernel() = default;
@@ -87,6 +90,16 @@ class Stream {
   virtual void synchronize() {}
   /// Must not run the launches. The default replays them one by one.
   virtual std::unique_ptr<Replay> record(std::vector<Launch> launches);
+  /// Queues launches that were not recorded.
+  virtual void run(const std::vector<Launch>& launches);
+
+  // For code that runs kernels of its own, as the parallel primitives do.
+  /// The device's name for this queue: a cudaStream_t on `cuda`. Null if it has none to give.
+  virtual void* native() { return nullptr; }
+  /// On the host: how many workers a job of about this many processor cycles is worth.
+  virtual int workersFor(double /*cycles*/) const { return 1; }
+  /// On the host: calls `call` once for each worker, and waits. It must not throw.
+  virtual void parallel(int workers, void (*call)(const void* action, int worker), const void* action);
 
   const RunOptions options;
 };
@@ -148,6 +161,8 @@ class Context {
   virtual bool isGpu() const { return !isHost(); }
   /// It is never asked for a kernel on a dtype that it does not store.
   virtual bool stores(DType /*dtype*/) const { return true; }
+  /// Without them, it gets their definitions.
+  virtual bool hasDerivedPrimitives() const { return true; }
   /// How many devices its engine has, up to mostDevices.
   virtual int deviceCount() const { return 1; }
   static constexpr int mostDevices = 1024;
@@ -156,6 +171,9 @@ class Context {
   std::string name;
   KernelFactory factory;
 };
+
+/// Context::allocate, except that it does not let the host promise more than it has.
+std::byte* tryToAllocate(Context& context, int64_t bytes);
 
 /// Memory of a context, released with this object.
 class Memory {

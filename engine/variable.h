@@ -31,6 +31,7 @@ class Variable : public std::enable_shared_from_this<Variable> {
 
   // For the planner and the executor.
   std::optional<Dims> strides;
+  int64_t alignment = bufferAlignment;
   /// Grows with every change, so that what was derived from the value can tell that it is stale.
   uint64_t version = 1;
   std::byte* address(Stream& stream);

@@ -38,8 +38,8 @@ int64_t Dims::count() const {
   int64_t product = 1;
   for (const int64_t size : *this) {
     if (size < 0) throw InputError("the shape {} has a negative size", toString(*this));
-    if (size > limit / product) throw InputError("the shape {} has more than 2^56 elements", toString(*this));
-    product *= size;
+    if (__builtin_mul_overflow(product, size, &product) || product > limit)
+      throw InputError("the shape {} has more than 2^56 elements", toString(*this));
   }
   return product;
 }
@@ -88,6 +88,13 @@ Dims axisOrder(const Dims& shape, const Dims& strides) {
 
 bool sameLayout(const Dims& shape, const Dims& a, const Dims& b) {
   return broadcastStrides(shape, a, shape) == broadcastStrides(shape, b, shape);
+}
+
+int64_t extent(const Dims& shape, const Dims& strides) {
+  if (shape.contains(0)) return 0;
+  int64_t last = 0;
+  for (int axis = 0; axis < shape.size(); ++axis) last += (shape[axis] - 1) * std::abs(strides[axis]);
+  return last + 1;
 }
 
 Dims broadcastShapes(const Dims& a, const Dims& b) {

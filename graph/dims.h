@@ -62,6 +62,9 @@ Dims axisOrder(const Dims& shape, const Dims& strides);
 /// Whether two sets of strides address the same elements; the stride of a size-1 axis means nothing.
 bool sameLayout(const Dims& shape, const Dims& a, const Dims& b);
 
+/// How many elements lie from the lowest address that a layout reaches to the highest, both included.
+int64_t extent(const Dims& shape, const Dims& strides);
+
 /// NumPy's rule: align on the right, and stretch axes of size 1.
 Dims broadcastShapes(const Dims& a, const Dims& b);
 /// Strides that read a tensor as if it had the shape `to`: 0 on every stretched or size-1 axis.

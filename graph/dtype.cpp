@@ -8,7 +8,7 @@
 namespace trestle {
 
 const DTypeInfo& info(DType dtype) {
-  static constexpr std::array<DTypeInfo, 9> table{{
+  static constexpr std::array<DTypeInfo, 16> table{{
       {"f32", 1, 4, DType::f32},
       {"f64", 1, 8, DType::f64},
       {"f16", 1, 2, DType::f32},
@@ -18,20 +18,44 @@ const DTypeInfo& info(DType dtype) {
       {"u32", 1, 4, DType::u32},
       {"i8", 1, 1, DType::i64},
       {"u8", 1, 1, DType::i64},
+      {"bool", 1, 1, DType::i64},
+      {"f8e4m3", 1, 1, DType::f32},
+      {"f8e5m2", 1, 1, DType::f32},
+      {"f4e2m1", 2, 1, DType::f32},
+      {"i2", 4, 1, DType::i64},
+      {"u2", 4, 1, DType::i64},
+      {"u1", 8, 1, DType::i64},
   }};
   return table[static_cast<size_t>(dtype)];
 }
 
 int64_t byteSize(DType dtype, int64_t count) {
   const DTypeInfo& type = info(dtype);
-  return (count + type.blockElements - 1) / type.blockElements * type.blockBytes;
+  if (type.blockElements > 1) count = (count + type.blockElements - 1) / type.blockElements;
+  return count * type.blockBytes;
+}
+
+DType arithmeticType(DType dtype) {
+  if (dtype <= DType::boolean) return dtype;
+  if (isFloat(dtype)) return DType::f32;
+  return dtype == DType::i2 ? DType::i8 : DType::u8;
+}
+
+void throwNoHostType(DType dtype) {
+  throw InputError("{} has no C++ type; cast it to {} first", toString(dtype),
+                   toString(arithmeticType(dtype)));
 }
 
 DType promote(DType a, DType b) {
   if (a == b) return a;
+  if (arithmeticType(a) != a || arithmeticType(b) != b) return promote(arithmeticType(a), arithmeticType(b));
+  if (a == DType::boolean || b == DType::boolean) return std::min(a, b);
   if (isFloat(a) != isFloat(b)) return isFloat(a) ? a : b;
   // Neither of f16 and bf16 holds the other, nor does a signed or an unsigned integer of one size.
-  if (byteSize(a, 1) == byteSize(b, 1)) return isFloat(a) ? DType::f32 : DType::i64;
+  if (byteSize(a, 1) == byteSize(b, 1)) {
+    if (isFloat(a)) return DType::f32;
+    return byteSize(a, 1) == 1 ? DType::i32 : DType::i64;
+  }
   const DType wider = byteSize(a, 1) > byteSize(b, 1) ? a : b;
   return wider == DType::u32 ? DType::i64 : wider;
 }
@@ -49,6 +73,8 @@ void copyStrided(const Dims& shape, DType toType, void* to, const Dims& toStride
     std::memcpy(to, from, byteSize(toType, shape.count()));
     return;
   }
+  if (toType == fromType && isEncoded(toType) && !isPacked(toType)) toType = fromType = DType::u8;
+  if (isEncoded(toType)) throwNoHostType(toType);
   const Dims rows = flat ? Dims{} : shape.slice(0, shape.size() - 1);
   const int64_t width = flat ? shape.count() : shape[-1];
   const int64_t toStep = flat ? 1 : toStrides[-1];

@@ -11,7 +11,26 @@
 
 namespace trestle {
 
-enum class DType : uint8_t { f32, f64, f16, bf16, i64, i32, u32, i8, u8 };
+enum class DType : uint8_t {
+  // What kernels load and store.
+  f32,
+  f64,
+  f16,
+  bf16,
+  i64,
+  i32,
+  u32,
+  i8,
+  u8,
+  // Encoded: the planner holds these as codes in u8, so every engine has them. See graph/encodings.h.
+  boolean,
+  f8e4m3,  ///< Up to 448. It has no infinity, so larger values become NaN.
+  f8e5m2,  ///< Up to 57344, with infinities.
+  f4e2m1,  ///< Up to 6, where it saturates. It has no NaN.
+  i2,
+  u2,
+  u1,
+};
 
 /// Elements are stored in blocks, so that packed and block-quantised types fit the same description.
 struct DTypeInfo {
@@ -26,8 +45,13 @@ const DTypeInfo& info(DType dtype);
 inline std::string_view toString(DType dtype) { return info(dtype).name; }
 inline DType computeType(DType dtype) { return info(dtype).compute; }
 inline bool isFloat(DType dtype) { return computeType(dtype) == DType::f32 || dtype == DType::f64; }
+inline bool isEncoded(DType dtype) { return dtype >= DType::boolean; }
+/// Whether several elements share a byte. They fill it from its lowest bit, in row-major order.
+inline bool isPacked(DType dtype) { return info(dtype).blockElements > 1; }
+/// What results computed from it are stored as: itself, unless it is an 8-bit float or packed.
+DType arithmeticType(DType dtype);
 int64_t byteSize(DType dtype, int64_t count);
-/// The type that holds both: a float beats an integer, then the wider wins.
+/// The type that holds both, as in PyTorch: a float beats an integer, which beats bool; then the wider wins.
 DType promote(DType a, DType b);
 
 struct BFloat16 {
@@ -72,7 +96,9 @@ struct Float16 {
   static constexpr uint32_t biasGap = (127U - 15U) << 23U;
 };
 
-/// Calls `f` with a zero of the C++ type that stores `dtype`.
+[[noreturn]] void throwNoHostType(DType dtype);
+
+/// Calls `f` with a zero of the C++ type that stores `dtype`. Throws if there is none.
 template <class F>
 decltype(auto) visit(DType dtype, F&& f) {
   switch (dtype) {
@@ -83,10 +109,11 @@ decltype(auto) visit(DType dtype, F&& f) {
     case DType::i32: return f(int32_t{});
     case DType::u32: return f(uint32_t{});
     case DType::i8: return f(int8_t{});
-    case DType::u8: return f(uint8_t{});
-    case DType::f32: break;
+    case DType::u8:
+    case DType::boolean: return f(uint8_t{});
+    case DType::f32: return f(float{});
+    default: throwNoHostType(dtype);
   }
-  return f(float{});
 }
 
 template <class T>
@@ -107,6 +134,8 @@ constexpr DType dtypeOf() {
     return DType::u32;
   else if constexpr (std::is_same_v<T, int8_t>)
     return DType::i8;
+  else if constexpr (std::is_same_v<T, bool>)
+    return DType::boolean;
   else {
     static_assert(std::is_same_v<T, uint8_t>, "not an element type");
     return DType::u8;
@@ -145,7 +174,8 @@ struct TensorType {
 /// "f32[32, 784]".
 std::string toString(const TensorType& type);
 
-/// Copies host memory between two layouts and element types. Strides count elements.
+/// Copies host memory between two layouts and element types. Strides count elements. It does not encode or
+/// decode, except that it reads bool.
 void copyStrided(const Dims& shape, DType toType, void* to, const Dims& toStrides, DType fromType,
                  const void* from, const Dims& fromStrides);
 

@@ -38,7 +38,19 @@ namespace trestle {
   X(sigmoid,    1, (T)1 / ((T)1 + exp(-a)))                \
   X(erf,        1, erf(a))                                 \
   X(sin,        1, sin(a))                                 \
-  X(cos,        1, cos(a))
+  X(cos,        1, cos(a))                                 \
+  TRESTLE_DERIVED_PRIMITIVES(X)
+// An engine may do without these; see graph/encodings.h.
+#define TRESTLE_DERIVED_PRIMITIVES(X)                      \
+  X(tan,        1, tan(a))                                 \
+  X(asin,       1, asin(a))                                \
+  X(acos,       1, acos(a))                                \
+  X(atan,       1, atan(a))                                \
+  X(cbrt,       1, cbrt(a))                                \
+  X(log2,       1, log2(a))                                \
+  X(log10,      1, log10(a))                               \
+  X(floor,      1, floor(a))                               \
+  X(round,      1, rint(a))
 #define TRESTLE_INTEGER_PRIMITIVES(X)                      \
   X(quotient,   2, b > (T)0 ? a / b : (T)0)                \
   X(remainder,  2, b > (T)0 ? a % b : (T)0)                \
@@ -69,6 +81,7 @@ struct PrimInfo {
   std::string_view formula;
 };
 const PrimInfo& info(Prim prim);
+inline bool isDerived(Prim prim) { return prim >= Prim::tan && prim <= Prim::round; }
 
 /// The formulas as functions: primitives::add(a, b, c). Arguments past the arity are ignored.
 namespace primitives {
@@ -76,7 +89,8 @@ namespace primitives {
   template <class T>                                                                                       \
   inline T name(T a, [[maybe_unused]] T b, [[maybe_unused]] T c) {                                         \
     using std::pow, std::fabs, std::sqrt, std::exp, std::expm1, std::log, std::log1p, std::tanh, std::erf, \
-        std::sin, std::cos;                                                                                \
+        std::sin, std::cos, std::tan, std::asin, std::acos, std::atan, std::cbrt, std::log2, std::log10,   \
+        std::floor, std::rint;                                                                             \
     return formula;                                                                                        \
   }
 TRESTLE_PRIMITIVES(X)  // NOLINT

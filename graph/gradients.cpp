@@ -48,7 +48,8 @@ class Differentiation {
   Tensor total(const Tensor& tensor) {
     Tensors& terms = terms_[tensor.id()];
     if (terms.empty()) return {};
-    for (; terms.size() > 1; terms.pop_back()) terms[0] = terms[0] + terms.back();
+    for (; terms.size() > 1; terms.pop_back())
+      terms[0] = mapAs(tensor.type(), std::plus(), terms[0], terms.back());
     return terms[0];
   }
 
@@ -93,6 +94,8 @@ class Differentiation {
 Tensors gradients(const Tensors& outputs, const Tensors& seeds, const Tensors& wrt) {
   if (outputs.size() != seeds.size())
     throw InputError("gradients: {} outputs but {} seeds", outputs.size(), seeds.size());
+  if (std::ranges::any_of(outputs, &Tensor::hasValues))
+    throw InputError("gradients: these tensors have values; use backward() or grad()");
   Differentiation differentiation(outputs, wrt);
   for (size_t i = 0; i < outputs.size(); ++i) differentiation.add(outputs[i], seeds[i]);
   differentiation.run();

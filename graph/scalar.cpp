@@ -54,7 +54,8 @@ std::optional<double> ExprBuilder::constantOf(Scalar value) const {
 
 Scalar ExprBuilder::add(const Instr& instr) {
   const auto isConstant = [&](int arg) { return expr_.code[arg].prim == Prim::constant; };
-  if (instr.arity() > 0 && instr.prim != Prim::reduce &&
+  const bool encodes = instr.prim == Prim::cast && isEncoded(static_cast<DType>(instr.immediate.integer));
+  if (instr.arity() > 0 && instr.prim != Prim::reduce && !encodes &&
       std::all_of(instr.args.begin(), instr.args.begin() + instr.arity(), isConstant)) {
     const auto value = [&](int arg) { return expr_.code[instr.args[arg]].immediate; };
     return constant(evaluate(instr, expr_.code[instr.args[0]].type, value(0), value(1), value(2)),
@@ -131,12 +132,16 @@ Scalar ExprBuilder::apply(Prim prim, Scalars args) {
   return simpler ? *simpler : add(instr);
 }
 
-Scalars ExprBuilder::splice(const Expr& expr, const Scalars& inputs) {
+Scalars ExprBuilder::splice(const Expr& expr, const Scalars& inputs, Substitute substitute) {
   Scalars values;
   for (const Instr& instr : expr.code) {
     const int64_t integer = instr.immediate.integer;
     Scalars args(instr.arity());
     for (size_t i = 0; i < args.size(); ++i) args[i] = values[instr.args[i]];
+    if (const std::optional<Scalar> other = substitute != nullptr ? substitute(instr, args) : std::nullopt) {
+      values.push_back(*other);
+      continue;
+    }
     switch (instr.prim) {
       case Prim::input: values.push_back(inputs[integer]); break;
       case Prim::constant: values.push_back(add(instr)); break;
@@ -214,6 +219,15 @@ Scalar sigmoid(Scalar a) { return record(Prim::sigmoid, {a}); }
 Scalar erf(Scalar a) { return record(Prim::erf, {a}); }
 Scalar sin(Scalar a) { return record(Prim::sin, {a}); }
 Scalar cos(Scalar a) { return record(Prim::cos, {a}); }
+Scalar tan(Scalar a) { return record(Prim::tan, {a}); }
+Scalar asin(Scalar a) { return record(Prim::asin, {a}); }
+Scalar acos(Scalar a) { return record(Prim::acos, {a}); }
+Scalar atan(Scalar a) { return record(Prim::atan, {a}); }
+Scalar cbrt(Scalar a) { return record(Prim::cbrt, {a}); }
+Scalar log2(Scalar a) { return record(Prim::log2, {a}); }
+Scalar log10(Scalar a) { return record(Prim::log10, {a}); }
+Scalar floor(Scalar a) { return record(Prim::floor, {a}); }
+Scalar round(Scalar a) { return record(Prim::round, {a}); }
 
 Scalar position(const Dims& weights) { return ExprBuilder::current().position(weights); }
 Scalar indexAlong(int axis) { return position(Dims::filled(-axis, 0).with(0, 1)); }

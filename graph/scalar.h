@@ -46,8 +46,12 @@ class ExprBuilder {
   Scalar reduce(Prim combine, Scalar value);
   /// Brings the arguments to one type first.
   Scalar apply(Prim prim, Scalars args);
+  /// Gives what stands for an instruction with these arguments, or nothing to keep it.
+  using Substitute = std::optional<Scalar> (*)(const Instr& instr, const Scalars& args);
   /// Copies another body, reading `inputs`. Returns the value of each of its instructions.
-  Scalars splice(const Expr& expr, const Scalars& inputs);
+  Scalars splice(const Expr& expr, const Scalars& inputs, Substitute substitute = nullptr);
+  /// Exact, unlike a literal, which passes through a double.
+  Scalar constant(Number value, DType type);
   DType typeOf(Scalar value) const;
   std::optional<double> constantOf(Scalar value) const;
 
@@ -60,7 +64,6 @@ class ExprBuilder {
 
  private:
   Scalar add(const Instr& instr);
-  Scalar constant(Number value, DType type);
   std::optional<Scalar> shortcut(Prim prim, const Scalars& args) const;
 
   Expr expr_;
@@ -101,6 +104,16 @@ Scalar sigmoid(Scalar a);
 Scalar erf(Scalar a);
 Scalar sin(Scalar a);
 Scalar cos(Scalar a);
+Scalar tan(Scalar a);
+Scalar asin(Scalar a);
+Scalar acos(Scalar a);
+Scalar atan(Scalar a);
+Scalar cbrt(Scalar a);
+Scalar log2(Scalar a);
+Scalar log10(Scalar a);
+Scalar floor(Scalar a);
+/// Ties go to the even neighbour.
+Scalar round(Scalar a);
 
 /// The element's index times `weights`, summed; with row-major strides, its place in the tensor.
 Scalar position(const Dims& weights);

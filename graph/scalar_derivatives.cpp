@@ -38,6 +38,13 @@ std::optional<Scalar> chain(Prim prim, int arg, Scalar g, Scalar y, const std::a
     case Prim::erf: return g * (2 * std::numbers::inv_sqrtpi) * exp(-(a * a));
     case Prim::sin: return g * cos(a);
     case Prim::cos: return -g * sin(a);
+    case Prim::tan: return g * (1 + y * y);
+    case Prim::asin: return g / sqrt((1 - a) * (1 + a));
+    case Prim::acos: return -g / sqrt((1 - a) * (1 + a));
+    case Prim::atan: return g / (1 + a * a);
+    case Prim::cbrt: return g / (3 * y * y);
+    case Prim::log2: return g / (a * std::numbers::ln2);
+    case Prim::log10: return g / (a * std::numbers::ln10);
     default: return std::nullopt;
   }
 }

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/op.h"
 
@@ -15,16 +16,19 @@ std::shared_ptr<const Site>& currentSite() {
   return site;
 }
 
+thread_local bool eagerScope = true;
 std::atomic<uint64_t> nextSerial = 0;
+
+/// So that asking a definition for its types runs nothing.
+Tensors standInsFor(Tensors inputs) {
+  for (Tensor& input : inputs) input = input.hasValues() ? placeholder(input.type()) : input;
+  return inputs;
+}
 
 }  // namespace
 
-const Node& Tensor::node() const {
-  if (!node_) throw InputError("this Tensor was never given a value");
-  return *node_;
-}
+void Tensor::throwUnset() { throw InputError("this Tensor was never given a value"); }
 
-const TensorType& Tensor::type() const { return node().types[index_]; }
 std::pair<uint64_t, int> Tensor::id() const { return {node().serial, index_}; }
 
 Tensors Tensor::siblings() const {
@@ -39,9 +43,13 @@ std::vector<TensorType> typesOf(const Tensors& tensors) {
   return types;
 }
 
-SiteScope::SiteScope(std::shared_ptr<const Site> site)
-    : outer_(std::exchange(currentSite(), std::move(site))) {}
-SiteScope::~SiteScope() { currentSite() = std::move(outer_); }
+SiteScope::SiteScope(std::shared_ptr<const Site> site, bool eager)
+    : outer_(std::exchange(currentSite(), std::move(site))), wasEager_(std::exchange(eagerScope, eager)) {}
+SiteScope::~SiteScope() {
+  currentSite() = std::move(outer_);
+  eagerScope = wasEager_;
+}
+bool SiteScope::isEager() { return eagerScope; }
 const std::shared_ptr<const Site>& SiteScope::current() { return currentSite(); }
 
 Node::Node(const Op* op, Tensors inputs, Attrs attrs, std::vector<TensorType> types)
@@ -70,14 +78,18 @@ Tensor placeholder(const TensorType& type) {
 }
 
 Tensors makeNode(const Op& op, Tensors inputs, Attrs attrs, std::vector<TensorType> types) {
+  if (runsNow(inputs)) return runNow(op, inputs, attrs, types);
   return Tensor(std::make_shared<Node>(&op, std::move(inputs), std::move(attrs), std::move(types)), 0)
       .siblings();
 }
 
 Tensors apply(const Op& op, Tensors inputs, Attrs attrs) {
+  if (runsNow(inputs)) return runNow(op, inputs, attrs, {});
   std::vector<TensorType> types;
   try {
-    types = op.infer != nullptr ? op.infer(inputs, attrs) : typesOf(op.definition(inputs, attrs));
+    const SiteScope recording(currentSite());
+    types =
+        op.infer != nullptr ? op.infer(inputs, attrs) : typesOf(op.definition(standInsFor(inputs), attrs));
     for (const TensorType& type : types) type.bytes();  // Throws if the size would overflow.
   } catch (const InputError& error) {
     throw InputError("{}: {}", op.name, error.what());
@@ -118,6 +130,15 @@ Tensors rewrite(const Tensors& roots, const std::function<Tensors(const Tensor&,
     rebuilt.emplace(&node, std::move(outputs));
   }
   return translate(roots);
+}
+
+Tensors replay(const Subgraph& body, const Tensors& arguments) {
+  std::unordered_map<const Node*, Tensor> given;
+  for (size_t i = 0; i < arguments.size(); ++i) given.emplace(&body.inputs[i].node(), arguments[i]);
+  return rewrite(body.outputs, [&](const Tensor& first, const Tensors&) {
+    const auto argument = given.find(&first.node());
+    return argument == given.end() ? Tensors{} : Tensors{argument->second};
+  });
 }
 
 }  // namespace trestle

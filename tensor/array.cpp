@@ -1,12 +1,24 @@
 #include "tensor/array.h"
 
 #include "graph/error.h"
+#include "tensor/create.h"
+#include "tensor/trace.h"
 
 namespace trestle {
 
 Array::Array(DType dtype, const Dims& shape) : type_{dtype, shape}, bytes_(type_.bytes()) {}
 
+Array::Array(const TensorType& type, std::vector<std::byte> bytes) : type_(type), bytes_(std::move(bytes)) {
+  if (std::ssize(bytes_) != type.bytes())
+    throw InputError("{} needs {} bytes, not {}", toString(type), type.bytes(), bytes_.size());
+}
+
 Array Array::to(DType dtype) const {
+  if (isEncoded(dtype) || isEncoded(type_.dtype)) {
+    const Untraced untraced;
+    const EngineScope scope("cpu");
+    return toArray(cast(tensor(*this), dtype));
+  }
   Array result(dtype, shape());
   copyStrided({count()}, dtype, result.bytes_.data(), {1}, type_.dtype, bytes_.data(), {1});
   return result;

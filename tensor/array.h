@@ -19,6 +19,9 @@ class Array {
     assign(std::as_bytes(std::span(values)));
   }
 
+  /// The bytes are as many as the type needs.
+  Array(const TensorType& type, std::vector<std::byte> bytes);
+
   const TensorType& type() const { return type_; }
   DType dtype() const { return type_.dtype; }
   const Dims& shape() const { return type_.shape; }
@@ -40,6 +43,7 @@ class Array {
   /// A copy of the values, converted to T.
   template <class T = float>
   std::vector<T> toVector() const {
+    if (isEncoded(dtype())) return to(computeType(dtype())).toVector<T>();
     std::vector<T> result(count());
     copyStrided({count()}, dtypeOf<T>(), result.data(), {1}, dtype(), bytes_.data(), {1});
     return result;

@@ -1,1 +1,17 @@
-sources += files('array.cpp', 'evaluate.cpp')
+sources += files(
+  'array.cpp',
+  'assign.cpp',
+  'autograd.cpp',
+  'compile.cpp',
+  'create.cpp',
+  'eager.cpp',
+  'evaluate.cpp',
+  'function.cpp',
+  'held.cpp',
+  'indexing.cpp',
+  'print.cpp',
+  'random.cpp',
+  'tape.cpp',
+  'trace.cpp',
+  'views.cpp',
+)

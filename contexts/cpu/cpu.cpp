@@ -27,6 +27,39 @@ std::string_view instructionSet() {
   return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
 }
 
+class FlushingReplay final : public Replay {
+ public:
+  explicit FlushingReplay(std::unique_ptr<Replay> inner) : inner_(std::move(inner)) {}
+
+  void run() override {
+    const SubnormalScope scope;
+    inner_->run();
+  }
+  std::vector<double> profile() override {
+    const SubnormalScope scope;
+    return inner_->profile();
+  }
+
+ private:
+  std::unique_ptr<Replay> inner_;
+};
+
+class CpuStream final : public Stream {
+ public:
+  using Stream::Stream;
+
+  std::unique_ptr<Replay> record(std::vector<Launch> launches) override {
+    return std::make_unique<FlushingReplay>(Stream::record(std::move(launches)));
+  }
+  int workersFor(double cycles) const override { return cpu::workersFor(threads_, cycles); }
+  void parallel(int workers, void (*call)(const void*, int), const void* action) override {
+    runWorkers(workers, call, action);
+  }
+
+ private:
+  int threads_ = threadsOf(*this);
+};
+
 class CpuContext final : public Context {
  public:
   CpuContext() {
@@ -51,6 +84,9 @@ class CpuContext final : public Context {
     return fmt::format("{} cores, {}, oneDNN {}", availableCores(), instructionSet(), oneDnnVersion());
   }
 
+  std::unique_ptr<Stream> createStream(const RunOptions& options) override {
+    return std::make_unique<CpuStream>(options);
+  }
   void* allocate(int64_t bytes) override { return allocateBuffer(bytes); }
   void release(void* memory) noexcept override { std::free(memory); }
 };

@@ -23,19 +23,16 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
+thread_local bool flushing = false;
+
 struct Job {
   void (*call)(const void* action, int worker);
   const void* action;
+  bool flushes = flushing;
 
   void run(int worker) const {
-#ifdef __SSE__
-    const unsigned mode = _mm_getcsr();
-    _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
+    const SubnormalScope scope(flushes);
     call(action, worker);
-    _mm_setcsr(mode);
-#else
-    call(action, worker);
-#endif
   }
 };
 
@@ -148,6 +145,23 @@ thread_local int openMpThreads = 0;
 
 }  // namespace
 
+SubnormalScope::SubnormalScope(bool flush) : changes_(flush && !flushing) {
+  if (!changes_) return;
+  flushing = true;
+#ifdef __SSE__
+  outerMode_ = _mm_getcsr();
+  _mm_setcsr(outerMode_ | _MM_FLUSH_ZERO_ON);
+#endif
+}
+
+SubnormalScope::~SubnormalScope() {
+  if (!changes_) return;
+  flushing = false;
+#ifdef __SSE__
+  _mm_setcsr(outerMode_);
+#endif
+}
+
 OpenMpScope::OpenMpScope(int threads) : outerThreads_(omp_get_max_threads()) { omp_set_num_threads(threads); }
 
 OpenMpScope::~OpenMpScope() {
@@ -183,11 +197,11 @@ void* allocateBuffer(int64_t bytes) {
 }
 
 void runWorkers(int workers, void (*call)(const void*, int), const void* action) {
-  const Job job{call, action};
   if (workers == 1) {
-    job.run(0);
+    call(action, 0);
     return;
   }
+  const Job job{call, action};
   if (openMpThreads >= workers && Clock::now() - openMpUsed < 50ms) {
 #pragma omp parallel for num_threads(openMpThreads) schedule(static)
     for (int worker = 0; worker < workers; ++worker) job.run(worker);

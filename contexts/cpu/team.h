@@ -50,11 +50,23 @@ class OpenMpScope {
   int outerThreads_;
 };
 
+/// While it lives, this thread and its workers flush subnormal results to zero. A model's step does: decaying
+/// values such as Adam's moments would otherwise slow some processors a hundredfold.
+class SubnormalScope {
+ public:
+  explicit SubnormalScope(bool flush = true);
+  SubnormalScope(const SubnormalScope&) = delete;
+  SubnormalScope& operator=(const SubnormalScope&) = delete;
+  ~SubnormalScope();
+
+ private:
+  bool changes_;
+  unsigned outerMode_ = 0;
+};
+
 void runWorkers(int workers, void (*call)(const void* action, int worker), const void* action);
 
-/// Calls action(worker) once for each worker, and waits. Subnormal results are flushed to zero meanwhile:
-/// decaying values such as Adam's moments would otherwise slow some processors a hundredfold.
-/// The action must not throw.
+/// Calls action(worker) once for each worker, and waits. The action must not throw.
 template <class Action>
 void parallel(int workers, const Action& action) {
   runWorkers(

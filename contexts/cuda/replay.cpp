@@ -34,14 +34,6 @@ Executable capture(cudaStream_t queue, const std::function<void()>& enqueue) {
   return Executable(executable);
 }
 
-void start(const Launch& launch) {
-  try {
-    launch.kernel->run(launch);
-  } catch (const std::exception& error) {
-    throw Error("[{}] {} failed: {}", launch.layers, launch.kernel->name, error.what());
-  }
-}
-
 /// The nodes that the next one captured would wait for.
 Nodes lastNodes(cudaStream_t queue) {
   cudaStreamCaptureStatus status{};

@@ -87,6 +87,11 @@ std::unique_ptr<Replay> CudaStream::record(std::vector<Launch> launches) {
   return recordGraph(*this, std::move(launches));
 }
 
+void CudaStream::run(const std::vector<Launch>& launches) {
+  const DeviceScope scope(device);
+  Stream::run(launches);
+}
+
 cublasLtHandle_t CudaStream::cublas() {
   if (!cublas_) {
     const std::scoped_lock lock(captureMutex());

@@ -24,6 +24,8 @@ class CudaStream final : public Stream {
   void download(void* host, const void* from, int64_t bytes) override;
   void synchronize() override;
   std::unique_ptr<Replay> record(std::vector<Launch> launches) override;
+  void run(const std::vector<Launch>& launches) override;
+  void* native() override { return queue(); }
 
   cudaStream_t queue() const { return queue_.get(); }
   /// The libraries are slow to start, so each does on first use.

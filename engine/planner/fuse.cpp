@@ -175,7 +175,8 @@ class Fusion {
         if (safe) continue;
         const Operand& whole = schedule_.tasks[uses_.writers[buffer][0]].call.outputs[0];
         task.inputs[i].buffer = static_cast<int>(schedule_.buffers.size());
-        schedule_.buffers.push_back({task.context, whole.bytes()});
+        schedule_.buffers.push_back(
+            {task.context, byteSize(whole.dtype, extent(whole.shape, whole.strides))});
         tasks.push_back(
             {copyCall(whole, whole), task.context, {{buffer}}, {{task.inputs[i].buffer}}, task.layers});
       }

@@ -40,13 +40,18 @@ class Lowering {
     for (const Tensor& input : program.inputs) {
       if (input.node().op != nullptr || input.node().variable)
         throw InputError("a program's inputs must be placeholders");
-      const Value value = allocate(contextOf(input.node()), Operand::dense(input.type()));
+      Value value = allocate(contextOf(input.node()), Operand::dense(input.type()));
+      if (program.borrowed) {
+        const Layout& layout = program.layouts.at(schedule.inputs.size());
+        value.operand.strides = layout.strides;
+        value.operand.alignment = layout.alignment;
+      }
       schedule.buffers.back().isInput = true;
       schedule.inputs.push_back(value.place.buffer);
       values_[&input.node()] = {value};
     }
     for (const Tensor& first : sortedNodes(roots)) lowerNode(first.node());
-    for (const Tensor& output : program.outputs) addOutput(output);
+    for (const Tensor& output : program.outputs) addOutput(output, program.borrowed);
     // In two rounds, so that any transfers come before the first variable is written.
     std::vector<std::pair<Value, Value>> assignments;
     for (const auto& [variable, tensor] : updates) {
@@ -94,7 +99,7 @@ class Lowering {
     const auto [entry, isNew] = variables_.try_emplace(&variable, static_cast<int>(schedule.buffers.size()));
     if (isNew)
       schedule.buffers.push_back({&variable.context, variable.type.bytes(), variable.shared_from_this()});
-    return {{variable.type.dtype, variable.type.shape, variable.strides.value_or(Dims{}), bufferAlignment,
+    return {{variable.type.dtype, variable.type.shape, variable.strides.value_or(Dims{}), variable.alignment,
              !updated_.contains(&variable)},
             {entry->second}};
   }
@@ -141,15 +146,21 @@ class Lowering {
     return copyOf(value, context, value.operand.strides);
   }
 
-  void addOutput(const Tensor& tensor) {
+  void addOutput(const Tensor& tensor, bool borrowed) {
     layer_ = tensor.node().site->layer;
     Value value = valueOf(tensor);
     const Buffer& buffer = schedule.buffers[value.place.buffer];
-    if (buffer.variable || buffer.bytes != value.operand.bytes() ||
-        !satisfies(value.operand, Operand::dense(tensor.type()))) {
-      value = rowMajorCopyOf(value);
+    Operand wanted = Operand::dense(tensor.type());
+    if (borrowed) wanted.require(axisOrder(wanted.shape, value.operand.strides));
+    const bool taken =
+        borrowed && (buffer.isInput || std::ranges::count(schedule.outputs, value.place.buffer) > 0);
+    if (taken || buffer.variable || buffer.bytes != wanted.bytes() || !satisfies(value.operand, wanted)) {
+      const Value own = allocate(contextAt(value), wanted);
+      if (wanted.bytes() > 0) schedule.tasks.push_back(copyTask(value, own));
+      value = own;
     }
     schedule.outputs.push_back(value.place.buffer);
+    schedule.outputStrides.push_back(wanted.strides);
   }
 
   void lowerNode(const Node& node) {
@@ -175,6 +186,7 @@ class Lowering {
     Value value = valueOf(node.inputs[0]);
     for (;; value = rowMajorCopyOf(value)) {
       if (const auto view = node.op->view(value.operand.shape, value.operand.strides, node.attrs)) {
+        value.operand.dtype = node.types[0].dtype;
         value.operand.shape = node.types[0].shape;
         value.operand.strides = view->strides;
         return value.advanced(view->offset);

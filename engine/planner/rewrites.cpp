@@ -134,7 +134,7 @@ bool isClaimed(const Node& node) {
   for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));
   const Context& context = contextOf(node);
   const auto isFit = [&](const Operand& operand) {
-    return operand.shape.count() > 0 && context.stores(operand.dtype);
+    return operand.shape.count() > 0 && !isEncoded(operand.dtype) && context.stores(operand.dtype);
   };
   return std::ranges::all_of(call.inputs, isFit) && std::ranges::all_of(call.outputs, isFit) &&
          context.factory.claim(call);

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "engine/planner/chains.h"
+#include "engine/planner/legalize.h"
 #include "engine/planner/rewrites.h"
 #include "engine/steps.h"
 #include "engine/stretch.h"
@@ -27,6 +28,13 @@ void checkUpdates(const Program& program) {
   }
 }
 
+/// An encoded operand as the kernels that made it see it.
+Operand asBytes(Operand operand) {
+  if (isPacked(operand.dtype)) return {DType::u8, {operand.bytes(), 1}, {1, 1}, operand.alignment};
+  if (isEncoded(operand.dtype)) operand.dtype = DType::u8;
+  return operand;
+}
+
 template <class T>
 void append(std::vector<T>& to, const std::vector<T>& more) {
   to.insert(to.end(), more.begin(), more.end());
@@ -47,8 +55,10 @@ Value Value::advanced(int64_t elements) const {
 
 Schedules makeSchedules(const Program& program) {
   checkUpdates(program);
-  const Program expanded = expandDeclined(pruneOutputs(program));
-  const Hoisted hoisted = hoistVariableWork(simplify(foldScales(splitSparseUpdates(expanded))));
+  const SiteScope recording(Site{});
+  const Program expanded = legalize(expandDeclined(pruneOutputs(freezeValues(program))));
+  const Program simple = simplify(foldScales(splitSparseUpdates(expanded)));
+  const Hoisted hoisted = program.borrowed ? Hoisted{simple} : hoistVariableWork(simple);
   // The step goes first: its kernels should pick the layouts of the variables that both use.
   Schedules schedules{lower(attachEpilogues(hoisted.step)), lower(hoisted.prologue)};
   foldCopies(schedules.step);
@@ -106,7 +116,7 @@ void addLayers(std::vector<std::string>& layers, const std::vector<std::string>&
 }
 
 Call copyCall(const Operand& from, const Operand& to) {
-  return {&mapOp, copyAttrs(from.dtype), {from}, {to}};
+  return {&mapOp, copyAttrs(asBytes(from).dtype), {asBytes(from)}, {asBytes(to)}};
 }
 
 }  // namespace trestle

@@ -52,9 +52,10 @@ struct Schedule {
   std::vector<Buffer> buffers;
   /// In an order that can be run.
   std::vector<Task> tasks;
-  /// Whole buffers, row-major.
+  /// Whole buffers; row-major, unless the program is borrowed.
   std::vector<int> inputs;
   std::vector<int> outputs;
+  std::vector<Dims> outputStrides;
 };
 
 struct Schedules {

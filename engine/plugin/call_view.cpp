@@ -13,7 +13,7 @@ static_assert(static_cast<int>(DType::f32) == TRESTLE_F32 && static_cast<int>(DT
                   bufferAlignment == 256,
               "plugins depend on these numbers");
 
-/// The C interface's numbers are fixed, while Prim's may move. A new primitive must be given one here.
+/// The C interface's numbers are fixed, while Prim's may move. Derived primitives have none.
 int32_t numberOf(Prim prim) {
   switch (prim) {
     case Prim::input: return TRESTLE_INPUT;
@@ -52,8 +52,8 @@ int32_t numberOf(Prim prim) {
     case Prim::bitXor: return TRESTLE_BIT_XOR;
     case Prim::shiftLeft: return TRESTLE_SHIFT_LEFT;
     case Prim::shiftRight: return TRESTLE_SHIFT_RIGHT;
+    default: throw Error("a plugin cannot be given {}", info(prim).name);
   }
-  throw Error("not a primitive");
 }
 
 template <class Range, class F>

@@ -216,6 +216,7 @@ class PluginContext final : public Context {
   bool isHost() const override { return false; }
   bool isGpu() const override { return (device_.flags & TRESTLE_DEVICE_GPU) != 0; }
   bool isConcurrent() const override { return (device_.flags & TRESTLE_DEVICE_CONCURRENT) != 0; }
+  bool hasDerivedPrimitives() const override { return false; }
   bool stores(DType dtype) const override {
     return ((device_.lacks >> static_cast<unsigned>(dtype)) & 1U) == 0;
   }

@@ -1,5 +1,6 @@
 #include "graph/ops/elementwise.h"
 
+#include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/ops/reduce.h"
 
@@ -60,7 +61,10 @@ Tensor mapAll(const TensorType& type, const Tensors& inputs, const Formula& form
   fitPositions(body, type.shape);
   Tensors operands;
   for (const int number : used) operands.push_back(inputs[number]);
-  if (body.code.size() == 1 && operands.size() == 1 && operands[0].type() == type) return operands[0];
+  const bool changesNothing = body.code.size() == 1 && operands.size() == 1 && operands[0].type() == type;
+  if (changesNothing && !operands[0].hasValues()) return operands[0];
+  std::optional<Beside> beside;
+  if (operands.empty() && !inputs.empty()) beside.emplace(inputs[0]);
   return makeNode(mapOp, operands, {{"body", std::make_shared<const Expr>(std::move(body))}}, {type})[0];
 }
 
@@ -68,14 +72,22 @@ TensorType commonType(const Tensors& tensors) {
   TensorType type = tensors.at(0).type();
   for (const Tensor& tensor : tensors)
     type = {promote(type.dtype, tensor.dtype()), broadcastShapes(type.shape, tensor.shape())};
-  return type;
+  return {arithmeticType(type.dtype), type.shape};
 }
 
 Tensor full(const TensorType& type, double value) {
   return mapAs(type, [&] { return Scalar(value); });
 }
 
-Tensor cast(const Tensor& x, DType dtype) { return mapAs({dtype, x.shape()}, std::identity(), x); }
+Tensor fullLike(const Tensor& x, const TensorType& type, double value) {
+  const Beside beside(x);
+  return full(type, value);
+}
+
+Tensor cast(const Tensor& x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  return makeNode(mapOp, {x}, copyAttrs(x.dtype()), {{dtype, x.shape()}})[0];
+}
 
 bool isCast(const Node& node) {
   return node.op == &mapOp && node.inputs.size() == 1 && node.attrs.expr("body").code.size() == 1 &&
@@ -91,23 +103,10 @@ Tensor broadcastTo(const Tensor& x, const Dims& shape) {
 }
 
 Attrs copyAttrs(DType dtype) {
-  ExprBuilder builder;
-  return {{"body", std::make_shared<const Expr>(builder.finish({builder.input(0, dtype)}).expr)}};
+  const Instr input{Prim::input, computeType(dtype)};
+  return {{"body", std::make_shared<const Expr>(Expr{.code = {input}, .results = {0}, .inputs = 1})}};
 }
 
 Tensor copy(const Tensor& x) { return makeNode(mapOp, {x}, copyAttrs(x.dtype()), {x.type()})[0]; }
-
-Tensor operator+(const Tensor& a, const Tensor& b) { return map(std::plus(), a, b); }
-Tensor operator-(const Tensor& a, const Tensor& b) { return map(std::minus(), a, b); }
-Tensor operator*(const Tensor& a, const Tensor& b) { return map(std::multiplies(), a, b); }
-
-Tensor operator/(const Tensor& a, const Tensor& b) {
-  const Tensor dividend = isFloat(a.dtype()) || isFloat(b.dtype()) ? a : cast(a, DType::f32);
-  return map(std::divides(), dividend, b);
-}
-
-Tensor operator*(const Tensor& a, double b) {
-  return mapAs({isFloat(a.dtype()) ? a.dtype() : DType::f32, a.shape()}, [&](Scalar x) { return x * b; }, a);
-}
 
 }  // namespace trestle

@@ -15,9 +15,39 @@ Tensor indexed(const Op& op, const Tensor& x, const Tensor& index, int axis, int
                      toString(index.type()));
   }
   const TensorType type{x.dtype(), x.shape().with(axis, size)};
-  if (x.count() == 0 || type.bytes() == 0) return full(type, 0);
+  if (x.count() == 0 || type.bytes() == 0) return fullLike(x, type, 0);
   return makeNode(op, {x, cast(index, DType::i64)}, {{"axis", int64_t{axis}}}, {type})[0];
 }
+
+/// For each of `size` places, the last entry of the index that names it, or -1. Summing is the only way to
+/// scatter, so entries drop out a bit at a time: those without the bit, wherever one that is left has it.
+Tensor lastEntries(Tensor index, int64_t size) {
+  for (auto bit = std::bit_floor<uint64_t>(index.count()); bit > 0; bit /= 2) {
+    const auto hasBit = [&] { return (position({1}) & static_cast<double>(bit)) > 0; };
+    const Tensor rivals = gather(scatterAdd(mapAs(index.type(), hasBit), index, 0, size), index, 0);
+    index = map([&](Scalar place, Scalar rivals) { return select(hasBit() < (rivals > 0), -1, place); },
+                index, rivals);
+  }
+  return scatterAdd(mapAs(index.type(), [] { return position({1}) + 1; }), index, 0, size) - 1;
+}
+
+const Op putOp{
+    .name = "put",
+    .definition = [](const Tensors& in, const Attrs& attrs) -> Tensors {
+      const Tensor& x = in[0];
+      const auto axis = static_cast<int>(attrs.integer("axis"));
+      if (in[1].rank() != 1 || in[2].shape() != x.shape().with(axis, in[1].count())) {
+        throw InputError("{} values at {} positions do not fit {}", toString(in[2].shape()),
+                         toString(in[1].shape()), toString(x.shape()));
+      }
+      const Tensor sources = lastEntries(cast(in[1], DType::i64), x.size(axis));
+      const auto choose = [](Scalar source, Scalar given, Scalar old) {
+        return select(source < 0, old, given);
+      };
+      return {mapAs(x.type(), choose, reshape(sources, Dims::filled(x.rank(), 1).with(axis, x.size(axis))),
+                    gather(cast(in[2], x.dtype()), sources, axis), x)};
+    },
+};
 
 }  // namespace
 
@@ -35,6 +65,10 @@ const Op scatterAddOp{
 
 Tensor gather(const Tensor& x, const Tensor& index, int axis) {
   return indexed(gatherOp, x, index, checkAxis("gather", x, axis), index.count());
+}
+
+Tensor put(const Tensor& x, const Tensor& index, const Tensor& values, int axis) {
+  return apply(putOp, {x, index, values}, {{"axis", int64_t{checkAxis("put", x, axis)}}})[0];
 }
 
 Tensor takeAlong(const Tensor& x, const Tensor& index, int axis) {
@@ -61,7 +95,8 @@ Tensor scatterAdd(const Tensor& x, const Tensor& index, int axis, int64_t size) 
   if (index.count() != x.size(axis)) {
     throw InputError("scatter_add: {} positions for axis {} of {}", index.count(), axis, toString(x.type()));
   }
-  return indexed(scatterAddOp, x, index, axis, size);
+  if (!isEncoded(x.dtype())) return indexed(scatterAddOp, x, index, axis, size);
+  return cast(scatterAdd(cast(x, computeType(x.dtype())), index, axis, size), x.dtype());
 }
 
 }  // namespace trestle

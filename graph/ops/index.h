@@ -13,6 +13,9 @@ extern const Op scatterAddOp;
 Tensor gather(const Tensor& x, const Tensor& index, int axis);
 /// From `size` zeros along the axis, y[..., index[i], ...] += x[..., i, ...]. Out of range is dropped.
 Tensor scatterAdd(const Tensor& x, const Tensor& index, int axis, int64_t size);
+/// x with y[..., index[i], ...] = values[..., i, ...]. Of repeated places the last wins; out of range is
+/// dropped.
+Tensor put(const Tensor& x, const Tensor& index, const Tensor& values, int axis);
 /// y[a, i, b] = x[a, index[a, i, b], b], or 0 out of range. On the other axes the index broadcasts to x.
 Tensor takeAlong(const Tensor& x, const Tensor& index, int axis);
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/lists.h"
 #include "graph/ops/elementwise.h"
@@ -46,12 +47,9 @@ void liftConstants(Subgraph& body, Tensors& operands) {
   }));
 }
 
-/// The body's ops again, on other inputs.
-Tensors replay(const Subgraph& body, const Tensors& arguments) {
-  return rewrite(body.outputs, [&](const Tensor& first, const Tensors&) -> Tensors {
-    if (first.node().op != nullptr) return {};
-    return {arguments[std::ranges::find(body.inputs, first.id(), &Tensor::id) - body.inputs.begin()]};
-  });
+/// Then it is left to the planner, the only one that knows those dtypes.
+bool usesEncoded(const Subgraph& body) {
+  return std::ranges::any_of(sortedNodes(body.outputs), isEncoded, &Tensor::dtype);
 }
 
 /// Runs the loop again to list the states that each step met. A loop in the other direction then carries the
@@ -124,6 +122,8 @@ Tensors iterateAsWritten(const Tensors& states, const Tensors& sequences, int64_
     if (x.rank() == 0 || x.size(0) != steps)
       throw InputError("iterate: {} is not a sequence of {} steps", toString(x.type()), steps);
   }
+  std::optional<Beside> beside;
+  if (!sequences.empty() && sequences[0].hasValues()) beside.emplace(sequences[0]);
   const Tensors state = placeholdersFor(states, 0);
   const Tensors slices = placeholdersFor(sequences, 1);
   const Iterated next = step(state, slices);
@@ -140,6 +140,8 @@ Tensors iterateAsWritten(const Tensors& states, const Tensors& sequences, int64_
   Subgraph body{joined(state, slices), joined(next.states, next.outputs)};
   Tensors operands = joined(states, sequences);
   liftConstants(body, operands);
+  if (std::ranges::any_of(joined(body.inputs, body.outputs), isPacked, &Tensor::dtype))
+    throw InputError("iterate: cast packed tensors to a wider dtype outside the loop");
   return makeNode(iterateOp, operands,
                   {{"body", std::make_shared<const Subgraph>(std::move(body))},
                    {"states", std::ssize(states)},
@@ -153,7 +155,9 @@ Iterated iterate(const Tensors& states, const Tensors& sequences, const Iteratio
   if (sequences.empty() || sequences[0].rank() == 0)
     throw InputError("iterate: the first axis of a sequence must give the number of steps");
   Tensors outputs = iterateAsWritten(states, sequences, sequences[0].size(0), step, reverse);
-  if (Tensors direct = asRecurrence(outputs[0].node()); !direct.empty()) outputs = std::move(direct);
+  if (!outputs[0].hasValues() && !usesEncoded(outputs[0].node().attrs.subgraph("body"))) {
+    if (Tensors direct = asRecurrence(outputs[0].node()); !direct.empty()) outputs = std::move(direct);
+  }
   return {part(outputs, 0, states.size()), part(outputs, states.size())};
 }
 

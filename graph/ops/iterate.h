@@ -6,12 +6,6 @@
 
 namespace trestle {
 
-/// Ops from placeholders to results.
-struct Subgraph {
-  Tensors inputs;
-  Tensors outputs;
-};
-
 /// Run by the executor, on any engine. Inputs: `states` first states, `sequences` tensors [steps, ...], and
 /// constants. Outputs: the last states, then stacked results. `body` does the same for one step, and
 /// `reverse` starts from the end.

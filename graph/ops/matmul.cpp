@@ -29,23 +29,46 @@ Tensor withRank(const Tensor& x, int rank) {
   return reshape(x, shape);
 }
 
+/// The sum of products along the last axis, with the others broadcast.
+const Op innerOp{
+    .name = "inner",
+    .definition = [](const Tensors& in, const Attrs&) -> Tensors {
+      const TensorType type = commonType(in);
+      const Tensor terms = mapAs({computeType(type.dtype), type.shape}, std::multiplies(), in[0], in[1]);
+      return {squeeze(cast(sum(terms, {-1}), type.dtype), -1)};
+    },
+};
+
 }  // namespace
 
 const Op matmulOp{.name = "matmul", .gradient = matmulGradient};
 
+Tensor dot(const Tensor& a, const Tensor& b) {
+  if (a.rank() != 1 || a.shape() != b.shape())
+    throw InputError("dot: needs two vectors of one length, not {} and {}", toString(a.shape()),
+                     toString(b.shape()));
+  return apply(innerOp, {a, b})[0];
+}
+
 Tensor matmul(const Tensor& a, const Tensor& b) {
-  if (a.rank() < 2 || b.rank() < 2 || !isFloat(a.dtype()) || !isFloat(b.dtype())) {
-    throw InputError("matmul: needs float matrices, not {} and {}", toString(a.type()), toString(b.type()));
-  }
+  if (a.rank() == 0 || b.rank() == 0)
+    throw InputError("matmul: needs matrices or vectors, not {} and {}", toString(a.type()),
+                     toString(b.type()));
+  if (a.rank() == 1 && b.rank() == 1) return dot(a, b);
+  if (a.rank() == 1) return squeeze(matmul(unsqueeze(a, 0), b), -2);
+  if (b.rank() == 1) return squeeze(matmul(a, unsqueeze(b, 1)), -1);
   if (a.size(-1) != b.size(-2)) {
     throw InputError("matmul: inner sizes differ: {} x {}", toString(a.shape()), toString(b.shape()));
   }
+  if (!isFloat(a.dtype()) && !isFloat(b.dtype()))
+    return apply(innerOp, {unsqueeze(a, -2), unsqueeze(transpose(b), -3)})[0];
   const Tensor left = castForProduct(a);
   const Tensor right = castForProduct(b);
-  TensorType type{promote(left.dtype(), right.dtype()), broadcastShapes(batchOf(a), batchOf(b))};
+  TensorType type{arithmeticType(promote(left.dtype(), right.dtype())),
+                  broadcastShapes(batchOf(a), batchOf(b))};
   type.shape.push_back(a.size(-2));
   type.shape.push_back(b.size(-1));
-  if (a.count() == 0 || type.bytes() == 0) return full(type, 0);
+  if (a.count() == 0 || type.bytes() == 0) return fullLike(a, type, 0);
   const auto operand = [&](const Tensor& x) { return withRank(cast(x, type.dtype), type.shape.size()); };
   // With one term there is nothing to sum. As a map, a weight's gradient for one sample fuses with its
   // update.

@@ -58,13 +58,14 @@ Tensor reduce(Prim combine, const Tensor& x, const Dims& axes) {
       throw InputError("reduce: {} has no {} along {}", toString(x.type()), info(combine).name,
                        toString(axes));
     }
-    return full(type, 0);
+    return fullLike(x, type, 0);
   }
   Dims reduced;
   for (int axis = 0; axis < x.rank(); ++axis) {
     if (type.shape[axis] != x.size(axis)) reduced.push_back(axis);
   }
-  if (reduced.empty()) return cast(x, type.dtype);
+  if (reduced.empty()) return mapAs(type, std::identity(), x);
+  if (isEncoded(x.dtype())) return reduce(combine, cast(x, type.dtype), axes);
   return makeNode(reduceOp, {x}, {{"combine", static_cast<int64_t>(combine)}, {"axes", reduced}}, {type})[0];
 }
 

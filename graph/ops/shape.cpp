@@ -1,8 +1,10 @@
 #include "graph/ops/shape.h"
 
+#include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
+#include "graph/ops/reduce.h"
 
 namespace trestle {
 namespace {
@@ -66,6 +68,44 @@ Tensors concatGradient(const Backward& backward) {
   return parts;
 }
 
+// The next two have definitions, so kernels never meet their strides.
+
+const Op flipOp{
+    .name = "flip",
+    .definition = [](const Tensors& in, const Attrs& attrs) -> Tensors {
+      const auto axis = static_cast<int>(attrs.integer("axis"));
+      const int64_t size = in[0].size(axis);
+      const auto backwards = [&] { return static_cast<double>(size - 1) - position({1}); };
+      return {gather(in[0], mapAs({DType::i64, {size}}, backwards), axis)};
+    },
+    .gradient = [](const Backward& b) -> Tensors {
+      return {flip(b.upstream[0], static_cast<int>(b.attrs.integer("axis")))};
+    },
+    .view =
+        [](const Dims& shape, const Dims& strides, const Attrs& attrs) {
+          const int64_t axis = attrs.integer("axis");
+          return std::optional(
+              ViewLayout{strides.with(axis, -strides[axis]), strides[axis] * (shape[axis] - 1)});
+        },
+};
+
+const Op expandOp{
+    .name = "expand",
+    .definition = [](const Tensors& in, const Attrs& attrs) -> Tensors {
+      return {broadcastTo(in[0], attrs.dims("shape"))};
+    },
+    .gradient = [](const Backward& b) -> Tensors { return {sumTo(b.upstream[0], b.inputs[0].type())}; },
+    .view =
+        [](const Dims& shape, const Dims& strides, const Attrs& attrs) {
+          return std::optional(ViewLayout{broadcastStrides(shape, strides, attrs.dims("shape"))});
+        },
+};
+
+Tensor view(const Op& op, const Tensor& x, Attrs attrs, const Dims& shape) {
+  if (x.hasValues()) return viewNow(op, x, std::move(attrs), shape);
+  return makeNode(op, {x}, std::move(attrs), {{x.dtype(), shape}})[0];
+}
+
 }  // namespace
 
 const Op sliceOp{
@@ -95,11 +135,18 @@ int checkAxis(std::string_view op, const Tensor& x, int64_t axis) {
 
 Tensor reshape(const Tensor& x, const Dims& shape) {
   if (shape == x.shape()) return x;
+  if (std::ranges::count(shape, -1) == 1) {
+    const int64_t open = std::ranges::find(shape, -1) - shape.begin();
+    const int64_t known = shape.with(open, 1).count();
+    if (known == 0 || x.count() % known != 0)
+      throw InputError("reshape: no size for the -1 in {} fits {}", toString(shape), toString(x.shape()));
+    return reshape(x, shape.with(open, x.count() / known));
+  }
   if (shape.count() != x.count()) {
     throw InputError("reshape: {} has {} elements but {} has {}", toString(x.shape()), x.count(),
                      toString(shape), shape.count());
   }
-  return makeNode(reshapeOp, {x}, {{"shape", shape}}, {{x.dtype(), shape}})[0];
+  return view(reshapeOp, x, {{"shape", shape}}, shape);
 }
 
 Tensor permute(const Tensor& x, const Dims& axes) {
@@ -107,12 +154,52 @@ Tensor permute(const Tensor& x, const Dims& axes) {
     throw InputError("permute: {} does not name each axis of {} once", toString(axes), toString(x.type()));
   }
   if (axes == allAxes(x.rank())) return x;
-  return makeNode(permuteOp, {x}, {{"axes", axes}}, {{x.dtype(), reorder(x.shape(), axes)}})[0];
+  return view(permuteOp, x, {{"axes", axes}}, reorder(x.shape(), axes));
 }
 
-Tensor transpose(const Tensor& x) {
-  const int rows = checkAxis("transpose", x, -2);
-  return permute(x, allAxes(x.rank()).with(rows, rows + 1).with(rows + 1, rows));
+Tensor transpose(const Tensor& x) { return transpose(x, -2, -1); }
+
+Tensor transpose(const Tensor& x, int axis, int other) {
+  Dims axes = allAxes(x.rank());
+  std::swap(axes[checkAxis("transpose", x, axis)], axes[checkAxis("transpose", x, other)]);
+  return permute(x, axes);
+}
+
+Tensor squeeze(const Tensor& x) { return reshape(x, squeeze(x.shape())); }
+
+Tensor squeeze(const Tensor& x, int axis) {
+  axis = checkAxis("squeeze", x, axis);
+  if (x.size(axis) != 1)
+    throw InputError("squeeze: axis {} of {} is not of size 1", axis, toString(x.type()));
+  Dims shape = x.shape().slice(0, axis);
+  for (int later = axis + 1; later < x.rank(); ++later) shape.push_back(x.size(later));
+  return reshape(x, shape);
+}
+
+Tensor unsqueeze(const Tensor& x, int axis) {
+  if (axis < -x.rank() - 1 || axis > x.rank())
+    throw InputError("unsqueeze: {} has no place for an axis {}", toString(x.type()), axis);
+  Dims shape = x.shape();
+  shape.push_back(1);
+  std::rotate(axis < 0 ? shape.end() + axis : shape.begin() + axis, shape.end() - 1, shape.end());
+  return reshape(x, shape);
+}
+
+Tensor expand(const Tensor& x, const Dims& shape) {
+  Dims target = shape;
+  bool fits = shape.size() >= x.rank();
+  for (int axis = -x.rank(); fits && axis < 0; ++axis) {
+    if (target[axis] == -1) target[axis] = x.size(axis);
+    fits = x.size(axis) == 1 || x.size(axis) == target[axis];
+  }
+  if (!fits) throw InputError("expand: {} does not broadcast to {}", toString(x.shape()), toString(shape));
+  if (target.count() == x.count()) return reshape(x, target);
+  return view(expandOp, x, {{"shape", target}}, target);
+}
+
+Tensor flip(const Tensor& x, int axis) {
+  axis = checkAxis("flip", x, axis);
+  return x.size(axis) < 2 ? x : view(flipOp, x, {{"axis", int64_t{axis}}}, x.shape());
 }
 
 Tensor slice(const Tensor& x, int axis, int64_t start, int64_t stop, int64_t step) {
@@ -121,10 +208,10 @@ Tensor slice(const Tensor& x, int axis, int64_t start, int64_t stop, int64_t ste
     throw InputError("slice: {}:{}:{} is not a range along axis {} of {}", start, stop, step, axis,
                      toString(x.type()));
   }
+  step = std::min(step, std::max<int64_t>(stop - start, 1));
   const Dims shape = x.shape().with(axis, (stop - start + step - 1) / step);
   if (shape == x.shape()) return x;
-  return makeNode(sliceOp, {x}, {{"axis", int64_t{axis}}, {"start", start}, {"step", step}},
-                  {{x.dtype(), shape}})[0];
+  return view(sliceOp, x, {{"axis", int64_t{axis}}, {"start", start}, {"step", step}}, shape);
 }
 
 Tensor concat(const Tensors& parts, int axis) {
@@ -138,7 +225,20 @@ Tensor concat(const Tensors& parts, int axis) {
     }
     type = {promote(type.dtype, part.dtype()), type.shape.with(axis, type.shape[axis] + part.size(axis))};
   }
-  return parts.size() == 1 ? parts[0] : makeNode(concatOp, parts, {{"axis", int64_t{axis}}}, {type})[0];
+  if (parts.size() == 1) return mapAs(type, std::identity(), parts[0]);
+  Tensors operands = parts;
+  for (Tensor& part : operands) part = isEncoded(part.dtype()) ? cast(part, type.dtype) : part;
+  return makeNode(concatOp, operands, {{"axis", int64_t{axis}}}, {type})[0];
+}
+
+Tensor stack(const Tensors& parts, int axis) {
+  Tensors raised;
+  for (const Tensor& part : parts) {
+    if (part.shape() != parts[0].shape())
+      throw InputError("stack: {} and {} differ", toString(parts[0].shape()), toString(part.shape()));
+    raised.push_back(unsqueeze(part, axis));
+  }
+  return concat(raised, axis);
 }
 
 }  // namespace trestle

@@ -1,0 +1,53 @@
+#include "engine/queue.h"
+
+#include "engine/engine.h"
+#include "graph/error.h"
+
+namespace trestle {
+namespace {
+
+using Queues = std::map<Context*, std::shared_ptr<Queue>>;
+
+struct Shared {
+  std::mutex mutex;
+  RunOptions options;
+  bool begun = false;
+  Queues devices;
+};
+
+/// Never destroyed: a device's runtime may have gone by then.
+Shared& shared() {
+  static Shared& all = *new Shared;
+  return all;
+}
+
+}  // namespace
+
+const std::shared_ptr<Queue>& Queue::of(Context& context) {
+  thread_local Queues own;
+  std::shared_ptr<Queue>& queue = own[&context];
+  if (queue) return queue;
+  const std::scoped_lock lock(shared().mutex);
+  shared().begun = true;
+  std::shared_ptr<Queue>& source = context.isHost() ? queue : shared().devices[&context];
+  if (!source) source = std::make_shared<Queue>(context, shared().options);
+  return queue = source;
+}
+
+void Queue::synchronize() {
+  const std::scoped_lock lock(mutex);
+  stream->synchronize();
+}
+
+void setRunOptions(const RunOptions& options) {
+  const std::scoped_lock lock(shared().mutex);
+  if (shared().begun)
+    throw InputError("setRunOptions must come before the first op on a tensor that has values");
+  shared().options = options;
+}
+
+void synchronize(const std::string& engine) {
+  Queue::of(Engine::Global().getRegisteredContext(engine))->synchronize();
+}
+
+}  // namespace trestle

@@ -1,0 +1,97 @@
+// What compile() records. It lies below views and the tape, which work just as they do outside it: only,
+// tensors hold graphs instead of memory. Not for users.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "tensor/held.h"
+
+namespace trestle {
+
+class Leaf;
+
+[[noreturn]] void throwEscaped();
+inline void checkReal(const Storage& storage) {
+  if (storage.trace != 0) throwEscaped();
+}
+
+/// That the least and the greatest of some integers, which `bounds` holds, lie in a range.
+struct RangeCheck {
+  Tensor bounds;
+  int64_t low;
+  int64_t high;
+  std::string what;
+
+  void run() const;
+};
+/// Throws, calling each a `what`, unless all are from `low` to `high`. A compiled function does so after each
+/// run.
+void checkRange(const Tensor& integers, int64_t low, int64_t high, const std::string& what);
+
+/// Is this thread's trace while it lives.
+class Tracer {
+ public:
+  Tracer();
+  Tracer(const Tracer&) = delete;
+  Tracer& operator=(const Tracer&) = delete;
+  ~Tracer();
+  static Tracer* current();
+  static uint64_t currentNumber() { return current() != nullptr ? current()->number_ : 0; }
+
+  /// A tensor that stands for a graph.
+  Tensor hold(Context& context, const Tensor& symbol) const;
+  /// Its present value as a graph. A tensor from outside becomes an input.
+  Tensor symbolOf(const Tensor& x);
+  void write(const Tensor& target, const Tensor& symbol);
+  bool isInput(const Tensor& x) const;
+  /// For a leaf from outside.
+  Tensor gradOf(Leaf& leaf);
+  void setGrad(Leaf& leaf, Tensor value);
+  /// Returns what stands for it.
+  Tensor addArgument(const Tensor& x);
+
+  /// What the function did to the `grad` of a leaf from outside, or of argument number `argument`.
+  struct GradUse {
+    std::shared_ptr<Leaf> leaf;
+    int argument = -1;
+    /// If it was read before it was set: whether there was one. The trace holds only while that stays so.
+    std::optional<bool> existed;
+    bool isSet = false;
+    Tensor value;
+  };
+  /// The arguments come first. Each of the others is a tensor that was captured, or the `grad` of a leaf.
+  struct Input {
+    Tensor placeholder;
+    Tensor standIn;
+    Tensor captured;
+    const GradUse* gradOf = nullptr;
+  };
+  std::vector<Input> inputs;
+  std::list<GradUse> gradUses;
+  std::vector<RangeCheck> checks;
+
+ private:
+  Storage& storageOf(const Tensor& x);
+  Input& addInput(const Tensor& x);
+  GradUse& useOf(Leaf& leaf);
+
+  uint64_t number_;
+  Tensors arguments_;
+  std::map<const Storage*, size_t> captured_;
+  std::map<const Leaf*, GradUse*> uses_;
+};
+
+/// While it lives, ops run at once even inside compile(): for state that is made on first use.
+class Untraced {
+ public:
+  Untraced();
+  Untraced(const Untraced&) = delete;
+  Untraced& operator=(const Untraced&) = delete;
+  ~Untraced();
+
+ private:
+  Tracer* outer_;
+};
+
+}  // namespace trestle
