@@ -1,8 +1,9 @@
-// Sorting, top-k, argmax and argmin.
+// Sorting, top-k, argmax, argmin and nonzero.
 #include "conformance/case.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
 #include "graph/ops/sort.h"
 
 namespace trestle::conformance {
@@ -39,7 +40,15 @@ Tensors specials(const Tensors& in) {
   return {up.values, up.indices, topK(x, 40).indices, argmax(x), argmin(x)};
 }
 
+/// With a third of its flags set, whatever the draw.
+Tensors nonzeros(const Tensors& in) {
+  const auto isChosen = [](Scalar offset) { return equal(indexAlong(-1) % 3, offset); };
+  const Tensor flags = mapAs({DType::boolean, {700, 3}}, isChosen, in[0]);
+  return apply(nonzeroOp, {reshape(flags, {2100})}, {{"count", int64_t{700}}});
+}
+
 const bool added = addCases({
+    {"nonzero", {{{700, 1}, 0, 2, 1, DType::i32}}, nonzeros, false},
     {"sort_values",
      {{{3, 4, 5}}},
      [](const Tensors& x) -> Tensors { return {sort(x[0], 0).values, topK(x[0], 2).values}; }},

@@ -4,6 +4,7 @@
 #include "graph/ops/index.h"
 #include "graph/ops/math.h"
 #include "graph/ops/shape.h"
+#include "graph/ops/sort.h"
 #include "tensor/create.h"
 #include "tensor/trace.h"
 
@@ -226,13 +227,11 @@ void Selection::operator/=(const Term& y) && {
 Tensor nonzero(const Tensor& x) {
   if (!x.hasValues() || Tracer::current() != nullptr)
     throw InputError("how much a mask selects is not known while tracing; use where(), or select outside");
-  const std::vector<std::byte> flags = bytesOf(cast(x, DType::boolean));
-  std::vector<int64_t> positions;
-  for (size_t i = 0; i < flags.size(); ++i) {
-    if (flags[i] != std::byte{0}) positions.push_back(static_cast<int64_t>(i));
-  }
-  const Beside beside(x);
-  return tensor(positions);
+  const Tensor flags = reshape(cast(x, DType::boolean), {x.count()});
+  // The host has to wait for the count anyway, and the op's definition is a sort.
+  Call probe{&nonzeroOp, {}, {Operand::dense({DType::boolean, {1}})}, {Operand::dense({DType::i64, {1}})}};
+  if (!contextOf(x).factory.claim(probe)) return nonzero(flags.on("cpu")).on(x.engine());
+  return apply(nonzeroOp, {flags}, {{"count", flags.sum().item<int64_t>()}})[0];
 }
 
 }  // namespace trestle

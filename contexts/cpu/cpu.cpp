@@ -76,6 +76,7 @@ class CpuContext final : public Context {
     factory.add(assignOp, assignRule());
     factory.add(gatherOp, gatherRule());
     factory.add(scatterAddOp, scatterAddRule());
+    factory.add(nonzeroOp, nonzeroRule());
     factory.add(sortOp, sortRule());
     factory.add(argExtremeOp, argExtremeRule());
   }

@@ -1,5 +1,6 @@
-// Gather, scatter-add and assign, on gapless tensors seen as [outer, axis, inner].
+// Gather, scatter-add and assign, on gapless tensors seen as [outer, axis, inner]; and nonzero.
 #include <cstring>
+#include <numeric>
 
 #include "contexts/cpu/rules.h"
 #include "contexts/cpu/team.h"
@@ -125,6 +126,48 @@ class AssignKernel final : public IndexKernel {
   }
 };
 
+class NonzeroKernel final : public Kernel {
+ public:
+  NonzeroKernel(const Call& call, int threads)
+      : length_(call.inputs[0].shape[0]),
+        stride_(call.inputs[0].strides[0]),
+        count_(call.outputs[0].shape[0]),
+        workers_(workersFor(threads, static_cast<double>(length_))),
+        starts_(workers_ + 1) {}
+
+  void run(const Launch& launch) override {
+    const auto* flags = static_cast<const uint8_t*>(launch.inputs[0]);
+    auto* positions = static_cast<int64_t*>(launch.outputs[0]);
+    const auto shareOf = [&](int worker) { return Range{0, length_}.share(worker, workers_); };
+    if (workers_ > 1) {
+      parallel(workers_, [&, stride = stride_](int worker) {
+        int64_t found = 0;
+        for (auto [at, end] = shareOf(worker); at < end; ++at) found += flags[at * stride] != 0 ? 1 : 0;
+        starts_[worker + 1] = found;
+      });
+      std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    }
+    starts_.back() = count_;
+    parallel(workers_, [&, stride = stride_](int worker) {
+      // Every position is written and only some are kept: a branch would be mispredicted.
+      const int64_t last = std::min(starts_[worker + 1], count_);
+      int64_t to = starts_[worker];
+      for (auto [at, end] = shareOf(worker); at < end && to < last; ++at) {
+        positions[to] = at;
+        to += flags[at * stride] != 0 ? 1 : 0;
+      }
+    });
+  }
+
+ private:
+  int64_t length_;
+  int64_t stride_;
+  int64_t count_;
+  int workers_;
+  /// Where each worker's positions go, and then their end.
+  std::vector<int64_t> starts_;
+};
+
 template <class K>
 std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
   return std::make_unique<K>(call, threadsOf(stream));
@@ -134,6 +177,7 @@ std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
 
 KernelRule gatherRule() { return {claim, create<GatherKernel>}; }
 KernelRule assignRule() { return {nullptr, create<AssignKernel>}; }
+KernelRule nonzeroRule() { return {nullptr, create<NonzeroKernel>}; }
 KernelRule scatterAddRule() { return widening({claim, create<ScatterAddKernel>}); }
 
 }  // namespace trestle::cpu

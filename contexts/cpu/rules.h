@@ -21,6 +21,7 @@ KernelRule chainRule(Context& context);
 KernelRule gatherRule();
 KernelRule scatterAddRule();
 KernelRule assignRule();
+KernelRule nonzeroRule();
 KernelRule sortRule();
 KernelRule argExtremeRule();
 

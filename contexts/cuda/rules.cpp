@@ -4,6 +4,7 @@
 #include "contexts/common/ordering.h"
 #include "contexts/cuda/background.h"
 #include "contexts/cuda/generated.h"
+#include "contexts/cuda/nonzero.h"
 #include "contexts/cuda/products.h"
 #include "contexts/cuda/recurrence.h"
 #include "contexts/cuda/sort.h"
@@ -67,6 +68,10 @@ void addRules(Context& context, const codegen::Target& target) {
                      return createGenerated(generateStretch(call, target, stream.options.tf32).value(),
                                             static_cast<CudaStream&>(stream));
                    }});
+  factory.add(nonzeroOp, {claimNonzero, [=](const Call& call, Stream& stream) {
+                            return createGenerated(generateNonzero(call, target),
+                                                   static_cast<CudaStream&>(stream));
+                          }});
   factory.add(sortOp, {Sorting::claim, [=](const Call& call, Stream& stream) {
                          return createGenerated(generateSort(call, target), static_cast<CudaStream&>(stream));
                        }});
@@ -99,6 +104,7 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
     if (generator.op == call.op) return tilingsOf(generator, call, target, deterministic);
   }
   std::vector<codegen::Routine> routines;
+  if (call.op == &nonzeroOp) return {generateNonzero(call, target)};
   if (call.op == &sortOp) return {generateSort(call, target)};
   if (call.op == &stretchOp)
     return {generateStretch(call, target, false).value(), generateStretch(call, target, true).value()};

@@ -76,6 +76,11 @@ Tensors sortGradient(const Backward& b) {
 }
 
 Sorted firstSorted(const Tensor& x, int axis, bool descending, int64_t count) {
+  if (isEncoded(x.dtype())) {
+    const Sorted wide =
+        firstSorted(cast(x, isFloat(x.dtype()) ? DType::f16 : DType::i8), axis, descending, count);
+    return {cast(wide.values, x.dtype()), wide.indices};
+  }
   const Tensors outputs =
       apply(sortOp, {x},
             {{"axis", int64_t{axis}}, {"descending", static_cast<int64_t>(descending)}, {"count", count}});
@@ -92,6 +97,16 @@ const Op sortOp{
     },
     .definition = sortByNetwork,
     .gradient = sortGradient,
+};
+
+const Op nonzeroOp{
+    .name = "nonzero",
+    .infer = [](const Tensors&, const Attrs& attrs) -> std::vector<TensorType> {
+      return {{DType::i64, {attrs.integer("count")}}};
+    },
+    .definition = [](const Tensors& in, const Attrs& attrs) -> Tensors {
+      return {topK(in[0], attrs.integer("count")).indices};
+    },
 };
 
 Sorted sort(const Tensor& x, int axis, bool descending) {

@@ -9,6 +9,9 @@ namespace trestle {
 /// Its outputs are those of Sorted.
 extern const Op sortOp;
 
+/// The i64 positions at which a bool vector is true. Attribute: `count`, which must be how many there are.
+extern const Op nonzeroOp;
+
 struct Sorted {
   Tensor values;
   /// i64: where along the axis each value was.

@@ -93,6 +93,7 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "together",
                            "gather",
                            "scatter_add",
+                           "nonzero",
                            "sort_network",
                            "sort_selection",
                            "sort_radix",

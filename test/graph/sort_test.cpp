@@ -5,7 +5,9 @@
 #include <random>
 
 #include "graph/ops/reduce.h"
+#include "tensor/create.h"
 #include "tensor/evaluate.h"
+#include "tensor/indexing.h"
 #include "test/support/engines.h"
 #include "test/support/expect.h"
 
@@ -91,6 +93,7 @@ TEST_P(Sort, LongRowsMatchTheStandardLibrary) {
     check({{dtype, {2, 20001}}, 1, 20001, dtype != DType::f32});
     check({{dtype, {50000}}, 0, 100, dtype == DType::f32});
   }
+  if (engine() != "cpu") check({{DType::f32, {3000000}}, 0, 3000000, false});
   check({{DType::f32, {300000}}, 0, 3000, true});
   check({{DType::f32, {9000, 3}}, 0, 1000, false});
   check({{DType::f32, {5, 4096}}, 1, 4096, true});
@@ -108,6 +111,31 @@ TEST_P(Sort, NothingToSortGivesNothing) {
   EXPECT_EQ(results[1].shape(), (Dims{0, 3}));
   EXPECT_EQ(results[2].shape(), (Dims{0, 1}));
   EXPECT_EQ(results[3].shape(), (Dims{2, 0}));
+}
+
+TEST_P(Sort, TakesEncodedTypes) {
+  if (isSampled(engine())) GTEST_SKIP() << "kernels compile slowly here";
+  const EngineScope scope(engine());
+  const Tensor x = tensor({1.5F, -2.0F, 0.0F, 1.0F, -2.0F});
+  const Sorted floats = sort(cast(x, DType::f8e4m3));
+  EXPECT_EQ(floats.values.dtype(), DType::f8e4m3);
+  EXPECT_EQ(floats.values.toVector(), (std::vector<float>{-2, -2, 0, 1, 1.5}));
+  EXPECT_EQ(argsort(cast(x, DType::i2)).toVector<int>(), (std::vector{1, 4, 2, 0, 3}));
+  EXPECT_EQ(argmin(cast(x, DType::boolean)).item<int>(), 2);
+}
+
+TEST_P(Sort, NonzeroListsWhatIsSet) {
+  const EngineScope scope(engine());
+  std::mt19937 random(1);  // NOLINT(cert-msc*)
+  for (const auto& [length, percent] : {std::pair{0, 50}, {70, 0}, {513, 100}, {3000001, 30}}) {
+    std::vector<bool> flags(length);
+    std::vector<int64_t> expected;
+    for (int i = 0; i < length; ++i) {
+      flags[i] = std::cmp_less(random() % 100, percent);
+      if (flags[i]) expected.push_back(i);
+    }
+    EXPECT_TRUE(nonzero(tensor(flags, {length})).toVector<int64_t>() == expected) << length;
+  }
 }
 
 TEST(SortErrors, NameTheOpAndTheValues) {
