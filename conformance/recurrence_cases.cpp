@@ -63,6 +63,24 @@ Case gru(int64_t steps, int64_t rows, int64_t units) {
           }};
 }
 
+/// Two products in a step: the reset gate comes before the second.
+Case gruResetBefore(int64_t steps, int64_t rows, int64_t units, bool reverse = false) {
+  return {fmt::format("gru_reset_before_{}:{}:{}", steps, rows, units), cellInputs(steps, rows, units, 3),
+          [=](const Tensors& x) -> Tensors {
+            const auto step = [&](const Tensors& states, const Tensors& slices) -> Iterated {
+              const Tensor given = slices[0] + x[2];
+              const Tensor open = map(
+                  sigmoid, times(states[0], slice(x[1], 1, 0, 2 * units)) + slice(given, 1, 0, 2 * units));
+              const Tensor past = times(gate(open, units, 1) * states[0], gate(x[1], units, 2));
+              const Tensor fresh = map(tanh, past + gate(given, units, 2));
+              const Tensor h = fresh + gate(open, units, 0) * (states[0] - fresh);
+              return {{h}, {cast(h, x[0].dtype())}};
+            };
+            const Iterated result = iterate({wide(x[3])}, {x[0]}, step, reverse);
+            return {result.outputs[0], result.states[0]};
+          }};
+}
+
 const bool added = addCases({
     lstm(1, 3, 5),
     lstm(6, 1, 1),
@@ -73,6 +91,21 @@ const bool added = addCases({
     gru(2, 203, 24),
     gru(3, 17, 100),
     gru(2, 2, 500),
+    gruResetBefore(1, 1, 1),
+    gruResetBefore(5, 3, 7, true),
+    gruResetBefore(4, 150, 40),
+    gruResetBefore(3, 9, 256),
+    {"rnn_three_stages", cellInputs(4, 5, 36, 2),
+     [](const Tensors& x) -> Tensors {
+       const auto step = [&](const Tensors& states, const Tensors& slices) -> Iterated {
+         const Tensor first = map(tanh, times(states[0], x[1]) + slices[0]);
+         const Tensor second = map(sin, times(first, transpose(x[1])) * 0.5);
+         const Tensor third = times(second, x[1]) + x[2];
+         return {{map(tanh, gate(third, 36, 0) * gate(first, 36, 1)) + second * 0.5}, {third}};
+       };
+       const Iterated result = iterate({wide(x[3])}, {x[0]}, step);
+       return {result.outputs[0], result.states[0]};
+     }},
     {"rnn_wide", cellInputs(2, 3, 600, 1),
      [](const Tensors& x) {
        const auto step = [&](const Tensors& states, const Tensors& slices) -> Iterated {

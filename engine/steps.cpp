@@ -4,6 +4,7 @@
 
 #include "engine/planner/arena.h"
 #include "engine/planner/chains.h"
+#include "engine/planner/loops.h"
 #include "graph/error.h"
 #include "graph/lists.h"
 #include "graph/ops/iterate.h"
@@ -172,68 +173,83 @@ Value columnsOf(Value value, int64_t first, int64_t count) {
   return value.advanced(first * value.operand.strides[1]);
 }
 
-/// The element-wise part of a step, on the product and on the inputs' other parts.
-Task cellOf(const Steps& steps, const std::vector<Value>& inputs, const std::vector<Value>& outputs) {
+/// The element-wise work for the outputs that are `wanted`, on the products and on the inputs' other parts.
+Task cellOf(const Steps& steps, const std::vector<Value>& inputs, const std::vector<Value>& outputs,
+            const std::function<bool(size_t output)>& wanted) {
   const Call& call = steps.call;
   const int64_t units = call.attrs.integer("units");
-  const std::vector<Block> blocks = blocksOf(call.inputs, units);
-  Expr body = call.attrs.expr("body");
-  Task task{{&loopOp}, &steps.context};
-  body.inputs = 0;
-  for (Instr& instr : body.code) {
-    if (instr.prim != Prim::input) continue;
-    const Block& block = blocks[std::exchange(instr.immediate.integer, body.inputs++)];
+  ExprBuilder builder;
+  Loads loads;
+  Scalars arguments;
+  for (const Block& block : blocksOf(call.inputs, units)) {
     const Value value = columnsOf(inputs[block.operand], block.column, units);
-    task.call.inputs.push_back(value.operand);
-    task.inputs.push_back(value.place);
+    arguments.push_back(loads.read(builder, value.operand, value.place));
   }
+  const Expr& body = call.attrs.expr("body");
+  const Scalars values = builder.splice(body, arguments);
+  Task task{{}, &steps.context};
+  Scalars results;
+  auto result = body.results.begin();
   for (const Block& block : blocksOf(call.outputs, units)) {
+    const int instruction = *result++;
+    if (!wanted(block.operand)) continue;
     const Value value = columnsOf(outputs[block.operand], block.column, units);
+    results.push_back(values[instruction]);
     task.call.outputs.push_back(value.operand);
     task.outputs.push_back(value.place);
   }
-  task.call.attrs = {{"body", std::make_shared<const Expr>(std::move(body))},
-                     {"domain", task.call.outputs[0].shape},
-                     {"axes", Dims{}}};
+  loads.finish(builder, results, {task.call.outputs[0].shape, {}}, task);
   return task;
+}
+
+/// Tells a product about the slices that the step reads and writes.
+void announce(Task& product, const std::vector<Value>& read, const std::vector<Value>& written) {
+  const auto add = [&](const std::vector<Value>& slices) {
+    for (const Value& slice : slices) {
+      if (slice.operand.dtype != DType::f32) continue;
+      product.call.inputs.push_back(slice.operand);
+      product.inputs.push_back(slice.place);
+    }
+  };
+  add(read);
+  product.call.attrs = {{"read", std::ssize(product.inputs) - 2}};
+  add(written);
 }
 
 Steps recurrenceSteps(const Call& call, Context& context) {
   Steps steps(call, context);
-  const std::vector<Value> states = steps.startStates(1);
-  Value matrix = steps.whole(0);
-  // A processor's kernel packs its weights, and should do so once and not at every step.
-  steps.preparesEachRun = context.isHost() && !matrix.operand.steady;
-  matrix.operand.steady = context.isHost();
-  const Value product{
-      Operand::dense({matrix.operand.dtype, {states[0].operand.shape[0], matrix.operand.shape[1]}}),
-      {static_cast<int>(steps.schedule.buffers.size())}};
-  steps.schedule.buffers.push_back({&context, product.operand.bytes()});
-
-  std::vector<Value> inputs = joined({product}, states);
+  const size_t stages = call.attrs.integer("stages");
+  const std::vector<Value> states = steps.startStates(stages);
+  std::vector<Value> inputs;
+  for (size_t stage = 0; stage < stages; ++stage) {
+    const Operand& matrix = call.inputs[stage];
+    const Operand product = Operand::dense({matrix.dtype, {states[0].operand.shape[0], matrix.shape[1]}});
+    inputs.push_back({product, {static_cast<int>(steps.schedule.buffers.size())}});
+    steps.schedule.buffers.push_back({&context, product.bytes()});
+  }
+  inputs = joined(inputs, states);
   std::vector<Value> outputs = states;
   while (inputs.size() < call.inputs.size()) inputs.push_back(steps.slice(inputs.size()));
   while (outputs.size() < call.outputs.size())
     outputs.push_back(steps.slice(call.inputs.size() + outputs.size()));
 
-  Task multiply{{&matmulOp, {}, {states[0].operand, matrix.operand}, {product.operand}},
-                &context,
-                {states[0].place, matrix.place},
-                {product.place}};
-  if (context.isHost() && matrix.operand.dtype == DType::f32) {
-    const auto announce = [&](const std::vector<Value>& slices) {
-      for (const Value& slice : slices) {
-        if (slice.operand.dtype != DType::f32) continue;
-        multiply.call.inputs.push_back(slice.operand);
-        multiply.inputs.push_back(slice.place);
-      }
-    };
-    announce(part(inputs, 1 + states.size()));
-    multiply.call.attrs = {{"read", std::ssize(multiply.inputs) - 2}};
-    announce(part(outputs, states.size()));
+  for (size_t stage = 0; stage < stages; ++stage) {
+    Value matrix = steps.whole(stage);
+    // A processor's kernel packs its weights, and should do so once and not at every step.
+    steps.preparesEachRun = steps.preparesEachRun || (context.isHost() && !matrix.operand.steady);
+    matrix.operand.steady = context.isHost();
+    Task multiply{{&matmulOp, {}, {states[stage].operand, matrix.operand}, {inputs[stage].operand}},
+                  &context,
+                  {states[stage].place, matrix.place},
+                  {inputs[stage].place}};
+    if (stage == 0 && context.isHost() && matrix.operand.dtype == DType::f32)
+      announce(multiply, part(inputs, stages + states.size()), part(outputs, states.size()));
+    steps.schedule.tasks.push_back(std::move(multiply));
+    // Until the last product, only the next one's left operand is worked out.
+    steps.schedule.tasks.push_back(cellOf(steps, inputs, outputs, [&](size_t output) {
+      return stage + 1 < stages ? output == stage + 1 : output == 0 || output >= stages;
+    }));
   }
-  steps.schedule.tasks.push_back(std::move(multiply));
-  steps.schedule.tasks.push_back(cellOf(steps, inputs, outputs));
   return steps;
 }
 
@@ -304,8 +320,8 @@ std::unique_ptr<Kernel> createChain(const Call& call, int64_t samples, Context& 
 
 KernelRule steppedRecurrenceRule(Context& context) {
   const auto claim = [&context](Call& call) {
-    Operand& matrix = call.inputs[0];
-    matrix.require(axisOrder(matrix.shape, matrix.strides));
+    for (Operand& matrix : std::span(call.inputs).first(call.attrs.integer("stages")))
+      matrix.require(axisOrder(matrix.shape, matrix.strides));
     Steps steps = recurrenceSteps(call, context);
     return std::ranges::all_of(steps.schedule.tasks,
                                [&](Task& task) { return context.factory.claim(task.call); });

@@ -12,7 +12,7 @@ std::unique_ptr<Kernel> createIteration(const Call& call, Context& context, Stre
 /// For chainOp, on this many of its samples.
 std::unique_ptr<Kernel> createChain(const Call& call, int64_t samples, Context& context, Stream& stream);
 
-/// For recurrenceOp as a product and a loop at each step. The context's loops must take outputs with gaps.
+/// For a recurrence as a product and a loop at each stage. The context's loops must take outputs with gaps.
 /// On the host an f32 product has further inputs: the matrices that the loop will touch, for it to fetch
 /// meanwhile. Its attribute `read` says how many of them are read; the rest are written.
 KernelRule steppedRecurrenceRule(Context& context);

@@ -64,8 +64,7 @@ class GruStep : public GatedCell {
   Tensors step(const Weights& w, const Tensor& projected, const Tensors& states) const override;
 
  private:
-  Property<bool> resetAfter_{this, "reset_after", "true",
-                             "Applies the reset gate after the product with h. Before it is slower.",
+  Property<bool> resetAfter_{this, "reset_after", "true", "Applies the reset gate after the product with h.",
                              kinds::boolean()};
 };
 

@@ -91,19 +91,23 @@ class BandKernel final : public Kernel {
 
 /// Every worker reads the whole matrix at every step. Beyond its own cache, that takes as long as multiplying
 /// a few rows by it; and a large matrix makes steps so long that waiting between them does not count.
-bool suitsBands(const Operand& matrix, int64_t rows, int64_t threads) {
+bool suitsBands(const std::vector<Operand>& matrices, int64_t rows, int64_t threads) {
   constexpr int64_t cachedBytes = 512 << 10;
   constexpr int64_t largeBytes = 4 << 20;
+  int64_t bytes = 0;
+  for (const Operand& matrix : matrices) bytes += matrix.bytes();
   // Narrow floats may go to oneDNN, which must not be called from the team's threads.
-  return matrix.dtype == DType::f32 && matrix.bytes() <= largeBytes &&
-         rows >= 2 * (matrix.bytes() <= cachedBytes ? 1 : threads);
+  return matrices[0].dtype == DType::f32 && bytes <= largeBytes &&
+         rows >= 2 * (bytes <= cachedBytes ? 1 : threads);
 }
 
 std::unique_ptr<Kernel> createRecurrence(const KernelRule& stepped, const Call& call, Stream& stream) {
   constexpr int rowAxis = -2;
-  Banding banding{call.outputs[0].shape[rowAxis], 2 * rowGrain, {0}};
-  if (!suitsBands(call.inputs[0], banding.rows, threadsOf(stream))) return stepped.create(call, stream);
-  for (const Operand& operand : joined(part(call.inputs, 1), call.outputs))
+  const size_t stages = call.attrs.integer("stages");
+  Banding banding{call.outputs[0].shape[rowAxis], 2 * rowGrain, std::vector<int64_t>(stages)};
+  if (!suitsBands(part(call.inputs, 0, stages), banding.rows, threadsOf(stream)))
+    return stepped.create(call, stream);
+  for (const Operand& operand : joined(part(call.inputs, stages), call.outputs))
     banding.pitches.push_back(
         operand.shape[rowAxis] == 1 ? 0 : byteSize(operand.dtype, operand.strides[rowAxis]));
   banding.create = [&](int64_t rows, Stream& serial) {
@@ -111,7 +115,8 @@ std::unique_ptr<Kernel> createRecurrence(const KernelRule& stepped, const Call& 
     auto pitch = banding.pitches.begin();
     for (auto* operands : {&band.inputs, &band.outputs}) {
       for (Operand& operand : *operands) {
-        if (&operand != band.inputs.data()) operand.shape[rowAxis] = std::min(operand.shape[rowAxis], rows);
+        if (std::cmp_greater_equal(pitch - banding.pitches.begin(), stages))
+          operand.shape[rowAxis] = std::min(operand.shape[rowAxis], rows);
         operand.alignment = alignmentAt(operand.alignment, *pitch++);
       }
     }

@@ -71,7 +71,7 @@ class CpuContext final : public Context {
     for (const Op* op : {&groupedConv2dOp, &groupedConv2dGradInputOp, &groupedConv2dGradFilterOp})
       factory.add(*op, convolutionRule());
     factory.add(matmulOp, withOneDnn(matmulRule()));
-    factory.add(recurrenceOp, recurrenceRule(*this));
+    for (const Op* op : {&recurrenceOp, &stagedRecurrenceOp}) factory.add(*op, recurrenceRule(*this));
     factory.add(chainOp, chainRule(*this));
     factory.add(assignOp, assignRule());
     factory.add(gatherOp, gatherRule());

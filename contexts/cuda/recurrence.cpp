@@ -1,11 +1,12 @@
 // A cluster of blocks takes a few rows through every step. Each block owns 32 units and keeps their columns
-// of the matrix in registers, so a step touches no weights in memory. Warp r works out row r of those units,
+// of each matrix in registers, so a step touches no weights in memory. Warp r works out row r of those units,
 // with the states in its registers too, and sends the next left operand straight to the shared memory of
 // every block.
 #include "contexts/cuda/recurrence.h"
 
 #include "contexts/codegen/text.h"
 #include "graph/error.h"
+#include "graph/lists.h"
 #include "graph/ops/recurrence.h"
 
 namespace trestle::cuda {
@@ -18,29 +19,37 @@ constexpr int64_t lanes = 32;
 /// Of the 255 that a thread can have.
 constexpr int64_t weightRegisters = 160;
 
+constexpr std::string_view opening = R"(
+SHARED u64 flags[STAGES * 2];
+const int lane = THREAD % 32, warp = THREAD / 32, rank = BLOCK % CLUSTER, unit = rank * 32 + lane;
+const i64 row = (i64)(BLOCK / CLUSTER) * ROWS + warp;
+const bool live = warp < ROWS && row < ALL_ROWS && unit < UNITS;
+const auto shared = [](const void* p) { return (u32)__cvta_generic_to_shared(p); };
+if (THREAD < STAGES * 2) asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" :: "r"(shared(flags + THREAD)) : "memory");
+asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+)";
+
 // The left operand comes in chunks of 32: one for each of its blocks of units and each block of the cluster.
 // A warp multiplies PER of them for one block of the product, and the shares are added up through `partial`.
 // `left` has two halves, as a block can be one step ahead of another but no more.
-constexpr std::string_view opening = R"(
+constexpr std::string_view stageText = R"(
 constexpr int CHUNKS = LEFTS * CLUSTER, PER = (CHUNKS + SPLIT - 1) / SPLIT, PIECES = 2 * sizeof(T);
 SHARED ALIGNED(16) T left[2][CHUNKS][ROWS][32], staged[ROWS][LEFTS][32];
 SHARED f32 partial[PRODUCTS * SPLIT][ROWS][36];
-SHARED u64 arrived[2];
-const int lane = THREAD % 32, warp = THREAD / 32, rank = BLOCK % CLUSTER, unit = rank * 32 + lane;
+u64* const arrived = flags + STAGE * 2;
 const int firstChunk = warp % SPLIT * PER;
-const i64 row = (i64)(BLOCK / CLUSTER) * ROWS + warp;
-const bool live = warp < ROWS && row < ALL_ROWS && unit < UNITS, multiplies = warp < PRODUCTS * SPLIT;
-const auto shared = [](const void* p) { return (u32)__cvta_generic_to_shared(p); };
-if (THREAD < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" :: "r"(shared(arrived + THREAD)) : "memory");
-asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+const bool multiplies = warp < PRODUCTS * SPLIT;
 
 const auto weight = [&](int chunk, int k, int column) -> T {
   k += chunk % CLUSTER * 32;
   column += rank * 32;
   if (!multiplies || chunk >= CHUNKS || k >= UNITS || column >= UNITS) return 0;
-  return ((const T*)ARGUMENT(0))[(chunk / CLUSTER * UNITS + k) * DEPTH_STRIDE + (warp / SPLIT * UNITS + column) * COLUMN_STRIDE];
+  return ((const T*)ARGUMENT(STAGE))[(chunk / CLUSTER * UNITS + k) * DEPTH_STRIDE + (warp / SPLIT * UNITS + column) * COLUMN_STRIDE];
 };
-const auto send = [&](int half) {
+const auto send = [&](int half, const T (&values)[LEFTS]) {
+  // Units and rows that do not exist must send zeros: what they hold may have become NaN.
+#pragma unroll
+  for (int block = 0; block < LEFTS; ++block) staged[warp][block][lane] = live ? values[block] : 0;
   __syncwarp();
 #pragma unroll
   for (int n = lane; n < LEFTS * PIECES * CLUSTER; n += 32) {
@@ -59,9 +68,9 @@ const auto receive = [&](int i) {
                :: "r"(flag), "r"(i / 2 % 2) : "memory");
 };
 const auto product = [&](int block) {
-  f32 sum = partial[block * SPLIT][warp][lane];
+  f32 sum = partial[block * SPLIT][warp % ROWS][lane];
 #pragma unroll
-  for (int share = 1; share < SPLIT; ++share) sum += partial[block * SPLIT + share][warp][lane];
+  for (int share = 1; share < SPLIT; ++share) sum += partial[block * SPLIT + share][warp % ROWS][lane];
   return sum;
 };
 )";
@@ -116,36 +125,42 @@ const auto multiply = [&](int half) {
 };
 )";
 
-struct Shape {
-  Shape(const Call& call, const codegen::Target& target)
-      : units(call.attrs.integer("units")),
-        cluster(ceilDivide(units, lanes)),
-        lefts(call.inputs[0].shape[0] / units),
-        products(call.inputs[0].shape[1] / units),
-        split(std::clamp<int64_t>(warps / products, 1, lefts * cluster)),
-        allRows(call.outputs[0].shape[0]),
-        elementBytes(byteSize(call.inputs[0].dtype, 1)) {
-    // Fewer rows make a step shorter, as long as all clusters run at once. Not every processor can join one.
-    const int64_t clusters = std::max<int64_t>(target.processors / 2 / cluster, 1);
-    while (rows < warps && ceilDivide(allRows, rows) > clusters &&
-           sharedBytes(2 * rows) <= target.sharedBytes)
-      rows *= 2;
-  }
-
-  int64_t sharedBytes(int64_t forRows) const {
-    return forRows * (((2 * cluster + 1) * lefts * lanes * elementBytes) + (warps * 36 * 4) + 16);
-  }
-  int64_t registers() const { return ceilDivide(lefts * cluster, split) * lanes * elementBytes / 4; }
-
-  int64_t units;
-  int64_t cluster;
+/// One of the products of a step.
+struct Stage {
   /// Blocks of units in the left operand and in the product.
   int64_t lefts;
   int64_t products;
   /// How many warps share a block of the product.
   int64_t split;
+};
+
+struct Shape {
+  Shape(const Call& call, const codegen::Target& target)
+      : units(call.attrs.integer("units")),
+        cluster(ceilDivide(units, lanes)),
+        allRows(call.outputs[0].shape[0]) {
+    const int64_t chunkBytes = byteSize(call.inputs[0].dtype, lanes);
+    for (const Operand& matrix : part(call.inputs, 0, call.attrs.integer("stages"))) {
+      const int64_t lefts = matrix.shape[0] / units;
+      const int64_t products = matrix.shape[1] / units;
+      stages.push_back({lefts, products, std::clamp<int64_t>(warps / products, 1, lefts * cluster)});
+      registers += ceilDivide(lefts * cluster, stages.back().split) * chunkBytes / 4;
+      sharedPerRow += ((2 * cluster + 1) * lefts * chunkBytes) + (warps * 36 * 4) + 16;
+    }
+    // Fewer rows make a step shorter, as long as all clusters run at once. Not every processor can join one.
+    const int64_t clusters = std::max<int64_t>(target.processors / 2 / cluster, 1);
+    while (rows < warps && ceilDivide(allRows, rows) > clusters &&
+           2 * rows * sharedPerRow <= target.sharedBytes)
+      rows *= 2;
+  }
+
+  int64_t units;
+  int64_t cluster;
   int64_t allRows;
-  int64_t elementBytes;
+  std::vector<Stage> stages;
+  /// For the weights.
+  int64_t registers = 0;
+  int64_t sharedPerRow = 0;
   int64_t rows = 1;
 };
 
@@ -156,43 +171,52 @@ class Writer {
         shape_(shape),
         inputs_(blocksOf(call.inputs, shape.units)),
         outputs_(blocksOf(call.outputs, shape.units)),
-        body_(call.attrs.expr("body")) {
-    while (carried_ < inputs_.size() &&
-           std::cmp_less_equal(inputs_[carried_].operand, call.attrs.integer("states")))
-      ++carried_;
-  }
+        body_(call.attrs.expr("body")),
+        products_(blocksOf(part(call.inputs, 0, shape.stages.size()), shape.units).size()),
+        carried_(products_ +
+                 blocksOf(part(call.outputs, 0, call.attrs.integer("states")), shape.units).size()) {}
 
   std::string write() {
-    const Operand& matrix = call_.inputs[0];
-    code_.line("typedef {0} T;\n#define TYPE \"{0}\"", toString(matrix.dtype));
-    code_.line(
-        "constexpr int UNITS = {}, CLUSTER = {}, LEFTS = {}, PRODUCTS = {}, SPLIT = {}, ROWS = {}, STEPS = "
-        "{};",
-        shape_.units, shape_.cluster, shape_.lefts, shape_.products, shape_.split, shape_.rows,
-        call_.attrs.integer("steps"));
-    code_.line("constexpr i64 ALL_ROWS = {}, DEPTH_STRIDE = {}, COLUMN_STRIDE = {};", shape_.allRows,
-               matrix.strides[0], matrix.strides[1]);
+    code_.line("typedef {0} T;\n#define TYPE \"{0}\"", toString(call_.inputs[0].dtype));
+    code_.line("constexpr int UNITS = {}, CLUSTER = {}, ROWS = {}, STEPS = {}, STAGES = {};", shape_.units,
+               shape_.cluster, shape_.rows, call_.attrs.integer("steps"), shape_.stages.size());
+    code_.line("constexpr i64 ALL_ROWS = {};", shape_.allRows);
     code_.line("const auto stepOf = [](int i) -> i64 {{ return {}; }};",
                call_.attrs.integer("reverse") != 0 ? "STEPS - 1 - i" : "i");
     code_.text += opening;
-    code_.text += matrix.dtype == DType::f32 ? inSinglePrecision : onMatrixUnits;
+    for (size_t stage = 0; stage < shape_.stages.size(); ++stage) openStage(stage);
 
     // `held` is each input as it is stored: a state, or a sequence's element that was loaded a step ahead.
-    for (size_t n = shape_.products; n < inputs_.size(); ++n)
+    for (size_t n = products_; n < inputs_.size(); ++n)
       code_.line("{} held{} = live ? {} : 0;", toString(dtypeOf(n)), n, input(n, "0"));
     code_.line("asm volatile(\"barrier.cluster.wait;\" ::: \"memory\");");
-    code_.open("if (warp < ROWS)");
-    send("0");
-    code_.close();
+    code_.line("if (warp < ROWS) send0(0, {});", heldBy(0));
     code_.open("for (int i = 0; i < STEPS; ++i)");
     step();
     code_.close();
-    for (size_t n = shape_.products; n < carried_; ++n)
-      code_.line("if (live) {} = held{};", output(n - shape_.products), n);
+    for (size_t n = products_; n < carried_; ++n)
+      code_.line("if (live) {} = held{};", output(n - products_), n);
+    for (size_t stage = 0; stage < shape_.stages.size(); ++stage) code_.close();
     return code_.text;
   }
 
  private:
+  /// Its scope hides the names of the stage before, but for those that end in a number.
+  void openStage(size_t number) {
+    const Stage& stage = shape_.stages[number];
+    const Operand& matrix = call_.inputs[number];
+    code_.open("");
+    code_.line("constexpr int STAGE = {}, LEFTS = {}, PRODUCTS = {}, SPLIT = {};", number, stage.lefts,
+               stage.products, stage.split);
+    code_.line("constexpr i64 DEPTH_STRIDE = {}, COLUMN_STRIDE = {};", matrix.strides[0], matrix.strides[1]);
+    code_.text += stageText;
+    code_.text += matrix.dtype == DType::f32 ? inSinglePrecision : onMatrixUnits;
+    code_.line(
+        "const auto& send{0} = send;\nconst auto& product{0} = product;\n"
+        "const auto work{0} = [&](int i) {{ receive(i); if (multiplies) multiply(i % 2); BARRIER(); }};",
+        number);
+  }
+
   DType dtypeOf(size_t input) const { return call_.inputs[inputs_[input].operand].dtype; }
 
   static std::string element(size_t argument, const Operand& operand, int64_t column, std::string_view step) {
@@ -209,46 +233,61 @@ class Writer {
                    outputs_[n].column, step);
   }
 
-  /// Units and rows that do not exist must send zeros: what they hold may have become NaN.
-  void send(std::string_view half) {
-    for (int64_t block = 0; block < shape_.lefts; ++block)
-      code_.line("staged[warp][{}][lane] = live ? held{} : 0;", block, shape_.products + block);
-    code_.line("send({});", half);
+  /// The list of a state's blocks.
+  std::string heldBy(size_t state) const {
+    std::vector<std::string> names;
+    for (size_t n = products_; n < carried_; ++n) {
+      if (outputs_[n - products_].operand == state) names.push_back(fmt::format("held{}", n));
+    }
+    return "{" + join(names) + "}";
   }
 
   void step() {
-    std::vector<std::string> loaded;
-    for (size_t n = 0; n < inputs_.size(); ++n) {
-      loaded.push_back(std::cmp_less(n, shape_.products)
-                           ? fmt::format("product({})", n)
-                           : code_.define("f32", codegen::widened(fmt::format("held{}", n), dtypeOf(n))));
-    }
+    std::vector<std::string> loaded(inputs_.size());
+    for (size_t n = products_; n < inputs_.size(); ++n)
+      loaded[n] = code_.define("f32", codegen::widened(fmt::format("held{}", n), dtypeOf(n)));
     code_.open("if (live && i + 1 < STEPS)");
     for (size_t n = carried_; n < inputs_.size(); ++n) {
       if (call_.inputs[inputs_[n].operand].shape[0] > 1) code_.line("held{} = {};", n, input(n, "i + 1"));
     }
     code_.close();
-    code_.line("receive(i);\nif (multiplies) multiply(i % 2);\nBARRIER();\nif (warp >= ROWS) continue;");
 
-    std::vector<std::string> values;
-    for (const Instr& instr : body_.code) {
-      std::array<std::string, 3> args;
-      for (int a = 0; a < instr.arity(); ++a) args[a] = values[instr.args[a]];
-      values.push_back(code_.define("f32", instr.prim == Prim::input
-                                               ? loaded[instr.immediate.integer]
-                                               : codegen::instructionText(body_, instr, args)));
-    }
+    std::vector<std::string> values(body_.code.size());
     const auto result = [&](size_t n) {
       return codegen::narrowed(values[body_.results[n]], DType::f32,
                                call_.outputs[outputs_[n].operand].dtype);
     };
-    const size_t states = carried_ - shape_.products;
-    for (size_t n = 0; n < states; ++n) code_.line("held{} = {};", shape_.products + n, result(n));
-    code_.open("if (i + 1 < STEPS)");
-    send("(i + 1) % 2");
-    code_.close();
-    for (size_t n = states; n < outputs_.size(); ++n)
+    for (size_t stage = 0; stage < shape_.stages.size(); ++stage) {
+      const bool last = stage + 1 == shape_.stages.size();
+      code_.line("work{}(i);{}", stage, last ? "\nif (warp >= ROWS) continue;" : "");
+      for (size_t n = 0; n < products_; ++n) {
+        if (inputs_[n].operand == stage)
+          loaded[n] =
+              code_.define("f32", fmt::format("product{}({})", stage, inputs_[n].column / shape_.units));
+      }
+      evaluate(loaded, values);
+      for (size_t n = 0; n < carried_ - products_; ++n) {
+        if (last || outputs_[n].operand == stage + 1) code_.line("held{} = {};", products_ + n, result(n));
+      }
+      if (!last) code_.line("if (warp < ROWS) send{}(i % 2, {});", stage + 1, heldBy(stage + 1));
+    }
+    code_.line("if (i + 1 < STEPS) send0((i + 1) % 2, {});", heldBy(0));
+    for (size_t n = carried_ - products_; n < outputs_.size(); ++n)
       code_.line("if (live) {} = {};", output(n, "i"), result(n));
+  }
+
+  /// Names the value of each instruction that follows from the inputs that are loaded so far.
+  void evaluate(const std::vector<std::string>& loaded, std::vector<std::string>& values) {
+    for (size_t n = 0; n < values.size(); ++n) {
+      const Instr& instr = body_.code[n];
+      std::array<std::string, 3> args;
+      for (int a = 0; a < instr.arity(); ++a) args[a] = values[instr.args[a]];
+      if (instr.prim == Prim::input) {
+        values[n] = loaded[instr.immediate.integer];
+      } else if (std::none_of(args.begin(), args.begin() + instr.arity(), std::mem_fn(&std::string::empty))) {
+        values[n] = code_.define("f32", codegen::instructionText(body_, instr, args));
+      }
+    }
   }
 
   const Call& call_;
@@ -256,8 +295,9 @@ class Writer {
   std::vector<Block> inputs_;
   std::vector<Block> outputs_;
   const Expr& body_;
-  /// The inputs before those from sequences: the product's, then the states'.
-  size_t carried_ = 0;
+  /// The body's inputs from products end here, and those from states here.
+  size_t products_;
+  size_t carried_;
   codegen::Code code_;
 };
 
@@ -269,13 +309,14 @@ std::optional<codegen::Routine> generateRecurrence(const Call& call, const codeg
                                           [](const Instr& instr) { return instr.type == DType::f32; }) &&
                       std::ranges::count(call.inputs, DType::f64, &Operand::dtype) == 0;
   const int64_t blocks = ceilDivide(shape.allRows, shape.rows) * shape.cluster;
-  if (!single || shape.cluster > target.cluster || shape.products > warps ||
-      shape.registers() > weightRegisters || shape.sharedBytes(shape.rows) > target.sharedBytes ||
+  if (!single || shape.cluster > target.cluster ||
+      std::ranges::max(shape.stages, {}, &Stage::products).products > warps ||
+      shape.registers > weightRegisters || shape.rows * shape.sharedPerRow > target.sharedBytes ||
       std::max(blocks, call.attrs.integer("steps")) >= INT32_MAX) {
     return std::nullopt;
   }
   codegen::Routine routine(call);
-  routine.name = "recurrence_on_chip";
+  routine.name += "_on_chip";
   routine.steps.push_back(
       {Writer(call, shape).write(), blocks, warps * lanes, static_cast<int>(shape.cluster)});
   return routine;

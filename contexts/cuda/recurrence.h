@@ -6,7 +6,7 @@
 
 namespace trestle::cuda {
 
-/// A whole recurrenceOp as one launch. Nothing if the device has no clusters or the matrix does not fit one.
+/// A whole recurrence as one launch. Nothing if the device has no clusters or the matrices do not fit one.
 std::optional<codegen::Routine> generateRecurrence(const Call& call, const codegen::Target& target);
 
 }  // namespace trestle::cuda

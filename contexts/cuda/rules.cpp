@@ -57,7 +57,7 @@ void addRules(Context& context, const codegen::Target& target) {
     const std::optional<codegen::Routine> whole = generateRecurrence(call, target);
     return whole ? createGenerated(*whole, static_cast<CudaStream&>(stream)) : stepped(call, stream);
   };
-  factory.add(recurrenceOp, recurrence);
+  for (const Op* op : {&recurrenceOp, &stagedRecurrenceOp}) factory.add(*op, recurrence);
   factory.add(stretchOp,
               {.claim =
                    [=](Call& call) {
@@ -108,7 +108,7 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
   if (call.op == &sortOp) return {generateSort(call, target)};
   if (call.op == &stretchOp)
     return {generateStretch(call, target, false).value(), generateStretch(call, target, true).value()};
-  if (call.op == &recurrenceOp) {
+  if (isRecurrence(call.op)) {
     if (auto whole = generateRecurrence(call, target)) routines.push_back(*std::move(whole));
   }
   if (std::ranges::count(productOps, call.op) == 0 || call.outputs[0].shape.size() == Dims::maxRank)

@@ -18,9 +18,9 @@ constexpr size_t longestRecipe = 6;
 double costOf(const Task& task) {
   const Call& call = task.call;
   const auto bytes = static_cast<double>(bytesMoved(call));
-  if (call.op != &matmulOp && call.op != &recurrenceOp && withoutGroups(call.op) == nullptr) return bytes;
+  if (call.op != &matmulOp && !isRecurrence(call.op) && withoutGroups(call.op) == nullptr) return bytes;
   const auto count = [](const Operand& x) { return static_cast<double>(x.shape.count()); };
-  const auto steps = static_cast<double>(call.op == &recurrenceOp ? call.attrs.integer("steps") : 1);
+  const auto steps = static_cast<double>(isRecurrence(call.op) ? call.attrs.integer("steps") : 1);
   const double termsPerByte = task.context->isHost() ? 2 : 32;
   return bytes +
          (std::sqrt(count(call.inputs[0]) * count(call.inputs[1]) * count(call.outputs.back()) * steps) /

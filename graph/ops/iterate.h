@@ -20,7 +20,7 @@ struct Iterated {
 using IterationStep = std::function<Iterated(const Tensors& states, const Tensors& slices)>;
 
 /// Gives the last states, and each output stacked along a new first axis in the order of the sequences.
-/// A step that is one product of a state and a matrix, and then element-wise work, becomes a recurrenceOp.
+/// A step of element-wise work and products with constant matrices, first of a state, becomes a recurrence.
 Iterated iterate(const Tensors& states, const Tensors& sequences, const IterationStep& step,
                  bool reverse = false);
 /// The same, always as an iterateOp. Returns the op's outputs.

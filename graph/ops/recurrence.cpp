@@ -15,14 +15,10 @@ namespace {
 std::string stackKey(size_t number) { return "stack" + std::to_string(number); }
 
 Recurrence recurrenceOf(const Tensors& inputs, const Attrs& attrs) {
-  const size_t sequences = 1 + attrs.integer("states");
-  Recurrence loop{inputs[0],
-                  part(inputs, 1, sequences),
-                  part(inputs, sequences),
-                  {},
-                  attrs.integer("units"),
-                  attrs.integer("steps"),
-                  attrs.integer("reverse") != 0};
+  const size_t stages = attrs.integer("stages");
+  const size_t sequences = stages + attrs.integer("states");
+  Recurrence loop{part(inputs, 0, stages), part(inputs, stages, sequences), part(inputs, sequences),      {},
+                  attrs.integer("units"),  attrs.integer("steps"),          attrs.integer("reverse") != 0};
   while (attrs.has(stackKey(loop.stacks.size()))) {
     const Dims& stack = attrs.dims(stackKey(loop.stacks.size()));
     loop.stacks.push_back({static_cast<DType>(stack[0]), stack[1]});
@@ -31,7 +27,7 @@ Recurrence recurrenceOf(const Tensors& inputs, const Attrs& attrs) {
 }
 
 Tensors inputsOf(const Recurrence& loop) {
-  return joined(joined({loop.matrix}, loop.states), loop.sequences);
+  return joined(joined(loop.matrices, loop.states), loop.sequences);
 }
 
 std::vector<TensorType> outputTypes(const Recurrence& loop) {
@@ -62,7 +58,7 @@ Scalars readAll(ExprBuilder& builder, const Recurrence& loop) {
 /// Makes the node, without the sequences that the body does not read.
 Tensors nodeOf(Recurrence loop, ExprBuilder::Result body) {
   const std::vector<Block> blocks = blocksOf(typesOf(inputsOf(loop)), loop.units);
-  std::vector<bool> kept(1 + loop.states.size(), true);
+  std::vector<bool> kept(loop.matrices.size() + loop.states.size(), true);
   const size_t firstSequence = kept.size();
   kept.resize(firstSequence + loop.sequences.size());
   for (const int number : body.inputs) kept[blocks[number].operand] = true;
@@ -80,10 +76,12 @@ Tensors nodeOf(Recurrence loop, ExprBuilder::Result body) {
               {"units", loop.units},
               {"steps", loop.steps},
               {"states", std::ssize(loop.states)},
+              {"stages", std::ssize(loop.matrices)},
               {"reverse", static_cast<int64_t>(loop.reverse)}};
   for (size_t i = 0; i < loop.stacks.size(); ++i)
     attrs = attrs.with(stackKey(i), Dims{static_cast<int64_t>(loop.stacks[i].dtype), loop.stacks[i].width});
-  return makeNode(recurrenceOp, inputsOf(loop), attrs, outputTypes(loop));
+  return makeNode(loop.matrices.size() == 1 ? recurrenceOp : stagedRecurrenceOp, inputsOf(loop), attrs,
+                  outputTypes(loop));
 }
 
 /// The instructions whose values the body's derivative reads, but for constants and inputs at hand.
@@ -109,7 +107,7 @@ std::vector<int> valuesToSave(const Expr& body, const std::function<bool(int64_t
 
 /// How many inputs of the body come before those from sequences.
 int64_t carriedBlocks(const Recurrence& loop) {
-  return std::ssize(blocksOf(typesOf(joined({loop.matrix}, loop.states)), loop.units));
+  return std::ssize(blocksOf(typesOf(joined(loop.matrices, loop.states)), loop.units));
 }
 
 Tensors define(const Tensors& inputs, const Attrs& attrs) {
@@ -119,26 +117,36 @@ Tensors define(const Tensors& inputs, const Attrs& attrs) {
   Tensors moving = loop.sequences;
   std::erase_if(moving, [](const Tensor& x) { return x.size(0) == 1; });
 
+  const auto results = byOperand(body.results, types, loop.units);
+  const int64_t rows = loop.states[0].size(0);
+
   const auto step = [&](const Tensors& states, const Tensors& slices) -> Iterated {
-    Tensors operands = joined({matmul(states[0], loop.matrix)}, states);
+    // Zeros stand for the products still to come, which nothing reads before their stage.
+    Tensors operands;
+    for (const Tensor& matrix : loop.matrices)
+      operands.push_back(full({matrix.dtype(), {rows, matrix.size(1)}}, 0));
+    operands = joined(operands, states);
     auto next = slices.begin();
     for (const Tensor& x : loop.sequences)
       operands.push_back(x.size(0) == 1 ? reshape(x, x.shape().slice(1, 3)) : *next++);
-    Tensors blocks;
-    for (const auto& [operand, column] : blocksOf(typesOf(operands), loop.units)) {
-      const Tensor& x = operands[operand];
-      blocks.push_back(slice(x, 1, column, std::min(column + loop.units, x.size(1))));
-    }
-    Tensors outputs;
-    for (const std::vector<int>& results : byOperand(body.results, types, loop.units)) {
-      Tensors parts;
-      for (const int result : results) {
-        parts.push_back(mapAll(
-            {types[outputs.size()].dtype, {states[0].size(0), loop.units}}, blocks,
-            [&](const Scalars& values) { return ExprBuilder::current().splice(body, values)[result]; }));
+    const auto output = [&](size_t number) {
+      Tensors blocks;
+      for (const auto& [operand, column] : blocksOf(typesOf(operands), loop.units)) {
+        const Tensor& x = operands[operand];
+        blocks.push_back(slice(x, 1, column, std::min(column + loop.units, x.size(1))));
       }
-      outputs.push_back(concat(parts, 1));
-    }
+      Tensors parts;
+      for (const int result : results[number]) {
+        parts.push_back(mapAll({types[number].dtype, {rows, loop.units}}, blocks, [&](const Scalars& values) {
+          return ExprBuilder::current().splice(body, values)[result];
+        }));
+      }
+      return concat(parts, 1);
+    };
+    for (size_t stage = 0; stage < loop.matrices.size(); ++stage)
+      operands[stage] = matmul(stage == 0 ? states[0] : output(stage), loop.matrices[stage]);
+    Tensors outputs;
+    while (outputs.size() < types.size()) outputs.push_back(output(outputs.size()));
     return {part(outputs, 0, states.size()), part(outputs, states.size())};
   };
   return iterateAsWritten(loop.states, moving, loop.steps, step, loop.reverse);
@@ -168,13 +176,14 @@ Tensors dropStacks(const Tensors& inputs, const Attrs& attrs, const std::vector<
 Tensor stackRows(const Tensor& x) { return reshape(x, {x.size(0) * x.size(1), x.size(2)}); }
 
 /// The loop back multiplies the gradient of a step's product by the transposed matrix, and carries the rest
-/// of each state's gradient. That of the matrix is one tall product afterwards.
+/// of each state's gradient. That of a matrix is one tall product afterwards.
 class Reversal {
  public:
   explicit Reversal(const Backward& backward)
       : given_(backward),
         loop_(recurrenceOf(backward.inputs, backward.attrs)),
         body_(backward.attrs.expr("body")),
+        stages_(loop_.matrices.size()),
         states_(loop_.states.size()),
         results_(byOperand(body_.results, outputTypes(loop_), loop_.units)) {}
 
@@ -183,19 +192,28 @@ class Reversal {
     const Recurrence back = reversed();
     const Tensors found = back.apply(
         [&](const Scalars& all) { return stepBack(byOperand(all, typesOf(inputsOf(back)), loop_.units)); });
-    // Recurrence::apply made the last stack that of the first state as each step met it.
-    Tensors terms{matmul(transpose(stackRows(given_.outputs.back())), stackRows(found[1 + states_]))};
+    // Recurrence::apply made the last stacks those of the products' left operands.
+    Tensors terms;
+    for (const Tensor& left : part(given_.outputs, given_.outputs.size() - stages_)) {
+      terms.push_back(
+          matmul(transpose(stackRows(left)), stackRows(found[stages_ + states_ + mirrored(terms.size())])));
+    }
     for (size_t i = 0; i < states_; ++i) {
-      const Tensor total = i == 0 ? found[1] + matmul(found[0], back.matrix) : found[1 + i];
-      terms.push_back(cast(total, loop_.states[i].dtype()));
+      const Tensor& carried = found[stages_ + i];
+      terms.push_back(
+          cast(i == 0 ? carried + matmul(found[0], back.matrices[0]) : carried, loop_.states[i].dtype()));
     }
     terms.resize(given_.inputs.size());
     for (size_t k = 0; k < wanted_.size(); ++k)
-      terms[wanted_[k]] = sumTo(found[2 + states_ + k], given_.inputs[wanted_[k]].type());
+      terms[wanted_[k]] = sumTo(found[(2 * stages_) + states_ + k], given_.inputs[wanted_[k]].type());
     return terms;
   }
 
  private:
+  /// A stage's place in the other direction. A step back starts with the first product of the step after it,
+  /// and then takes its own from the last.
+  size_t mirrored(size_t stage) const { return (stages_ - stage) % stages_; }
+
   /// Whether some stack holds each value that the derivative reads.
   bool findSaved() {
     const std::vector<int> needed =
@@ -208,48 +226,52 @@ class Reversal {
     return savedIn_.size() == needed.size();
   }
 
-  /// Its states are the gradients of the product and of each state. Its sequences are those of the loop, the
+  /// Its states are the gradients of each product and state. Its sequences are those of the loop, the
   /// loop's stacks, and the gradients of those that have one.
   Recurrence reversed() {
-    const Recurrence::Stack product{loop_.matrix.dtype(), loop_.matrix.size(1)};
-    Recurrence back{transpose(loop_.matrix),
-                    {full({product.dtype, {loop_.states[0].size(0), product.width}}, 0)},
-                    joined(loop_.sequences, part(given_.outputs, states_)),
-                    {product},
-                    loop_.units,
-                    loop_.steps,
-                    !loop_.reverse};
+    const DType dtype = loop_.matrices[0].dtype();
+    Recurrence back{.sequences = joined(loop_.sequences, part(given_.outputs, states_)),
+                    .units = loop_.units,
+                    .steps = loop_.steps,
+                    .reverse = !loop_.reverse};
+    for (size_t stage = 0; stage < stages_; ++stage) {
+      const Tensor& matrix = loop_.matrices[mirrored(stage)];
+      back.matrices.push_back(transpose(matrix));
+      back.states.push_back(full({dtype, {loop_.states[0].size(0), matrix.size(1)}}, 0));
+      back.stacks.push_back({dtype, matrix.size(1)});
+    }
     for (size_t i = 0; i < given_.outputs.size(); ++i) {
       const Tensor& upstream = given_.upstream[i];
       const TensorType type{computeType(given_.outputs[i].dtype()), given_.outputs[i].shape()};
       if (i < states_) back.states.push_back(upstream ? cast(upstream, type.dtype) : full(type, 0));
       if (i >= states_ && upstream) back.sequences.push_back(upstream);
     }
-    for (size_t i = 1 + states_; i < given_.inputs.size(); ++i) {
+    for (size_t i = stages_ + states_; i < given_.inputs.size(); ++i) {
       if (!given_.wanted[i]) continue;
       const Tensor& x = given_.inputs[i];
       wanted_.push_back(i);
-      back.stacks.push_back(
-          {x.size(0) == loop_.steps ? x.dtype() : product.dtype, std::max(x.size(2), loop_.units)});
+      back.stacks.push_back({x.size(0) == loop_.steps ? x.dtype() : dtype, std::max(x.size(2), loop_.units)});
     }
     return back;
   }
 
   /// Takes the blocks of each operand of the reversed loop.
   Scalars stepBack(const std::vector<Scalars>& blocks) const {
-    const size_t stacks = 2 + states_ + loop_.sequences.size();
+    const size_t carried = 2 * stages_;
+    const size_t stacks = carried + states_ + loop_.sequences.size();
     // What the derivative reads of the product and the states, and of all that follows from them, was saved.
     Scalars arguments(carriedBlocks(loop_), blocks[0][0]);
-    for (const Scalars& sequence : part(blocks, 2 + states_, stacks)) arguments = joined(arguments, sequence);
+    for (const Scalars& sequence : part(blocks, carried + states_, stacks))
+      arguments = joined(arguments, sequence);
     Scalars values = ExprBuilder::current().splice(body_, arguments);
     for (const auto& [number, stack] : savedIn_) values[number] = blocks[stacks + stack][0];
 
     std::vector<std::optional<Scalar>> upstream;
     for (size_t i = 0, flowing = stacks + loop_.stacks.size(); i < results_.size(); ++i) {
       if (i < states_ || given_.upstream[i]) {
-        const Scalars& own = blocks[i < states_ ? 2 + i : flowing++];
+        const Scalars& own = blocks[i < states_ ? carried + i : flowing++];
         for (size_t k = 0; k < own.size(); ++k)
-          upstream.emplace_back(i == 0 ? own[k] + blocks[0][k] : own[k]);
+          upstream.emplace_back(i < stages_ ? own[k] + blocks[mirrored(i)][k] : own[k]);
       } else {
         upstream.resize(upstream.size() + results_[i].size());
       }
@@ -257,7 +279,9 @@ class Reversal {
     Scalars slopes;
     for (const auto& slope : derivatives(body_, values, upstream)) slopes.push_back(slope.value_or(0));
     const auto ofInput = byOperand(slopes, typesOf(given_.inputs), loop_.units);
-    Scalars next = joined(part(slopes, 0, carriedBlocks(loop_)), ofInput[0]);
+    Scalars products;
+    for (size_t stage = 0; stage < stages_; ++stage) products = joined(products, ofInput[mirrored(stage)]);
+    Scalars next = joined(joined(products, part(slopes, products.size(), carriedBlocks(loop_))), products);
     for (const size_t i : wanted_) next = joined(next, ofInput[i]);
     return next;
   }
@@ -265,6 +289,7 @@ class Reversal {
   const Backward& given_;
   Recurrence loop_;
   const Expr& body_;
+  size_t stages_;
   size_t states_;
   /// For each output, the instruction of each of its blocks.
   std::vector<std::vector<int>> results_;
@@ -274,18 +299,20 @@ class Reversal {
   std::vector<size_t> wanted_;
 };
 
+Tensors gradientOf(const Backward& backward) { return Reversal(backward).gradients(); }
+
 }  // namespace
 
-const Op recurrenceOp{.name = "recurrence",
-                      .definition = define,
-                      .gradient = [](const Backward& b) { return Reversal(b).gradients(); },
-                      .prune = dropStacks};
+const Op recurrenceOp{
+    .name = "recurrence", .definition = define, .gradient = gradientOf, .prune = dropStacks};
+const Op stagedRecurrenceOp{
+    .name = "staged_recurrence", .definition = define, .gradient = gradientOf, .prune = dropStacks};
 
 // The node also stacks all that its gradient reads. The planner drops those stacks if nothing does.
 Tensors Recurrence::apply(const std::function<Scalars(const Scalars&)>& body) const {
   ExprBuilder builder;
   const Scalars inputs = readAll(builder, *this);
-  const Scalars met = byOperand(inputs, typesOf(inputsOf(*this)), units)[1];
+  const Scalars met = byOperand(inputs, typesOf(inputsOf(*this)), units)[matrices.size()];
   ExprBuilder::Result made = builder.finish(joined(body(inputs), met));
   const std::vector<int> results = made.expr.results;
   const auto groups = byOperand(results, outputTypes(*this), units);
@@ -311,9 +338,11 @@ Tensors Recurrence::apply(const std::function<Scalars(const Scalars&)>& body) co
   }
   for (const int number :
        valuesToSave(made.expr, [&](int64_t input) { return made.inputs[input] >= carried; }))
-    stack(matrix.dtype(), {number});
-  known.clear();
-  stack(matrix.dtype(), part(results, results.size() - met.size()));
+    stack(matrices[0].dtype(), {number});
+  for (size_t stage = 0; stage < matrices.size(); ++stage) {
+    known.clear();
+    stack(matrices[0].dtype(), stage == 0 ? part(results, results.size() - met.size()) : groups[stage]);
+  }
 
   const Tensor first = nodeOf(loop, std::move(made))[0];
   Tensors outputs;

@@ -14,10 +14,17 @@ namespace trestle {
 /// Inputs: a matrix; `states` first states [rows, width], of which the first is multiplied by the matrix and
 /// has its dtype; sequences [steps, rows, width], any of whose axes may be 1 and broadcast.
 /// Outputs: the last states; stacked results [steps, rows, width].
-/// Attributes: `body`, `units`, `steps`, `states`, `reverse`, and `stack0`..., each a dtype and a width.
+/// Attributes: `body`, `units`, `steps`, `states`, `stages` (1), `reverse`, and `stack0`..., each a dtype and
+/// a width.
 extern const Op recurrenceOp;
+/// The same with several products in a step, one after another. It starts with `stages` matrices of one
+/// dtype, and each multiplies the state of its own number. After the first, that is the value which the body
+/// gives in this very step, from the earlier products alone; the body does not read the old one.
+extern const Op stagedRecurrenceOp;
 
-/// Where an input or result of the body lies. The blocks of the matrix stand for those of the product.
+inline bool isRecurrence(const Op* op) { return op == &recurrenceOp || op == &stagedRecurrenceOp; }
+
+/// Where an input or result of the body lies. The blocks of a matrix stand for those of its product.
 struct Block {
   size_t operand;
   int64_t column;
@@ -34,7 +41,7 @@ std::vector<Block> blocksOf(const Operands& operands, int64_t units) {
   return blocks;
 }
 
-/// A recurrenceOp in the making.
+/// Either op in the making.
 struct Recurrence {
   struct Stack {
     DType dtype;
@@ -45,7 +52,7 @@ struct Recurrence {
   /// Returns the last states and the stacks.
   Tensors apply(const std::function<Scalars(const Scalars&)>& body) const;
 
-  Tensor matrix;
+  Tensors matrices;
   Tensors states;
   Tensors sequences;
   std::vector<Stack> stacks;
@@ -54,7 +61,7 @@ struct Recurrence {
   bool reverse;
 };
 
-/// The outputs of an iterateOp as those of a recurrenceOp; none if its body has another form.
+/// The outputs of an iterateOp as those of a recurrence; none if its body has another form.
 Tensors asRecurrence(const Node& iteration);
 
 }  // namespace trestle

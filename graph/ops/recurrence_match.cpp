@@ -31,20 +31,24 @@ class Match {
         nodes_(sortedNodes(joined(body_.inputs, body_.outputs))) {}
 
   Tensors build() {
-    if (!findProduct() || !findUnits()) return {};
-    const Tensor& matrix = iteration_.inputs[matrix_];
-    // The product reads a copy of its state, which is rounded as the product needs.
-    Recurrence loop{
-        matrix,
-        joined({cast(iteration_.inputs[multiplied_], matrix.dtype())}, part(iteration_.inputs, 0, states_)),
-        {},
-        {},
-        units_,
-        iteration_.attrs.integer("steps"),
-        iteration_.attrs.integer("reverse") != 0};
-    Tensors read = joined({product_, product_.node().inputs[0]}, part(body_.inputs, 0, states_));
+    if (!findProducts() || !findUnits()) return {};
+    Recurrence loop{.units = units_,
+                    .steps = iteration_.attrs.integer("steps"),
+                    .reverse = iteration_.attrs.integer("reverse") != 0};
+    // A product reads a state of its own, which is rounded as the product needs.
+    Tensors lefts;
+    for (const Tensor& product : products_) {
+      const Tensor& left = product.node().inputs[0];
+      loop.matrices.push_back(iteration_.inputs[numberOf(product.node().inputs[1])]);
+      loop.states.push_back(lefts.empty() ? cast(iteration_.inputs[multiplied_], left.dtype())
+                                          : full(left.type(), 0));
+      lefts.push_back(lefts.empty() ? body_.outputs[multiplied_] : left);
+    }
+    loop.states = joined(loop.states, part(iteration_.inputs, 0, states_));
+    Tensors read =
+        joined(joined(products_, part(loop.states, 0, lefts.size())), part(body_.inputs, 0, states_));
     for (size_t i = states_; i < body_.inputs.size(); ++i) {
-      if (i == matrix_) continue;
+      if (isMatrix(body_.inputs[i])) continue;
       const Tensor& x = body_.inputs[i];
       const bool moves = iteration_.inputs[i].rank() > x.rank();
       loop.sequences.push_back(
@@ -62,14 +66,13 @@ class Match {
         next = last;
       }
       for (const Tensor& x : nodes_) {
-        if (x.node().op != nullptr && x.id() != product_.id()) blocks_[x.id()] = evaluate(x);
+        if (x.node().op != nullptr && x.node().op != &matmulOp) blocks_[x.id()] = evaluate(x);
       }
       Scalars results;
-      for (const Tensor& x : joined({body_.outputs[multiplied_]}, body_.outputs))
-        results = joined(results, blocks_.at(x.id()));
+      for (const Tensor& x : joined(lefts, body_.outputs)) results = joined(results, blocks_.at(x.id()));
       return results;
     }),
-                1);
+                products_.size());
   }
 
  private:
@@ -79,32 +82,41 @@ class Match {
     return std::ranges::find(body_.inputs, x.id(), &Tensor::id) - body_.inputs.begin();
   }
 
-  /// There must be just one, of a state and a constant that nothing else reads.
-  bool findProduct() {
+  bool isMatrix(const Tensor& x) const {
+    return std::ranges::any_of(products_, [&](const Tensor& y) { return y.node().inputs[1].id() == x.id(); });
+  }
+
+  /// Each must be with a constant that has no other use, and the first must be of a state.
+  bool findProducts() {
+    Tensors others = body_.outputs;
     for (const Tensor& x : nodes_) {
-      if (x.node().op == nullptr || keepsUnits(x.node())) continue;
-      if (x.node().op != &matmulOp || product_ || x.rank() != 2) return false;
-      product_ = x;
+      const Node& node = x.node();
+      if (node.op == nullptr || keepsUnits(node)) {
+        others = joined(others, node.inputs);
+        continue;
+      }
+      if (node.op != &matmulOp || x.rank() != 2) return false;
+      products_.push_back(x);
+      others.push_back(node.inputs[0]);
+      const size_t matrix = numberOf(node.inputs[1]);
+      if (matrix < states_ + iteration_.attrs.integer("sequences") || matrix == body_.inputs.size() ||
+          x.dtype() != products_[0].dtype())
+        return false;
     }
-    if (!product_ || iteration_.attrs.integer("steps") == 0) return false;
-    const Tensor& left = product_.node().inputs[0];
-    const Tensor& right = product_.node().inputs[1];
+    if (products_.empty() || iteration_.attrs.integer("steps") == 0) return false;
+    const Tensor& left = products_[0].node().inputs[0];
     multiplied_ = numberOf(isCast(left.node()) ? left.node().inputs[0] : left);
-    matrix_ = numberOf(right);
-    const auto readsMatrix = [&](const Tensor& x) {
-      return x.id() != product_.id() && std::ranges::count(x.node().inputs, right.id(), &Tensor::id) > 0;
-    };
-    return multiplied_ < states_ && matrix_ >= states_ + iteration_.attrs.integer("sequences") &&
-           matrix_ < body_.inputs.size() && std::ranges::none_of(nodes_, readsMatrix) &&
-           std::ranges::count(body_.outputs, right.id(), &Tensor::id) == 0;
+    return multiplied_ < states_ &&
+           std::ranges::none_of(others, [&](const Tensor& x) { return isMatrix(x); });
   }
 
   /// The widest block that every tensor is made of, unless it has one column and is only broadcast.
   bool findUnits() {
-    const int64_t rows = product_.size(0);
-    Tensors whole = joined(joined(part(body_.inputs, 0, states_), body_.outputs), {product_});
+    const int64_t rows = products_[0].size(0);
+    Tensors whole = joined(joined(part(body_.inputs, 0, states_), body_.outputs), products_);
+    for (const Tensor& product : products_) whole.push_back(product.node().inputs[0]);
     for (const Tensor& x : nodes_) {
-      if (numberOf(x) == matrix_) continue;
+      if (isMatrix(x)) continue;
       if (x.rank() > 2 || x.count() == 0 || !isFloat(x.dtype()) ||
           (x.rank() == 2 && x.size(0) != 1 && x.size(0) != rows))
         return false;
@@ -143,10 +155,10 @@ class Match {
   const Subgraph& body_;
   size_t states_;
   Tensors nodes_;
-  Tensor product_;
+  /// In an order in which they can be worked out.
+  Tensors products_;
   /// Among the body's inputs.
   size_t multiplied_ = 0;
-  size_t matrix_ = 0;
   int64_t units_ = 0;
   std::map<std::pair<uint64_t, int>, Scalars> blocks_;
 };

@@ -108,6 +108,7 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "conv2d_grad_input_direct",
                            "conv2d_grad_filter_direct",
                            "recurrence_on_chip",
+                           "staged_recurrence_on_chip",
                            "stretch",
                            "winograd",
                            "conv2d_tiled",

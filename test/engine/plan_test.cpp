@@ -172,6 +172,19 @@ TEST(Planner, ALoopsPlanDoesNotGrowWithItsLength) {
   }
 }
 
+TEST(Planner, AStepWithTwoProductsIsOneRecurrenceEachWay) {
+  const SiteScope scope(Site{"loop", "cpu"});
+  const Tensors in{placeholder({DType::f32, {9, 3, 4}}), placeholder({DType::f32, {4, 8}}),
+                   placeholder({DType::f32, {8, 4}})};
+  const auto step = [&](const Tensors& h, const Tensors& x) {
+    return Iterated{{matmul(map(sin, matmul(h[0], in[1])), in[2]) + x[0]}};
+  };
+  const Tensors last = iterate({full({DType::f32, {3, 4}}, 0)}, {in[0]}, step).states;
+  EXPECT_EQ(std::ranges::count_if(makeSchedules({in, gradients(last, last, in)}).step.tasks,
+                                  [](const Task& task) { return task.call.op->name == "staged_recurrence"; }),
+            2);
+}
+
 TEST(Planner, FusesAChainAndItsReductionIntoOneTask) {
   const Tensor x = placeholder({DType::f32, {64, 100}});
   const Tensor unused = matmul(x, transpose(x));

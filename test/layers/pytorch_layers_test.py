@@ -80,14 +80,16 @@ def sequence(kind, order, directions=("",), last=False, lengths=None, **settings
     return run
 
 
-def gru_reset_before(w, x):
-    h = torch.zeros(BATCH, 1, 1, 5).double()
+def gru_reset_before(w, x, lengths=None):
+    """With lengths, it gives every step."""
+    h, steps = torch.zeros(BATCH, 1, 1, 5).double(), []
     (z_h, r_h, n_h), (z_b, r_b, n_b) = w["weight_hh"].chunk(3, 3), w["bias_hh"].chunk(3, 3)
     for row in linear(x, w, "weight_ih", "bias_ih").split(1, 2):
         z, r, n = row.chunk(3, 3)
         z, r = torch.sigmoid(z + h @ z_h + z_b), torch.sigmoid(r + h @ r_h + r_b)
         h = z * h + (1 - z) * torch.tanh(n + (r * h) @ n_h + n_b)
-    return h
+        steps.append(h)
+    return h if lengths is None else torch.cat(steps, 2) * (torch.arange(len(steps))[:, None] < lengths)
 
 
 def angles(x):
@@ -150,6 +152,7 @@ LAYERS = {
     ),
     "gru unit=5 return_sequences=true": ([STEPS], sequence(torch.nn.GRU, [1, 0, 2])),
     "gru unit=5 reset_after=false": ([STEPS], gru_reset_before),
+    "gru unit=5 reset_after=false return_sequences=true": ([STEPS, LENGTH], gru_reset_before),
     "gru unit=5": ([STEPS, LENGTH], sequence(torch.nn.GRU, [1, 0, 2], last=True, lengths=LENGTHS)),
     "lstm unit=5": ([STEPS], sequence(torch.nn.LSTM, range(4), last=True)),
     "lstm unit=5 bidirectional=true": ([STEPS], sequence(torch.nn.LSTM, range(4), BOTH_WAYS, last=True)),
