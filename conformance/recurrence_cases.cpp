@@ -94,7 +94,7 @@ const bool added = addCases({
     gruResetBefore(1, 1, 1),
     gruResetBefore(5, 3, 7, true),
     gruResetBefore(4, 150, 40),
-    gruResetBefore(3, 9, 256),
+    gruResetBefore(3, 2, 300),
     {"rnn_three_stages", cellInputs(4, 5, 36, 2),
      [](const Tensors& x) -> Tensors {
        const auto step = [&](const Tensors& states, const Tensors& slices) -> Iterated {

@@ -4,6 +4,7 @@
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/libraries.h"
 #include "contexts/cuda/tiled_convolution.h"
+#include "contexts/cuda/unfolded.h"
 #include "contexts/cuda/winograd.h"
 #include "graph/lists.h"
 #include "graph/ops/conv.h"
@@ -16,13 +17,7 @@ const Dims channelsLast{0, 2, 3, 1};
 
 /// How a library's operands differ from the call's.
 struct Staging {
-  /// The library sees a copy of one of the two factors or, as number 2, of the result.
-  struct Copy {
-    size_t operand;
-    int64_t bytes;
-    codegen::Routine routine;
-  };
-  std::vector<Copy> copies;
+  std::vector<StagedCopy> copies;
   bool swapsFactors = false;
 };
 
@@ -128,7 +123,7 @@ void addWinograd(Candidates& all, const Call& call, CudaStream& stream) {
 }
 
 /// With channels last, each operand of a pointwise convolution is a matrix with a column for each channel.
-void addMatrixProducts(Candidates& all, const Call& call, CudaStream& stream) {
+void addMatrixProducts(Candidates& all, const Call& call, Staging staging, CudaStream& stream) {
   Call product{&matmulOp, call.attrs, call.inputs, call.outputs};
   for (auto* operands : {&product.inputs, &product.outputs}) {
     for (Operand& x : *operands) {
@@ -141,9 +136,22 @@ void addMatrixProducts(Candidates& all, const Call& call, CudaStream& stream) {
     second.shape = {second.shape[1], second.shape[0]};
     second.require({1, 0});
   }
-  const bool swaps = call.op == &conv2dGradFilterOp;
-  if (swaps) std::swap(product.inputs[0], product.inputs[1]);
-  addStaged(all, cublasCandidates(product, stream), {.swapsFactors = swaps}, stream);
+  staging.swapsFactors = call.op == &conv2dGradFilterOp;
+  if (staging.swapsFactors) std::swap(product.inputs[0], product.inputs[1]);
+  addStaged(all, cublasCandidates(product, stream), staging, stream);
+}
+
+/// Copying each pixel a few times can pay: in single precision cuBLAS is faster than cuDNN, and in any
+/// precision cuDNN is slow on the few channels of a first layer.
+void addUnfolded(Candidates& all, const Call& call, CudaStream& stream) {
+  const auto fits = [&](const std::optional<Unfolded>& form) {
+    return form && form->copies[0].bytes <= workspaceLimit(call);
+  };
+  if (const auto rows = Unfolded::byRows(call, stream.device.target); fits(rows))
+    addStaged(all, cudnnCandidates(rows->rest, channelsLast, stream), {rows->copies}, stream);
+  if (call.outputs[0].dtype != DType::f32) return;
+  if (const auto whole = Unfolded::wholly(call, stream.device.target); fits(whole))
+    addMatrixProducts(all, whole->rest, {whole->copies}, stream);
 }
 
 }  // namespace
@@ -163,8 +171,11 @@ Candidates convolutionCandidates(const Call& call, CudaStream& stream) {
   }
   addStaged(all, cudnnCandidates(call, channelsLast, stream), {}, stream);
   if (isPointwise(call)) {
-    addMatrixProducts(all, call, stream);
-  } else if (call.outputs[0].dtype == DType::f32 && !stream.options.tf32 && call.epilogue() == nullptr) {
+    addMatrixProducts(all, call, {}, stream);
+    return all;
+  }
+  addUnfolded(all, call, stream);
+  if (call.outputs[0].dtype == DType::f32 && !stream.options.tf32 && call.epilogue() == nullptr) {
     addWinograd(all, call, stream);
     addPlanar(all, call, stream);
   }

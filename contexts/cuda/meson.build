@@ -53,7 +53,7 @@ cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
 )
 cuda_sources = files(
   'background.cpp', 'compiler.cpp', 'context.cpp', 'convolutions.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'products.cpp',
-  'recurrence.cpp', 'replay.cpp', 'nonzero.cpp', 'rules.cpp', 'sort.cpp', 'stream.cpp', 'stretch.cpp', 'tiled_convolution.cpp', 'tuning.cpp', 'winograd.cpp',
+  'recurrence.cpp', 'replay.cpp', 'nonzero.cpp', 'rules.cpp', 'sort.cpp', 'stream.cpp', 'stretch.cpp', 'tiled_convolution.cpp', 'tuning.cpp', 'unfolded.cpp', 'winograd.cpp',
 )
 
 cuda_options = configuration_data({'TRESTLE_CUDA_FAST_MATH': get_option('cuda-fast-math').to_string()})

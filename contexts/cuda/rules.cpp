@@ -10,6 +10,7 @@
 #include "contexts/cuda/sort.h"
 #include "contexts/cuda/stretch.h"
 #include "contexts/cuda/tiled_convolution.h"
+#include "contexts/cuda/unfolded.h"
 #include "contexts/cuda/winograd.h"
 #include "engine/steps.h"
 #include "engine/stretch.h"
@@ -118,8 +119,11 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
     routines.push_back(codegen::generateProduct(call, target, boldness));
   if (isDirect(call)) return routines;
   if (call.epilogue() != nullptr) routines.push_back(codegen::generateEpilogue(call, target));
-  if (const auto winograd = call.op == &matmulOp ? std::nullopt : Winograd::of(call))
-    routines = joined(routines, winograd->transforms);
+  if (call.op == &matmulOp) return routines;
+  if (const auto winograd = Winograd::of(call)) routines = joined(routines, winograd->transforms);
+  for (const auto& unfolded : {Unfolded::wholly(call, target), Unfolded::byRows(call, target)}) {
+    if (unfolded) routines.push_back(unfolded->copies[0].routine);
+  }
   return joined(routines, generateTiledConvolutions(call, target));
 }
 

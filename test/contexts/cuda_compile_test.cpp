@@ -111,6 +111,7 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "staged_recurrence_on_chip",
                            "stretch",
                            "winograd",
+                           "unfold",
                            "conv2d_tiled",
                            "conv2d_grad_input_tiled"}) {
     EXPECT_TRUE(programs.contains(name)) << name;
