@@ -31,6 +31,9 @@ struct Access {
   int argument = 0;
   int64_t offset = 0;
   std::vector<Lookup> lookups;
+  /// For an output, if not negative: the input that has its old values. A vector is then stored only if the
+  /// macro SAME, which the routine must supply, is false for the new and the old.
+  int replaces = -1;
 
   bool variesAlong(int axis) const;
 };

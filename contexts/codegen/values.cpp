@@ -135,7 +135,13 @@ void Values::store(int output, const Corner& corner, const std::string& conditio
     const std::string vector = code_.define(vectorType(access.dtype, width), "{{" + join(elements) + "}}");
     std::vector<std::string> none;
     const std::string place = locate(access, fmt::format("out{}", output), {corner, delta}, none);
-    code_.line("{}{} = {};", condition.empty() ? "" : "if (" + condition + ") ", place, vector);
+    std::string guard = condition.empty() ? "" : "if (" + condition + ") ";
+    if (access.replaces >= 0) {
+      const std::string old =
+          locate(nest_.inputs[access.replaces], fmt::format("in{}", access.replaces), {corner, delta}, none);
+      guard += fmt::format("if (!SAME({}, {})) ", vector, code_.define(vectorType(access.dtype, width), old));
+    }
+    code_.line("{}{} = {};", guard, place, vector);
   }
 }
 

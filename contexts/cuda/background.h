@@ -4,8 +4,7 @@
 
 namespace trestle::cuda {
 
-/// Takes the routine of a large map, or of several together, and has it leave room for short kernels beside
-/// it.
-codegen::Routine inBackground(codegen::Routine routine, const codegen::Target& target);
+/// For a call with the attribute `background`: a large update that leaves room for short kernels beside it.
+codegen::Routine generateInBackground(const Call& call, const codegen::Target& target);
 
 }  // namespace trestle::cuda

@@ -37,8 +37,8 @@ constexpr std::array productOps{&matmulOp,
 std::vector<codegen::Routine> tilingsOf(const codegen::Generator& generator, const Call& call,
                                         const codegen::Target& target, bool deterministic) {
   constexpr int64_t large = int64_t{12} << 20;
+  if (call.attrs.has("background")) return {generateInBackground(call, target)};
   std::vector routines{generator.generate(call, target, deterministic)};
-  if (call.attrs.has("background")) return {inBackground(routines[0], target)};
   if ((call.op != &mapOp && call.op != &reduceOp && call.op != &loopOp) || bytesMoved(call) < large)
     return routines;
   for (const int quarters : {2, 8, 16}) {

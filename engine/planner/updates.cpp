@@ -1,5 +1,7 @@
 // A weight is updated soon after its gradient is ready. That frees the gradient's memory, finds it in the
 // cache, and on a GPU lets the update run beside the rest of the backward pass.
+#include "engine/planner/updates.h"
+
 #include <map>
 #include <numeric>
 #include <ranges>
@@ -49,6 +51,19 @@ std::vector<int> findPlaces(const Schedule& schedule) {
   return places;
 }
 
+std::string replacesKey(size_t output) { return "replaces" + std::to_string(output); }
+
+void sendToBackground(Task& task) {
+  Call& call = task.call;
+  call.attrs = call.attrs.with("background", int64_t{1});
+  for (size_t output = 0; output < task.outputs.size(); ++output) {
+    for (size_t input = 0; input < task.inputs.size(); ++input) {
+      if (sameElements(call.inputs[input], task.inputs[input], call.outputs[output], task.outputs[output]))
+        call.attrs = call.attrs.with(replacesKey(output), static_cast<int64_t>(input));
+    }
+  }
+}
+
 /// Gives the attribute `background` to an update that outweighs all the many tasks after it, which should not
 /// queue behind it.
 void markBackground(Schedule& schedule) {
@@ -57,14 +72,18 @@ void markBackground(Schedule& schedule) {
   int count = 0;
   for (Task& task : schedule.tasks | std::views::reverse) {
     if (task.call.op == &assignOp) continue;
-    if (isUpdate(schedule, task) && count >= many && bytesMoved(task.call) > bytes)
-      task.call.attrs = task.call.attrs.with("background", int64_t{1});
+    if (isUpdate(schedule, task) && count >= many && bytesMoved(task.call) > bytes) sendToBackground(task);
     bytes += bytesMoved(task.call);
     ++count;
   }
 }
 
 }  // namespace
+
+std::optional<size_t> replacedInput(const Call& call, size_t output) {
+  if (!call.attrs.has(replacesKey(output))) return std::nullopt;
+  return call.attrs.integer(replacesKey(output));
+}
 
 bool isUpdate(const Schedule& schedule, const Task& task) {
   return schedule.buffers[task.outputs.back().buffer].variable != nullptr;

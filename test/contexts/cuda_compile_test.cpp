@@ -135,10 +135,11 @@ TEST(CudaCompile, IndicesAreWideOnlyWhenTheyMustBe) {
 
 TEST(CudaCompile, AMapCompilesForTheBackground) {
   const Operand x = Operand::dense({DType::f32, {1 << 22}});
-  Call call = copyCall(x, Operand::dense({DType::bf16, x.shape}));
-  call.attrs = call.attrs.with("background", int64_t{1});
+  Call call = copyCall(x, x);
+  call.attrs = call.attrs.with("background", int64_t{1}).with("replaces0", int64_t{0});
   const codegen::Routine routine = cuda::routinesFor(call, target, false).at(0);
   EXPECT_LT(routine.steps[0].blocks, target.processors / 2);
+  EXPECT_NE(routine.steps[0].body.find("SAME"), std::string::npos);
   expectToCompile({{"map", {programText(codegen::cudaPrelude, routine, routine.steps[0])}}}, 1);
 }
 
