@@ -53,11 +53,7 @@ struct Routine {
   int countersArgument() const { return operands + 1; }
   int arguments() const { return operands + 2; }
   /// Sets aside part of the workspace, and returns its offset in bytes.
-  int64_t reserve(int64_t bytes) {
-    const int64_t offset = workspaceBytes;
-    workspaceBytes += (bytes + bufferAlignment - 1) / bufferAlignment * bufferAlignment;
-    return offset;
-  }
+  int64_t reserve(int64_t bytes);
 
   std::string name;
   int operands;

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "contexts/codegen/values.h"
+#include "engine/planner/arena.h"
 #include "graph/error.h"
 
 namespace trestle::codegen {
@@ -387,6 +388,10 @@ std::string findPart(std::span<const Part> parts) {
 }
 
 }  // namespace
+
+int64_t Routine::reserve(int64_t bytes) {
+  return std::exchange(workspaceBytes, workspaceBytes + aligned(bytes));
+}
 
 void addStep(Routine& routine, const Nest& nest, Tiling tiling, const Target& target) {
   while (sharedBytes(nest, tiling, target) > target.sharedBytes && tiling.lanes > 1) tiling.lanes /= 2;

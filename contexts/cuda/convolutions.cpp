@@ -6,6 +6,7 @@
 #include "contexts/cuda/tiled_convolution.h"
 #include "contexts/cuda/unfolded.h"
 #include "contexts/cuda/winograd.h"
+#include "engine/planner/arena.h"
 #include "graph/lists.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
@@ -29,7 +30,7 @@ class Staged final : public Kernel {
     name = product_->name + (staging.copies.empty() ? "" : "+copy");
     workspaceBytes = product_->workspaceBytes;
     for (const auto& [operand, bytes, routine] : staging.copies) {
-      const int64_t offset = codegen::ceilDivide(workspaceBytes, bufferAlignment) * bufferAlignment;
+      const int64_t offset = aligned(workspaceBytes);
       copies_.push_back({operand, offset, createGenerated(routine, stream)});
       workspaceBytes = offset + bytes;
     }

@@ -3,6 +3,7 @@
 #include "contexts/cuda/winograd.h"
 
 #include "contexts/codegen/text.h"
+#include "contexts/common/winograd.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
@@ -13,8 +14,8 @@ namespace {
 using codegen::ceilDivide;
 using Matrix = std::vector<std::vector<double>>;
 
-/// The cpu engine's, which lose fewer digits than 1 and 2.
-constexpr std::array points{0.0, 0.625, -0.625, 1.5, -1.5};
+constexpr std::array<double, 5> points{0, nearWinogradPoint, -nearWinogradPoint, farWinogradPoint,
+                                       -farWinogradPoint};
 constexpr size_t side = points.size() + 1;
 constexpr int threads = 256;
 

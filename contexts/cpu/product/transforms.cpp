@@ -5,15 +5,15 @@
 #define HWY_TARGET_INCLUDE "contexts/cpu/product/transforms.cpp"
 #include <hwy/foreach_target.h>
 
+#include "contexts/common/winograd.h"
 #include "contexts/cpu/product/finish-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trestle::cpu::HWY_NAMESPACE {
 namespace {
 
-// Near reciprocals lose several times fewer digits than the usual 1 and 2, and these are exact in binary.
-constexpr float a = 0.625F;
-constexpr float b = 1.5F;
+constexpr float a = nearWinogradPoint;
+constexpr float b = farWinogradPoint;
 constexpr float aa = a * a;
 constexpr float bb = b * b;
 // One over the product of a point's distances to the others. The filter's transform carries them.
