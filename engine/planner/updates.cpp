@@ -15,25 +15,30 @@ namespace {
 /// Updates are gathered until they move this many bytes, and are worth a launch.
 constexpr int64_t launchBytes = int64_t{16} << 20;
 
-/// Whether it is an update, or something cheap that one would otherwise wait for until late in the step.
-bool isUrgent(const Schedule& schedule, const Uses& uses, const Task& task) {
-  const Call& call = task.call;
-  if (isUpdate(schedule, task)) return true;
-  if (call.op == &transferOp) return false;
-  // Rows of a variable, scalars such as the learning rate, and ids straight from the batch.
-  if (call.op == &gatherOp && schedule.buffers[task.inputs[0].buffer].variable) return true;
-  if (std::ranges::all_of(call.outputs, [](const Operand& y) { return y.shape.count() == 1; })) return true;
-  const auto isFed = [&](Place place) { return !schedule.buffers[place.buffer].isTemporary(); };
-  if (call.outputs[0].dtype == DType::i64 && !task.inputs.empty() && std::ranges::all_of(task.inputs, isFed))
-    return true;
-  // A gradient that took part of its update as an epilogue, and with it the update's place in the program.
+/// Whether it is an update, or a gradient that took part of its update as an epilogue, and with it the
+/// update's place in the program.
+bool belongsToUpdate(const Schedule& schedule, const Uses& uses, const Task& task) {
   const auto updates = [&](int reader) {
     return reader < std::ssize(schedule.tasks) && isUpdate(schedule, schedule.tasks[reader]);
   };
-  return call.epilogue() != nullptr && std::ranges::all_of(uses.readers[task.outputs[0].buffer], updates);
+  return isUpdate(schedule, task) || (task.call.epilogue() != nullptr &&
+                                      std::ranges::all_of(uses.readers[task.outputs[0].buffer], updates));
 }
 
-/// For each task, the task that it should follow: itself or, if it is urgent, the earliest that it can.
+/// Whether its results take next to no room, so that it can run early and keep no update waiting: scalars
+/// such as the learning rate, ids straight from the batch, and the rows of a variable that those pick.
+bool isSlight(const Schedule& schedule, const Task& task) {
+  const Call& call = task.call;
+  const auto isFed = [&](Place place) { return !schedule.buffers[place.buffer].isTemporary(); };
+  const bool scalars =
+      std::ranges::all_of(call.outputs, [](const Operand& y) { return y.shape.count() == 1; });
+  const bool ids =
+      call.outputs[0].dtype == DType::i64 && !task.inputs.empty() && std::ranges::all_of(task.inputs, isFed);
+  const bool rows = call.op == &gatherOp && schedule.buffers[task.inputs[0].buffer].variable;
+  return call.op != &transferOp && (scalars || ids || rows);
+}
+
+/// For each task, the task that it should follow: itself or, for those two kinds, the earliest that it can.
 /// -1 is the very start.
 std::vector<int> findPlaces(const Schedule& schedule) {
   const Uses uses(schedule);
@@ -46,7 +51,7 @@ std::vector<int> findPlaces(const Schedule& schedule) {
     };
     for (const Place& input : task.inputs) follow(uses.writers[input.buffer]);
     for (const Place& output : task.outputs) follow(uses.readers[output.buffer]);
-    places.push_back(isUrgent(schedule, uses, task) ? place : own);
+    places.push_back(belongsToUpdate(schedule, uses, task) || isSlight(schedule, task) ? place : own);
   }
   return places;
 }
