@@ -40,6 +40,26 @@ void append(std::vector<T>& to, const std::vector<T>& more) {
   to.insert(to.end(), more.begin(), more.end());
 }
 
+/// A step starts with a few small maps, such as the learning rate and a cast of the batch. Where launches
+/// overlap they would be branches, and waiting for another branch takes longer than such a map does.
+void joinOpeningMaps(Schedule& schedule) {
+  std::vector<Task>& tasks = schedule.tasks;
+  constexpr int64_t small = int64_t{1} << 20;
+  const auto joins = [&](const Task& task) {
+    const Call& call = task.call;
+    return task.context == tasks[0].context && task.context->isConcurrent() &&
+           (call.op == &mapOp || (call.op == &loopOp && call.attrs.dims("axes").empty())) &&
+           bytesMoved(call) <= small && !isUpdate(schedule, task) &&
+           std::ranges::none_of(task.inputs,
+                                [&](Place x) { return schedule.buffers[x.buffer].isTemporary(); });
+  };
+  const auto rest = std::ranges::find_if_not(tasks, joins);
+  std::vector<Task> all;
+  addTogether(all, {tasks.begin(), rest});
+  std::move(rest, tasks.end(), std::back_inserter(all));
+  tasks = std::move(all);
+}
+
 }  // namespace
 
 const Op transferOp{.name = "transfer"};
@@ -69,6 +89,7 @@ Schedules makeSchedules(const Program& program) {
     joinStretches(schedules.step, program.inputs[0].size(0));
   shrink(schedules.step, program.savesMemory);
   joinChains(schedules.step);
+  joinOpeningMaps(schedules.step);
 
   fuse(schedules.prologue);
   placeUpdates(schedules.prologue);

@@ -12,6 +12,8 @@
 #include "engine/engine.h"
 #include "engine/planner/schedule.h"
 #include "graph/error.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
 #include "graph/ops/softmax.h"
 
 namespace trestle::test {
@@ -24,6 +26,7 @@ std::string planningEngine() {
   struct Planning final : Context {
     Planning() { cuda::addRules(*this, target); }
     std::string detail() const override { return "for plans only"; }
+    bool isConcurrent() const override { return true; }
   };
   static const bool registered =
       Engine::Global().registerContext("cuda_plans", {[] { return std::make_unique<Planning>(); }});
@@ -141,6 +144,14 @@ TEST(CudaCompile, AMapCompilesForTheBackground) {
   EXPECT_LT(routine.steps[0].blocks, target.processors / 2);
   EXPECT_NE(routine.steps[0].body.find("SAME"), std::string::npos);
   expectToCompile({{"map", {programText(codegen::cudaPrelude, routine, routine.steps[0])}}}, 1);
+}
+
+TEST(CudaCompile, TheSmallMapsThatOpenAStepAreOneLaunch) {
+  const SiteScope scope(Site{"opening", planningEngine()});
+  const Tensors x{placeholder({DType::f32, {3, 5}}), placeholder({DType::f32, {5, 2}})};
+  const Schedule schedule = makeSchedules({x, {matmul(map(sin, x[0]), map(cos, x[1]))}}).step;
+  ASSERT_EQ(schedule.tasks.size(), 2);
+  EXPECT_EQ(schedule.tasks[0].call.parts.size(), 2);
 }
 
 TEST(CudaCompile, ReportsTheCompilersLog) {
