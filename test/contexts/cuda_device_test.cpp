@@ -174,13 +174,14 @@ TEST_P(RandomShapes, ANarrowNetworkTrainsInOneKernelAsOnTheCpu) {
 TEST_F(CudaDevice, EveryCandidateForAConvolutionGivesTheSameResult) {
   const cuda::Device device = cuda::Device::open(0);
   cuda::CudaStream stream(device, {});
-  for (const Window& window :
-       {Window{.size = {3, 2}, .dilation = {1, 2}, .padBefore = {1, 0}, .padAfter = {1, 0}},
-        Window{.size = {3, 3}, .padBefore = {1, 0}, .padAfter = {1, 0}}, Window{.size = {1, 1}},
-        Window{.size = {1, 1}, .stride = {2, 2}},
-        Window{.size = {3, 5}, .stride = {3, 2}, .padBefore = {1, 2}, .padAfter = {1, 2}}}) {
-    const Dims image{3, window.stride[0] == 3 ? 3 : (window.dilation[1] == 2 ? 12 : 16), 9, 10};
-    const std::array shapes{image, Dims{24, image[1], window.size[0], window.size[1]},
+  for (const auto& [channels, window] : std::initializer_list<std::pair<int64_t, Window>>{
+           {12, {.size = {3, 2}, .dilation = {1, 2}, .padBefore = {1, 0}, .padAfter = {1, 0}}},
+           {16, {.size = {3, 3}, .padBefore = {1, 0}, .padAfter = {1, 0}}},
+           {16, {.size = {1, 1}}},
+           {16, {.size = {1, 1}, .stride = {2, 2}}},
+           {3, {.size = {3, 5}, .stride = {3, 2}, .padBefore = {1, 2}, .padAfter = {1, 2}}}}) {
+    const Dims image{3, channels, 9, 10};
+    const std::array shapes{image, Dims{24, channels, window.size[0], window.size[1]},
                             window.slide(image).with(1, 24)};
     for (const auto& [op, roles] : {std::pair{&conv2dOp, Dims{0, 1, 2}},
                                     {&conv2dGradInputOp, {2, 1, 0}},
