@@ -83,7 +83,7 @@ class MultiHeadAttention final : public WeightedLayer {
 
     Tensor scores = matmul(query, transpose(key)) * (1 / std::sqrt(static_cast<double>(keyWidth)));
     // In f32: in bf16 the usual mask, the lowest float, would round to minus infinity.
-    if (inputs.size() == 4) scores = mapAs({DType::f32, scores.shape()}, std::plus(), scores, inputs[3]);
+    if (inputs.size() == 4) scores = mapAs({computeType(scores.dtype()), scores.shape()}, std::plus(), scores, inputs[3]);
     const Tensor before = softmax(scores);
     const Tensor after = dropout(pass, before, *dropoutRate_);
     const Tensor joined =
@@ -113,7 +113,7 @@ class MixtureAttention final : public WeightedLayer {
     }
     const Tensor product = matmul(query, weight(pass, "fc_w", {1, 1, query.size(3), *unit_}));
     const Tensor hidden = map(tanh, plus(product, pass.weight(biasSpec("fc_bias", {1, 1, 1, *unit_}))));
-    const Tensor parts = cast(matmul(hidden, weight(pass, "fc_proj_w", {1, 1, *unit_, 3 * k})), DType::f32);
+    const Tensor parts = cast(matmul(hidden, weight(pass, "fc_proj_w", {1, 1, *unit_, 3 * k})), computeType(hidden.dtype()));
     const Tensor centre =
         map([](Scalar state, Scalar step) { return state + exp(step); }, inputs[2], slice(parts, 3, 0, k));
 
@@ -123,7 +123,7 @@ class MixtureAttention final : public WeightedLayer {
       return share * (sigmoid((indexAlong(-2) + 1.5 - centre) / scale) -
                       sigmoid((indexAlong(-2) + 0.5 - centre) / scale));
     };
-    Tensor scores = sum(mapAs({DType::f32, value.shape().with(3, k)}, mass, centre, slice(parts, 3, k, 2 * k),
+    Tensor scores = sum(mapAs({parts.dtype(), value.shape().with(3, k)}, mass, centre, slice(parts, 3, k, 2 * k),
                               softmax(slice(parts, 3, 2 * k, 3 * k))),
                         {3});
     if (inputs.size() == 4)

@@ -20,7 +20,7 @@ class OneStep : public Step {
       if (inputs[i].shape() != shape)
         throw InputError("needs each state as {}, not {}", toColonString(shape.slice(1, 4)),
                          sampleText(inputs[i]));
-      states.push_back(rows(cast(inputs[i], DType::f32)));
+      states.push_back(rows(cast(inputs[i], promote(inputs[0].dtype(), DType::f32))));
     }
     const auto w = this->weights(pass, inputs[0].size(3));
     states = this->step(w, this->project(w, rows(inputs[0])), states);

@@ -21,7 +21,7 @@ class CentroidKnn final : public Loss {
 
   Centroids centroids(Pass& pass, const Tensor& x) const {
     const int64_t features = x.shape().slice(1, 4).count();
-    return {reshape(cast(x, DType::f32), {x.size(0), 1, 1, features}),
+    return {reshape(cast(x, promote(x.dtype(), DType::f32)), {x.size(0), 1, 1, features}),
             pass.weight({"means", {1, 1, *classes_, features}, "zeros", false}),
             pass.weight({"counts", {1, 1, *classes_, 1}, "zeros", false})};
   }

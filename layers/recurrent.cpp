@@ -68,7 +68,7 @@ class Recurrent : public Step {
       }
       return {next, *returnSequences ? Tensors{castForProduct(output)} : Tensors{}};
     };
-    const Tensors zeros(this->stateCount, full({DType::f32, shape.slice(1, 3)}, 0));
+    const Tensors zeros(this->stateCount, full({computeType(sequences[0].dtype()), shape.slice(1, 3)}, 0));
     const Iterated result = iterate(zeros, sequences, step, reverse);
     return *returnSequences ? result.outputs[0] : reshape(result.states[0], shape.with(0, 1));
   }

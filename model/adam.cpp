@@ -24,15 +24,15 @@ class Adam : public Optimizer {
   std::vector<std::string> slots() const override { return {"m", "v"}; }
 
   /// 1 - beta^t, in a form that keeps its digits in f32 when beta is near 1.
-  static Scalar correction(double beta, Scalar count) {
-    return -expm1((count + 1).to(DType::f32) * std::log(beta));
+  static Scalar correction(double beta, Scalar count, DType dtype) {
+    return -expm1((count + 1).to(dtype) * std::log(beta));
   }
 
   Tensors update(const Step& step) const override {
     const Tensor root =
-        mapAs(step.rate.type(), [&](Scalar count) { return sqrt(correction(*beta2_, count)); }, step.count);
+        mapAs(step.rate.type(), [&](Scalar count) { return sqrt(correction(*beta2_, count, step.rate.dtype())); }, step.count);
     const Tensor size =
-        map([&](Scalar rate, Scalar root, Scalar count) { return rate * root / correction(*beta1_, count); },
+        map([&](Scalar rate, Scalar root, Scalar count) { return rate * root / correction(*beta1_, count, rate.type()); },
             step.rate, root, step.count);
     const Tensor m = map([&](Scalar m, Scalar g) { return *beta1_ * m + (1 - *beta1_) * g; }, step.slots[0],
                          step.gradient);

@@ -5,6 +5,7 @@ sources += files(
   'compatibility.cpp',
   'config.cpp',
   'datasets.cpp',
+  'descent.cpp',
   'evaluation.cpp',
   'files.cpp',
   'inference.cpp',
@@ -31,4 +32,5 @@ sources += files(
   'summary.cpp',
   'training.cpp',
   'training_state.cpp',
+  'update.cpp',
 )

@@ -7,6 +7,7 @@
 #include "graph/ops/shape.h"
 #include "graph/random.h"
 #include "layers/initializer.h"
+#include "layers/run_layer.h"
 #include "tensor/evaluate.h"
 
 namespace trestle {
@@ -18,35 +19,6 @@ std::string engineNamed(const Property<std::string>& key) {
   } catch (const InputError& problem) {
     throw key.error(problem.what());
   }
-}
-
-/// Puts the layer's place and name in front of an error that has neither.
-template <class Action>
-auto inLayer(const Layer& layer, const Action& action) {
-  try {
-    return action();
-  } catch (const InputError& problem) {
-    if (std::string_view(problem.what()).find(layer.label()) != std::string_view::npos) throw;
-    throw layer.error(problem.what());
-  }
-}
-
-Dims sampleShape(const Tensor& x) { return x.shape().slice(1, 4); }
-
-void checkInputShapes(const Layer& layer, const Tensors& inputs) {
-  if (!layer.inputShape.has() || std::ranges::equal(*layer.inputShape, inputs, {}, {}, sampleShape)) return;
-  std::vector<std::string> shapes;
-  for (const Tensor& input : inputs) shapes.push_back(toColonString(sampleShape(input)));
-  throw layer.inputShape.error("its input is " + join(shapes));
-}
-
-/// Runs the layer on the rows of a B:1:H:W input as if they were B * H samples.
-Tensors distributed(const Layer& layer, Pass& pass, const Tensors& inputs) {
-  if (inputs.size() != 1 || inputs[0].size(1) != 1)
-    throw layer.distribute.error("this needs a single input with C = 1");
-  const Tensor& x = inputs[0];
-  const Tensor y = layer.forward(pass, {reshape(x, {x.size(0) * x.size(2), 1, 1, x.size(3)})}).at(0);
-  return {reshape(y, {x.size(0), 1, x.size(2), sampleShape(y).count()})};
 }
 
 }  // namespace
@@ -282,18 +254,9 @@ void Network::traceLayer(int layer, Tensors inputs, Trace& trace) {
     }
     inputs.push_back(outputs[source.repeatsOutput() ? 0 : edge.output]);
   }
-  if (!inputs.empty()) checkInputShapes(own, inputs);
-
   LayerPass pass(*this, layer, trace);
-  Tensors outputs = *own.distribute ? distributed(own, pass, inputs) : own.forward(pass, inputs);
-  const auto isBatch = [&](const Tensor& y) { return y.rank() == 4 && y.size(0) == pass.batchSize(); };
-  if (outputs.empty() || !std::ranges::all_of(outputs, isBatch))
-    throw InputError("must give B:C:H:W outputs");
-  trace.raw[layer] = dynamic_cast<const Loss*>(&own) != nullptr ? inputs[0] : outputs[0];
-  for (Tensor& y : outputs) {
-    y = activate(own.activation.valueOr("none"), y);
-    if (*own.flatten && !*own.distribute) y = reshape(y, {y.size(0), 1, 1, sampleShape(y).count()});
-  }
+  auto [outputs, raw] = runLayer(own, pass, inputs);
+  trace.raw[layer] = dynamic_cast<const Loss*>(&own) != nullptr ? inputs[0] : raw;
   trace.outputs[layer] = std::move(outputs);
 }
 

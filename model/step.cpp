@@ -5,12 +5,10 @@
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 #include "model/loss_scale.h"
+#include "model/update.h"
 
 namespace trestle {
 namespace {
-
-/// nntrainer treats a limit this small as none, and adds it to the norm.
-constexpr double clipEpsilon = 1e-6;
 
 Trace infer(Program& program, Network& network, const BatchType& batch) {
   Trace trace = network.trace(receiveInputs(program, network, batch, false), false);
@@ -60,14 +58,12 @@ Objective measure(Program& program, const Network& network, const Sums& sums, co
 void clip(const std::vector<const Weight*>& weights, const Tensors& squares, Tensors& gradients) {
   Tensors clipped;
   for (size_t i = 0; i < weights.size(); ++i) {
-    if (weights[i]->clipNorm > clipEpsilon) clipped.push_back(squares[i]);
+    if (isClipped(weights[i]->clipNorm)) clipped.push_back(squares[i]);
   }
   const Tensor squaredNorm = total(clipped);
   for (size_t i = 0; i < weights.size(); ++i) {
-    const double limit = weights[i]->clipNorm;
-    if (limit <= clipEpsilon) continue;
-    const Tensor factor =
-        map([&](Scalar square) { return minimum(limit / (sqrt(square) + clipEpsilon), 1); }, squaredNorm);
+    if (!isClipped(weights[i]->clipNorm)) continue;
+    const Tensor factor = clipFactor(weights[i]->clipNorm, squaredNorm);
     const SiteScope scope(weights[i]->variable->site);
     gradients[i] = gradients[i] * factor;
   }
@@ -175,15 +171,10 @@ struct TrainingBatch {
 
   void descend(const Weight& weight, Optimizer::Step step) {
     const SiteScope scope(weight.variable->site);
-    const double pull = weight.spec.l2 + (optimizer.decays() ? 0 : weight.spec.decay);
-    if (pull > 0)
-      step.gradient = map([&](Scalar g, Scalar w) { return g + pull * w; }, step.gradient, step.weight);
     std::vector<std::shared_ptr<Variable>> variables{weight.variable};
     for (const std::string& name : optimizer.slots())
       step.slots.push_back(variables.emplace_back(state.slot(weight, name))->tensor());
-    const Tensors updated = optimizer.update(step);
-    if (updated.size() != variables.size())
-      throw optimizer.error("must return the weight and then each of its slots");
+    const Tensors updated = trestle::descend(optimizer, step, weight.spec.decay, weight.spec.l2);
     for (size_t k = 0; k < updated.size(); ++k) learnt.push_back({variables[k], updated[k]});
   }
 

@@ -97,9 +97,11 @@ class Traced {
     function_ = std::make_shared<Function>(context, std::move(graph), changed_);
     sources_ = part(trace.inputs, arguments.size());
     gradUses_ = std::move(trace.gradUses);
+    switches_ = std::move(trace.switches);
   }
 
   bool holdsFor(const Tensors& arguments) const {
+    if (std::ranges::any_of(switches_, [](const Switch& one) { return one.read() != one.value; })) return false;
     return std::ranges::all_of(gradUses_, [&](const Tracer::GradUse& use) {
       return !use.existed || *use.existed == static_cast<bool>(leafFor(use, arguments)->grad());
     });
@@ -118,7 +120,7 @@ class Traced {
     }
     for (RangeCheck check : checks_) {
       check.bounds = *next++;
-      check.run();
+      check.runOrDefer();
     }
     Tensors results = part(outputs, 0, results_);
     if (!pullback_) return results;
@@ -197,6 +199,7 @@ class Traced {
   std::vector<size_t> changed_;
   std::list<Tracer::GradUse> gradUses_;
   std::vector<RangeCheck> checks_;
+  std::vector<Switch> switches_;
   std::shared_ptr<const Pullback> pullback_;
   std::vector<int> differentiable_;
   /// Where each gradient goes: along the edge, unless the number is that of an argument.

@@ -75,6 +75,8 @@ class Random {
   Tensor normal(const Dims& shape, DType dtype = DType::f32) const;
   /// i64, up to but not including `high`.
   Tensor integers(int64_t low, int64_t high, const Dims& shape) const;
+  /// 0 to count - 1, shuffled.
+  Tensor permutation(int64_t count) const;
 
  private:
   Tensor draw(const Op& op, const Attrs& attrs) const;

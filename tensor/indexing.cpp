@@ -152,8 +152,8 @@ class Picks {
     for (int i = 0; i < sizes_.size(); ++i) {
       if (positions[i].dtype() == DType::boolean) {
         positions[i] = nonzero(positions[i]);
-      } else if (positions[i].hasValues()) {
-        checkRange(positions[i], -sizes_[i], sizes_[i] - 1, "an index");
+      } else if (positions[i].hasValues() && positions[i].count() > 0) {
+ RangeCheck::of(positions[i], -sizes_[i], sizes_[i] - 1, "an index").runOrDefer();
       }
     }
     return apply(flattenPositionsOp, positions, {{"sizes", sizes_}})[0];

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "graph/error.h"
+#include "graph/ops/sort.h"
 #include "tensor/create.h"
 #include "tensor/indexing.h"
 #include "tensor/trace.h"
@@ -86,5 +87,7 @@ Tensor Random::integers(int64_t low, int64_t high, const Dims& shape) const {
       integersOp,
       {{"shape", shape}, {"dtype", static_cast<int64_t>(DType::i64)}, {"low", low}, {"range", range}});
 }
+
+Tensor Random::permutation(int64_t count) const { return argsort(integers(0, INT64_MAX, {count})); }
 
 }  // namespace trestle

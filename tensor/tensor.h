@@ -10,6 +10,7 @@
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 #include "graph/ops/softmax.h"
+#include "graph/ops/sort.h"
 #include "tensor/autograd.h"
 #include "tensor/compile.h"
 #include "tensor/create.h"

@@ -32,20 +32,17 @@ void throwEscaped() {
       "this tensor was made inside compile() and has no values; return it, or assign it to one from outside");
 }
 
-void RangeCheck::run() const {
-  for (const int64_t bound : bounds.toVector<int64_t>()) {
-    if (bound < low || bound > high)
-      throw InputError("{} is {}, but must be from {} to {}", what, bound, low, high);
-  }
+RangeCheck RangeCheck::of(const Tensor& integers, int64_t low, int64_t high, std::string what) {
+  return {apply(boundsOp, {integers})[0], low, high, std::move(what)};
 }
 
-void checkRange(const Tensor& integers, int64_t low, int64_t high, const std::string& what) {
-  if (integers.count() == 0) return;
-  const RangeCheck check{apply(boundsOp, {integers})[0], low, high, what};
+void RangeCheck::runOrDefer() const {
   if (innermost != nullptr) {
-    innermost->checks.push_back(check);
-  } else {
-    check.run();
+    innermost->checks.push_back(*this);
+    return;
+  }
+  for (const int64_t bound : bounds.toVector<int64_t>()) {
+    if (bound < low || bound > high) throw InputError("{} is {}, but must be from {} to {}", what, bound, low, high);
   }
 }
 
@@ -85,6 +82,9 @@ Tensor Tracer::addArgument(const Tensor& x) {
 Storage& Tracer::storageOf(const Tensor& x) {
   const std::shared_ptr<Storage>& storage = Held::of(x).storage;
   if (storage->trace == number_) return *storage;
+  if (const Tensor& root = Held::of(x).base ? Held::of(x).base : x; isFloat(x.dtype()) && watched_.insert(root.id()).second) {
+    switches.push_back({[root, history = historyOf(root).step] { return historyOf(root).step == history; }, true});
+  }
   if (!captured_.contains(storage.get())) {
     const Tensor whole = trestle::hold(storage);
     addInput(whole).captured = whole;

@@ -4,6 +4,7 @@
 
 #include <list>
 #include <map>
+#include <set>
 
 #include "tensor/held.h"
 
@@ -23,11 +24,17 @@ struct RangeCheck {
   int64_t high;
   std::string what;
 
-  void run() const;
+  /// `integers` is not empty, and each is called a `what`.
+  static RangeCheck of(const Tensor& integers, int64_t low, int64_t high, std::string what);
+  /// Throws if it fails: now, or after each run of the function that is being compiled.
+  void runOrDefer() const;
 };
-/// Throws, calling each a `what`, unless all are from `low` to `high`. A compiled function does so after each
-/// run.
-void checkRange(const Tensor& integers, int64_t low, int64_t high, const std::string& what);
+
+/// A trace holds only while this says `value`.
+struct Switch {
+  std::function<bool()> read;
+  bool value;
+};
 
 /// Is this thread's trace while it lives.
 class Tracer {
@@ -70,6 +77,8 @@ class Tracer {
   std::vector<Input> inputs;
   std::list<GradUse> gradUses;
   std::vector<RangeCheck> checks;
+  /// Switches on the host that the function read, such as whether a layer is training or a weight is frozen.
+  std::vector<Switch> switches;
 
  private:
   Storage& storageOf(const Tensor& x);
@@ -79,6 +88,7 @@ class Tracer {
   uint64_t number_;
   Tensors arguments_;
   std::map<const Storage*, size_t> captured_;
+  std::set<std::pair<uint64_t, int>> watched_;
   std::map<const Leaf*, GradUse*> uses_;
 };
 

@@ -3,6 +3,7 @@
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/shape.h"
+#include "graph/ops/sort.h"
 
 namespace trestle {
 namespace {
@@ -19,16 +20,13 @@ Tensor indexed(const Op& op, const Tensor& x, const Tensor& index, int axis, int
   return makeNode(op, {x, cast(index, DType::i64)}, {{"axis", int64_t{axis}}}, {type})[0];
 }
 
-/// For each of `size` places, the last entry of the index that names it, or -1. Summing is the only way to
-/// scatter, so entries drop out a bit at a time: those without the bit, wherever one that is left has it.
-Tensor lastEntries(Tensor index, int64_t size) {
-  for (auto bit = std::bit_floor<uint64_t>(index.count()); bit > 0; bit /= 2) {
-    const auto hasBit = [&] { return (position({1}) & static_cast<double>(bit)) > 0; };
-    const Tensor rivals = gather(scatterAdd(mapAs(index.type(), hasBit), index, 0, size), index, 0);
-    index = map([&](Scalar place, Scalar rivals) { return select(hasBit() < (rivals > 0), -1, place); },
-                index, rivals);
-  }
-  return scatterAdd(mapAs(index.type(), [] { return position({1}) + 1; }), index, 0, size) - 1;
+/// For each of `size` places, the last entry of the index that names it, or -1. Summing is the only way to scatter,
+/// so the earlier entries are dropped first.
+Tensor lastEntries(const Tensor& index, int64_t size) {
+  const Sorted sorted = sort(index);
+  const Tensor next = concat({slice(sorted.values, 0, 1, index.count()), full({DType::i64, {1}}, -1)});
+  const Tensor places = map([](Scalar place, Scalar next) { return select(equal(place, next), -1, place); }, sorted.values, next);
+  return scatterAdd(sorted.indices + 1, places, 0, size) - 1;
 }
 
 const Op putOp{
@@ -40,6 +38,7 @@ const Op putOp{
         throw InputError("{} values at {} positions do not fit {}", toString(in[2].shape()),
                          toString(in[1].shape()), toString(x.shape()));
       }
+      if (in[1].count() == 0) return {copy(x)};
       const Tensor sources = lastEntries(cast(in[1], DType::i64), x.size(axis));
       const auto choose = [](Scalar source, Scalar given, Scalar old) {
         return select(source < 0, old, given);

@@ -70,4 +70,10 @@ Tensor tanh(const Tensor& x);
 Tensor sigmoid(const Tensor& x);
 Tensor erf(const Tensor& x);
 
+// So that map(sin, x) and map(maximum, a, b) still pick the scalar function.
+inline Tensor map(Scalar (*formula)(Scalar), const Tensor& x) { return mapAs(commonType({x}), formula, x); }
+inline Tensor map(Scalar (*formula)(Scalar, Scalar), const Tensor& a, const Tensor& b) {
+  return mapAs(commonType({a, b}), formula, a, b);
+}
+
 }  // namespace trestle
