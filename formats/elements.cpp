@@ -18,7 +18,9 @@ constexpr auto formats = std::to_array<ElementFormat>({
     {"u4", "U32", 4, DType::u32},
     {"i1", "I8", 1, DType::i8},
     {"u1", "U8", 1, DType::u8},
-    {"b1", "BOOL", 1, DType::i8},  // Not u8, which a data set would take for pixels and scale.
+    {"b1", "BOOL", 1, DType::boolean},
+    {"", "F8_E4M3", 1, DType::f8e4m3},
+    {"", "F8_E5M2", 1, DType::f8e5m2},
     {"i2", "I16", 2, DType::i32},
     {"u2", "U16", 2, DType::i32},
     {"u8", "U64", 8, DType::i64},
@@ -41,7 +43,9 @@ void widenInPlace(Array& array) {
 std::span<const ElementFormat> elementFormats() { return formats; }
 
 const ElementFormat& elementFormat(DType dtype) {
-  return *std::ranges::find(formats, dtype, &ElementFormat::dtype);
+  const auto* format = std::ranges::find(formats, dtype, &ElementFormat::dtype);
+  if (format != formats.end()) return *format;
+  throw InputError("files cannot hold {}; cast it to {} first", toString(dtype), toString(arithmeticType(dtype)));
 }
 
 Array decodeElements(std::span<const std::byte> bytes, const ElementFormat& format, const Dims& shape,
@@ -56,6 +60,9 @@ Array decodeElements(std::span<const std::byte> bytes, const ElementFormat& form
   std::ranges::copy(bytes, data);
   if (order == std::endian::big && format.bytes > 1) {
     for (int64_t at = 0; at < size; at += format.bytes) std::reverse(data + at, data + at + format.bytes);
+  }
+  if (format.dtype == DType::boolean) {
+    for (std::byte& truth : array.bytes()) truth = std::min(truth, std::byte{1});
   }
   if (format.numpy == "i2") widenInPlace<int16_t>(array);
   if (format.numpy == "u2") widenInPlace<uint16_t>(array);

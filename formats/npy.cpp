@@ -120,11 +120,12 @@ std::optional<MappedArray> mapNpy(const std::filesystem::path& path) {
 }
 
 void writeNpy(const std::filesystem::path& path, const Array& array) {
-  const ElementFormat& format = elementFormat(array.dtype());
-  if (format.numpy.empty()) {
-    writeNpy(path, array.to(DType::f32));
+  const DType wide = array.dtype() == DType::bf16 ? DType::f32 : arithmeticType(array.dtype());
+  if (wide != array.dtype()) {
+    writeNpy(path, array.to(wide));
     return;
   }
+  const ElementFormat& format = elementFormat(wide);
   std::string sizes;
   for (const int64_t size : array.shape()) sizes += fmt::format("{}, ", size);
   std::string header = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}), }}",

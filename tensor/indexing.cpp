@@ -173,16 +173,16 @@ class Picks {
   int first_ = 0;
 };
 
-Selection choose(const Tensor& x, std::span<const Index> indices) {
+}  // namespace
+
+Selection select(const Tensor& x, std::span<const Index> indices) {
   Picks picks(x, indices);
   return picks.isView() ? Selection(std::move(picks.view))
                         : Selection(picks.read(), x, {indices.begin(), indices.end()});
 }
 
-}  // namespace
-
-Selection Tensor::operator[](const Index& index) const { return choose(*this, {&index, 1}); }
-Selection Tensor::operator[](std::initializer_list<Index> indices) const { return choose(*this, indices); }
+Selection Tensor::operator[](const Index& index) const { return select(*this, {&index, 1}); }
+Selection Tensor::operator[](std::initializer_list<Index> indices) const { return select(*this, indices); }
 
 void assign(const Tensor& x, const std::vector<Index>& indices, const Term& value) {
   const Picks picks(x, indices);

@@ -1,6 +1,7 @@
 // x[...], as in NumPy, and changing a tensor in place.
 #pragma once
 
+#include <span>
 #include <variant>
 
 #include "graph/ops/elementwise.h"
@@ -69,6 +70,8 @@ class Selection : public Tensor {
   std::vector<Index> indices_;
 };
 
+/// x[indices], for a list whose length is not known until it runs.
+Selection select(const Tensor& x, std::span<const Index> indices);
 /// `x[indices] = value`, without reading those elements first. Of repeated positions the last wins.
 void assign(const Tensor& x, const std::vector<Index>& indices, const Term& value);
 /// i64: the row-major positions of the elements that are not 0.

@@ -7,6 +7,7 @@ test_dependencies = []
 subdir('graph')
 subdir('engine')
 subdir('contexts')
+subdir('tensor')
 subdir('conformance')
 subdir('formats')
 subdir('layers')
