@@ -22,7 +22,8 @@ namespace {
 std::atomic<int64_t> unnamed = 0;
 
 Tensor withFourAxes(const Tensor& x) {
-  if (x.rank() == 0 || x.rank() > 4) throw InputError("takes a batch of up to three axes, not {}", toString(x.type()));
+  if (x.rank() == 0 || x.rank() > 4)
+    throw InputError("takes a batch of up to three axes, not {}", toString(x.type()));
   Tensor y = x;
   while (y.rank() < 4) y = unsqueeze(y, 1);
   return y;
@@ -50,13 +51,15 @@ struct Weights {
   const Tensor& declare(const WeightSpec& spec, const std::string& engine) {
     if (const auto known = byName.find(spec.name); known != byName.end()) {
       if (known->second.shape() == spec.shape) return known->second;
-      throw InputError("needs {} to be {} for this input, but it was made as {}", spec.name, toColonString(spec.shape),
-                       toColonString(known->second.shape()));
+      throw InputError("needs {} to be {} for this input, but it was made as {}", spec.name,
+                       toColonString(spec.shape), toColonString(known->second.shape()));
     }
     const Untraced untraced;
     const EngineScope scope("cpu");  // So that every engine starts from the same bits.
-    const Tensor first = initialValues(spec.initializer, spec.shape, options.seed, name + ":" + spec.name) * spec.scale;
-    const Tensor weight = cast(first, spec.hasGradient ? options.dtype : computeType(options.dtype)).on(engine);
+    const Tensor first =
+        initialValues(spec.initializer, spec.shape, options.seed, name + ":" + spec.name) * spec.scale;
+    const Tensor weight =
+        cast(first, spec.hasGradient ? options.dtype : computeType(options.dtype)).on(engine);
     if (spec.hasGradient && *layer->trainable && !spec.frozen) {
       Parameter& parameter = trained.emplace_back(weight.requireGrad());
       parameter.decay = spec.decay;
@@ -67,8 +70,8 @@ struct Weights {
   }
 };
 
-/// The layer on inputs of one set of types. Its function takes those, the weights, and the number of the draw.
-/// It gives the results, the weights' new values, the bounds of the ids, and what its gradient needs.
+/// The layer on inputs of one set of types. Its function takes those, the weights, and the number of the
+/// draw. It gives the results, the weights' new values, the bounds of the ids, and what its gradient needs.
 class LayerCall final : public Pass {
  public:
   using Body = std::function<Tensors(Pass& pass, const Tensors& inputs)>;
@@ -136,8 +139,10 @@ class LayerCall final : public Pass {
   }
 
   Tensor ids(const Tensor& x, int64_t count) override {
-    const Tensor marked = mapAs({DType::i64, x.shape()}, [](Scalar id) { return select(equal(id, id), id, -1); }, x);
-    if (x.count() > 0) checks_.push_back(RangeCheck::of(marked, 0, count - 1, weights_.layer->label() + " an id or a length"));
+    const Tensor marked =
+        mapAs({DType::i64, x.shape()}, [](Scalar id) { return select(equal(id, id), id, -1); }, x);
+    if (x.count() > 0)
+      checks_.push_back(RangeCheck::of(marked, 0, count - 1, weights_.layer->label() + " an id or a length"));
     return cast(x, DType::i64);
   }
 
@@ -195,9 +200,11 @@ struct Module::State : std::enable_shared_from_this<State> {
     for (Tensor& x : inputs) {
       if (weights.layer->engine.has()) x = x.on(weights.draws.engine());
       if (x.engine() != weights.draws.engine())
-        throw InputError("is on '{}', but an input is on '{}'; move it with on()", weights.draws.engine(), x.engine());
+        throw InputError("is on '{}', but an input is on '{}'; move it with on()", weights.draws.engine(),
+                         x.engine());
     }
-    if (Tracer* tracer = Tracer::current()) tracer->switches.push_back({[self = shared_from_this()] { return self->training; }, training});
+    if (Tracer* tracer = Tracer::current())
+      tracer->switches.push_back({[self = shared_from_this()] { return self->training; }, training});
     const Key key{typesOf(inputs), {isLoss, training, isRecording()}, SiteScope::current()->productType};
     const auto known = std::ranges::find(calls, key, &std::pair<Key, LayerCall>::first);
     if (known != calls.end()) {
@@ -211,13 +218,16 @@ struct Module::State : std::enable_shared_from_this<State> {
   }
 };
 
-Module::Module(std::shared_ptr<Layer> layer, const ModuleOptions& options) : state_(std::make_shared<State>()) {
+Module::Module(std::shared_ptr<Layer> layer, const ModuleOptions& options)
+    : state_(std::make_shared<State>()) {
   if (!layer) throw InputError("a Module needs a layer");
   layer->checkRequired();
   if (layer->sharedFrom.has()) throw layer->sharedFrom.error("to share weights, call one Module twice");
   if (!isFloat(options.dtype) || isEncoded(options.dtype))
-    throw layer->error(fmt::format("can have weights of f32, f64, f16 or bf16, not {}", toString(options.dtype)));
-  const std::string name = layer->name.has() ? *layer->name : fmt::format("{} {}", layer->getType(), unnamed++);
+    throw layer->error(
+        fmt::format("can have weights of f32, f64, f16 or bf16, not {}", toString(options.dtype)));
+  const std::string name =
+      layer->name.has() ? *layer->name : fmt::format("{} {}", layer->getType(), unnamed++);
   state_->weights = {std::move(layer), options, name};
 }
 
@@ -240,8 +250,9 @@ Tensors Module::operator()(const Tensors& inputs) const {
       std::ranges::transform(given, std::back_inserter(batch), withFourAxes);
       Tensors outputs = runLayer(layer, pass, layer.inputCount().most == 0 ? Tensors{} : batch).outputs;
       for (Tensor& y : outputs) {
-        // Some layers keep their results in f32, whatever they are given.
-        if (given[0].dtype() == dtype && dtype != DType::f32 && y.dtype() == DType::f32) y = cast(y, dtype);
+        // Some layers keep their states in f32, whatever their weights are.
+        if (!state_->weights.byName.empty() && given[0].dtype() == dtype && dtype != DType::f32)
+          y = cast(y, dtype);
         y = shapedFor(given[0], y);
       }
       return outputs;
@@ -254,7 +265,8 @@ Tensor Module::loss(const Tensor& x, const Tensor& label) const {
   const auto* loss = dynamic_cast<const Loss*>(&layer);
   if (loss == nullptr) throw layer.error("is not a loss");
   const auto body = [&](Pass& pass, const Tensors& given) -> Tensors {
-    const Tensor input = withFourAxes(cast(given[0], isFloat(x.dtype()) ? computeType(x.dtype()) : DType::f32));
+    const Tensor input =
+        withFourAxes(cast(given[0], isFloat(x.dtype()) ? computeType(x.dtype()) : DType::f32));
     const Tensor scores = loss->link() == "none" ? runLayer(layer, pass, {input}).outputs[0] : input;
     Tensor target = withFourAxes(given[1]);
     if (!isFloat(label.dtype()) && label.count() * scores.size(3) == scores.count() && scores.size(3) > 1) {
@@ -271,7 +283,8 @@ Tensor Module::loss(const Tensor& x, const Tensor& label) const {
 }
 
 void Module::setTraining(bool training) const {
-  if (Tracer::current() != nullptr) throw state_->weights.layer->error("setTraining belongs outside a compiled function");
+  if (Tracer::current() != nullptr)
+    throw state_->weights.layer->error("setTraining belongs outside a compiled function");
   state_->training = training;
 }
 

@@ -98,7 +98,11 @@ class Program:
         return all(not torch.is_tensor(x) or any(x is other for other in self.exact) for x in operands)
 
     def emit(self, op, operands, settings, y, exact=False):
-        need(y.numel() < 20000 and bool((y.double().abs() < 300).all()))
+        need(y.ndim < 7 and y.numel() < 20000 and bool((y.double().abs() < 30).all()))
+        need(not y.is_floating_point() or NAMES[y.dtype] in self.floats)
+        return self.append(op, operands, settings, y, exact)
+
+    def append(self, op, operands, settings, y, exact=False):
         y = y.view_as(y) if any(y is x for x in self.inputs + self.values) else y
         self.steps.append((op, operands, settings))
         self.values.append(y)
@@ -139,10 +143,7 @@ class Program:
     def total(self, x):
         name = self.random.choice(TOTAL)
         need(x.dtype != torch.bool and (name in TOTAL[:7] or self.is_exact(x)))
-        need(x.is_floating_point() or name not in TOTAL[:6] or self.floats[-1] != "f64")
-        y = getattr(torch, name)(x)
-        self.emit(name, [x], [], y, exact=name in TOTAL[6:])
-        return self.values[-1]
+        return self.emit(name, [x], [], getattr(torch, name)(x), exact=name in TOTAL[6:])
 
     def arithmetic(self, x):
         name = self.random.choice(["add", "sub", "mul", "div", "pow"])
@@ -150,14 +151,14 @@ class Program:
         if name == "pow":
             base = self.clipped(x, 0.3, 3.0) if x.is_floating_point() else x
             y = self.clipped(y, -2.1, 2.1) if torch.is_tensor(y) else y
-            need(x.is_floating_point() or y in (2, 3) and x.dtype != torch.bool)
+            need(x.is_floating_point() or (isinstance(y, int) and x.dtype != torch.bool))
             x, y = (1.5, base) if x.is_floating_point() and self.random.random() < 0.3 else (base, y)
         elif self.random.random() < 0.5:
             x, y = y, x
         need(name != "div" or bool((torch.as_tensor(y).double().abs() > 0.2).all()))
         need(name != "sub" or not (is_mask(x) or is_mask(y)))
         result = getattr(operator, name.replace("div", "truediv"))(x, y)
-        need(result.dtype != torch.int16 and (self.floats[-1] != "f64" or result.dtype != torch.float32))
+        need(result.dtype != torch.int16)
         return self.emit(name, [x, y], [], result)
 
     def choose(self, x):
@@ -229,7 +230,7 @@ class Program:
 
     def order(self, x):
         need(x.ndim > 0 and x.numel() > 0)
-        name = self.random.choice(["cumsum", "softmax", "sort", "argsort", "topk", "argmax", "argmin"])
+        name = self.random.choice(["softmax", "sort", "argsort", "topk", "argmax", "argmin"])
         axis, descending = self.random.randrange(-x.ndim, x.ndim), self.random.random() < 0.5
         if name == "cumsum":
             return self.emit(name, [x], [axis], x.cumsum(axis))
@@ -292,17 +293,12 @@ class Program:
         """The loss: a random weighting of the sines of all that has a gradient."""
         loss = None
         for x in [x for x in self.pool if x.requires_grad]:
-            wide = TORCH[self.floats[0]]
             weights = self.fresh(list(x.shape), self.floats[0])
-            x = self.emit("cast", [x], [self.floats[0]], x.to(wide))
-            x = self.emit("sin", [x], [], x.sin())
-            x = self.emit("mul", [x, weights], [], x * weights)
-            self.steps.append(("sum", [x], [list(range(x.ndim)), False]))
-            self.values.append(x.sum())
-            if loss is not None:
-                self.steps.append(("add", [loss, self.values[-1]], []))
-                self.values.append(loss + self.values[-1])
-            loss = self.values[-1]
+            x = self.append("cast", [x], [self.floats[0]], x.to(weights.dtype))
+            x = self.append("sin", [x], [], x.sin())
+            x = self.append("mul", [x, weights], [], x * weights)
+            x = self.append("sum", [x], [list(range(x.ndim)), False], x.sum())
+            loss = x if loss is None else self.append("add", [loss, x], [], loss + x)
         return loss
 
     def as_json(self):

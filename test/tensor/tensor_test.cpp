@@ -37,7 +37,9 @@ TEST_P(Values, ViewsShareTheirMemory) {
 
 TEST_P(Values, ResultsNeverShareMemoryWithOperands) {
   const Tensor x = ones({1, 2});
-  for (const Tensor& y : {x + 0, x * 1, x.sum(0), sum(x, {0}), x.max(0), concat({x}), copy(x), floor(x), pow(x, 1)}) y += 1;
+  for (const Tensor& y :
+       {x + 0, x * 1, x.sum(0), sum(x, {0}), x.max(0), concat({x}), copy(x), floor(x), pow(x, 1)})
+    y += 1;
   EXPECT_TRUE(holds(x, {1, 1}));
 }
 
@@ -84,7 +86,7 @@ TEST_P(Values, MoveBetweenEnginesWithTheirGradients) {
   const Tensor x = counting({2, 3}).requireGrad();
   const Tensor y = square(transpose(x).on(engine()));
   EXPECT_EQ(y.engine(), engine());
-  EXPECT_EQ(y[Slice{0, 0}].sum().engine(), engine());
+  EXPECT_EQ(y[Slice{.stop = 0}].sum().engine(), engine());
   y.on("reference").sum().backward();
   EXPECT_TRUE(holds(x.grad(), {0, 2, 4, 6, 8, 10}));
   EXPECT_EQ(x.grad().engine(), "cpu");
@@ -94,7 +96,8 @@ TEST_P(Values, RandomNumbersAreTheSameOnEveryEngine) {
   const auto draw = [](const std::string& on) {
     const EngineScope scope(on);
     const Random random(7);
-    return std::tuple{random.uniform({300}).toVector(), random.integers(-2, 3, {300}).toVector(), random.permutation(50).toVector()};
+    return std::tuple{random.uniform({300}).toVector(), random.integers(-2, 3, {300}).toVector(),
+                      random.permutation(50).toVector()};
   };
   EXPECT_EQ(draw(engine()), draw("reference"));
   const Random random(1);
@@ -157,11 +160,11 @@ TEST(Values, PrintLikeNumPy) {
 }
 
 TEST(Values, GoThroughNpyFiles) {
-  const TemporaryFolder folder;
+  const TempDir folder;
   for (const DType dtype : {DType::boolean, DType::f16, DType::f8e5m2, DType::i2}) {
     const Tensor x = transpose(cast(counting({2, 3}), dtype));
-    writeNpy(folder / "x.npy", toArray(x));
-    const Tensor y = tensor(readNpy(folder / "x.npy"));
+    writeNpy(folder.path() / "x.npy", toArray(x));
+    const Tensor y = tensor(readNpy(folder.path() / "x.npy"));
     EXPECT_EQ(y.type(), (TensorType{arithmeticType(dtype), {3, 2}}));
     EXPECT_EQ(y.toVector(), x.toVector());
   }
@@ -170,7 +173,9 @@ TEST(Values, GoThroughNpyFiles) {
 TEST(Values, AreConstantsInARecordedGraph) {
   const Tensor table = counting({3});
   const Tensor x = placeholder(table.type());
-  EXPECT_EQ(evaluate({where(x > 0, x * table, -1)}, {{x, Array({3}, std::vector{5.F, 0.F, 5.F})}})[0].toVector(), (std::vector{0.F, -1.F, 10.F}));
+  EXPECT_EQ(
+      evaluate({where(x > 0, x * table, -1)}, {{x, Array({3}, std::vector{5.F, 0.F, 5.F})}})[0].toVector(),
+      (std::vector{0.F, -1.F, 10.F}));
 }
 
 TEST(Values, KeepSubnormals) { EXPECT_EQ((tensor({0x1p-140F}) * 0.5).item(), 0x1p-141); }
