@@ -84,8 +84,15 @@ def test_functions_hold_over_the_whole_range(interpreter, dtype):
     if not interpreter.has(dtype) or (interpreter.is_sampled and dtype == "f64"):
         pytest.skip("this engine has no f64, or runs it only with scripts/test --full")
     random = np.random.default_rng(0)
-    sizes = [10 ** random.uniform(-30, 30, 2000), random.uniform(0, 4, 2000), np.arange(0, 9, 0.5), [np.inf, np.nan]]
-    values = np.concatenate([*sizes, *(-np.asarray(part) for part in sizes)]).astype(interpreter.dtypes[dtype])
+    sizes = [
+        10 ** random.uniform(-30, 30, 2000),
+        random.uniform(0, 4, 2000),
+        np.arange(0, 9, 0.5),
+        [np.inf, np.nan],
+    ]
+    values = np.concatenate([*sizes, *(-np.asarray(part) for part in sizes)]).astype(
+        interpreter.dtypes[dtype]
+    )
     results = interpreter.run([values], [[name, [0], []] for name in FUNCTIONS])
     for (name, function), got in zip(FUNCTIONS.items(), results, strict=True):
         keep = (np.abs(values) < 10) | ~np.isfinite(values) | (name not in ("tan", "cot"))

@@ -38,7 +38,21 @@ SMOOTH = {
     "cube": (lambda x: x**3, -1.7, 1.7),
     "square": (torch.square, -2.2, 2.2),
 }
-TOTAL = ["sin", "cos", "atan", "tanh", "sigmoid", "erf", "neg", "abs", "sign", "relu", "floor", "ceil", "round"]
+TOTAL = [
+    "sin",
+    "cos",
+    "atan",
+    "tanh",
+    "sigmoid",
+    "erf",
+    "neg",
+    "abs",
+    "sign",
+    "relu",
+    "floor",
+    "ceil",
+    "round",
+]
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
 
 
@@ -53,11 +67,16 @@ def need(condition):
 
 def select(x, indices):
     """x[indices]. PyTorch has no negative steps, so those slices flip a copy."""
-    used = [0 if index is None or index is ... else max(1, getattr(index, "ndim", 1) * is_mask(index)) for index in indices]
+    used = [
+        0 if index is None or index is ... else max(1, getattr(index, "ndim", 1) * is_mask(index))
+        for index in indices
+    ]
     indices = list(indices)
     for number, index in enumerate(indices):
         if isinstance(index, slice) and index.step < 0:
-            axis = x.ndim - sum(used[number:]) if any(i is ... for i in indices[:number]) else sum(used[:number])
+            axis = (
+                x.ndim - sum(used[number:]) if any(i is ... for i in indices[:number]) else sum(used[:number])
+            )
             x = x.index_select(axis, torch.tensor(range(x.shape[axis])[index], dtype=torch.int64))
             indices[number] = slice(None)
     return x[tuple(indices)]
@@ -88,7 +107,9 @@ class Program:
         if dtype.is_floating_point:
             x = (torch.randn(shape, generator=self.generator) * 1.5).to(dtype).requires_grad_()
         else:
-            low, high = (0, 2) if dtype == torch.bool else (max(low, 0) if dtype == torch.uint8 else low, high)
+            low, high = (
+                (0, 2) if dtype == torch.bool else (max(low, 0) if dtype == torch.uint8 else low, high)
+            )
             x = torch.randint(low, high, shape, generator=self.generator).to(dtype)
         self.inputs.append(x)
         self.exact.append(x)
@@ -119,13 +140,20 @@ class Program:
             return self.fresh([], NAMES[x.dtype])
         if self.random.random() < 0.4 and same:
             return self.random.choice(same)
-        return self.fresh([self.random.choice([size, size, 1]) for size in x.shape[self.random.randrange(x.ndim) :]])
+        return self.fresh(
+            [self.random.choice([size, size, 1]) for size in x.shape[self.random.randrange(x.ndim) :]]
+        )
 
     def clipped(self, x, low, high):
         need(x.is_floating_point())
         # Bounds that every dtype holds, and that no input hits.
         low, high = (float(torch.tensor(bound).bfloat16()) for bound in (low, high))
-        need(bool(((x.double() - low).abs() > self.margin(x)).all() and ((x.double() - high).abs() > self.margin(x)).all()))
+        need(
+            bool(
+                ((x.double() - low).abs() > self.margin(x)).all()
+                and ((x.double() - high).abs() > self.margin(x)).all()
+            )
+        )
         return self.emit("clip", [x, low, high], [], x.clamp(low, high), exact=True)
 
     def margin(self, x):
@@ -180,7 +208,9 @@ class Program:
         while axis < x.ndim and (not chosen or self.random.random() < 0.75):
             size, kind = x.shape[axis], self.random.choice("sssin." + "ttm" * tensors)
             if kind == "s":
-                ends = [self.random.choice([None, None, self.random.randint(-size - 1, size + 1)]) for _ in "ab"]
+                ends = [
+                    self.random.choice([None, None, self.random.randint(-size - 1, size + 1)]) for _ in "ab"
+                ]
                 chosen.append(slice(*ends, self.random.choice(steps)))
             elif kind == "n" or size == 0:
                 chosen.append(None)
@@ -221,7 +251,10 @@ class Program:
     def reduce(self, x):
         need(x.ndim > 0 and x.numel() > 0)
         name = self.random.choice(["sum", "mean", "var", "max", "min"])
-        axes = [axis - self.random.choice([0, x.ndim]) for axis in self.random.sample(range(x.ndim), self.random.randint(1, x.ndim))]
+        axes = [
+            axis - self.random.choice([0, x.ndim])
+            for axis in self.random.sample(range(x.ndim), self.random.randint(1, x.ndim))
+        ]
         keep = self.random.random() < 0.5
         need(self.is_exact(x) if name in ("max", "min") else name == "sum" or x.is_floating_point())
         need(name != "var" or np.prod([x.shape[axis] for axis in axes]) > 1)
@@ -249,7 +282,9 @@ class Program:
     def product(self, x):
         need(x.ndim > 0 and x.dtype != torch.bool)
         size = x.shape[-1]
-        y = self.fresh(self.random.choice([[size], [size, 3], [*x.shape[:-2], size, 2], [1, size, 5]]), NAMES[x.dtype])
+        y = self.fresh(
+            self.random.choice([[size], [size, 3], [*x.shape[:-2], size, 2], [1, size, 5]]), NAMES[x.dtype]
+        )
         return self.emit("matmul", [x, y], [], x @ y)
 
     def join(self, x):
@@ -280,7 +315,15 @@ class Program:
         return base
 
     def grow(self, length):
-        kinds = [self.smooth, self.total, self.arithmetic, self.arithmetic, self.choose, self.cast, self.index]
+        kinds = [
+            self.smooth,
+            self.total,
+            self.arithmetic,
+            self.arithmetic,
+            self.choose,
+            self.cast,
+            self.index,
+        ]
         kinds += [self.index, self.view, self.reduce, self.order, self.product, self.join, self.change]
         while len(self.pool) < length:
             sizes = len(self.inputs), len(self.steps)
@@ -312,7 +355,11 @@ class Program:
             return "..." if given is ... else given
 
         return [
-            [op, [numbers[id(x)] if torch.is_tensor(x) else [x] for x in operands], list(map(setting, settings))]
+            [
+                op,
+                [numbers[id(x)] if torch.is_tensor(x) else [x] for x in operands],
+                list(map(setting, settings)),
+            ]
             for op, operands, settings in self.steps
         ]
 
@@ -333,12 +380,16 @@ def check(interpreter, seed, floats, compiled, order):
 
     steps = program.as_json()
     grads = [number for number, x in enumerate(program.inputs) if x.requires_grad]
-    results = interpreter.run(list(map(to_numpy, program.inputs)), steps, grads, order=order, compile=compiled)
+    results = interpreter.run(
+        list(map(to_numpy, program.inputs)), steps, grads, order=order, compile=compiled
+    )
     for number, (got, want) in enumerate(zip(results, map(to_numpy, expected), strict=True)):
         what = f"seed {seed}, result {number} after {len(program.inputs)} inputs, in {steps[: number + 1]}"
         assert (got.dtype, got.shape) == (want.dtype, want.shape), what
         got, want = got.astype(np.float64), want.astype(np.float64)
-        scale = max(np.abs(want).max(initial=1), np.sqrt(max(x.numel() for x in program.values)) * (want.ndim == 0))
+        scale = max(
+            np.abs(want).max(initial=1), np.sqrt(max(x.numel() for x in program.values)) * (want.ndim == 0)
+        )
         limit = program.tolerance() * scale if expected[number].is_floating_point() else 0
         np.testing.assert_allclose(got, want, 0, limit, err_msg=what)
 
@@ -350,7 +401,9 @@ def check(interpreter, seed, floats, compiled, order):
 def test_random_programs(interpreter, floats, order, compiled):
     if not interpreter.has(floats[:3]) or (interpreter.is_sampled and floats != "f32"):
         pytest.skip("this engine has no f64, or runs this only with scripts/test --full")
-    count = {"cpu": 60, "reference": 10, "opencl": 1 if interpreter.is_sampled else 2}.get(interpreter.engine, 4)
+    count = {"cpu": 60, "reference": 10, "opencl": 1 if interpreter.is_sampled else 2}.get(
+        interpreter.engine, 4
+    )
     first = 1000 * (2 * len(floats) + order + 100 * compiled)
     for seed in range(first, first + int(os.environ.get("TRESTLE_PROGRAMS", count))):
         check(interpreter, seed, floats.split(), compiled, order)
