@@ -63,7 +63,7 @@ TEST(Safetensors, RefusesBadFiles) {
   EXPECT_TRUE(refuses(read(entry("a", "F32", "2", "0,2"), "12"), {"'a'", "F32[2]"}));
   EXPECT_TRUE(refuses(read(entry("a", "U8", "1000000000000", "0,1000000000000"), ""), {"cut short"}));
   EXPECT_TRUE(refuses(read(entry("a", "U8", "-1", "0,1"), "1"), {"whole numbers"}));
-  EXPECT_TRUE(refuses(read(entry("a", "F8_E4M3", "1", "0,1"), "1"), {"F8_E4M3"}));
+  EXPECT_TRUE(refuses(read(entry("a", "F8_E8M0", "1", "0,1"), "1"), {"F8_E8M0"}));
   EXPECT_TRUE(refuses(read(R"("a":3)", ""), {"damaged"}));
   EXPECT_TRUE(refuses(read(R"("__metadata__":{"k":1})", ""), {"damaged"}));
   EXPECT_TRUE(

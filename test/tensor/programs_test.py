@@ -132,7 +132,7 @@ class Program:
         return y
 
     def partner(self, x, numbers=True):
-        """Something that broadcasts with x. PyTorch's tensors with no axes promote like numbers, and ours do not."""
+        """Something that broadcasts with x. In PyTorch a tensor with no axes promotes like a number."""
         if numbers and self.random.random() < 0.3:
             return self.random.choice([2, 3, 0.5, -1.25])
         same = [y for y in self.pool if y.shape == x.shape]
