@@ -95,6 +95,21 @@ Case stages(const Dims& shape, const Dims& axes) {
 }
 
 const bool added = addCases({
+    // Rows of whole vectors, on which a processor keeps values in registers from one step to the next.
+    {"loop_in_registers",
+     {{{75, 256}, -2, 2, 0.25}, {{1, 256}, -2, 2, 0.25}, {{75, 1}, -2, 2, 0.25}},
+     [](const Tensors& x) -> Tensors {
+       const Tensor y = map(
+           [](Scalar a, Scalar b, Scalar c) {
+             return select(a < b, maximum(a, c) * b - c, minimum(-a, b)) +
+                    select(a <= c, abs(b), equal(a, b)) + relu(c - a * b);
+           },
+           x[0], x[1], x[2]);
+       const Tensor z =
+           map([](Scalar y, Scalar a) { return tanh(y) * sigmoid(a) + exp(a) / sqrt(y * y + 1); }, y, x[0]);
+       return {y, z, mean(z, {0}), mean(z * z, {0})};
+     },
+     false},
     unary("negate", [](Scalar x) { return -x; }),
     unary("abs", abs),
     unary("relu", relu),

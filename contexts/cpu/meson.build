@@ -27,6 +27,7 @@ cpu_context = static_library('trestle-cpu',
   files(
     'bands.cpp', 'cpu.cpp', 'double_matmul.cpp', 'index.cpp', 'onednn.cpp', 'pool.cpp', 'sort.cpp', 'team.cpp', 'widen.cpp',
     'loop/kernel.cpp', 'loop/primitives.cpp', 'loop/program.cpp', 'loop/tiling.cpp',
+    'loop/relay.cpp',
     'product/convolution.cpp', 'product/depthwise.cpp', 'product/matmul.cpp', 'product/microkernel.cpp',
     'product/product.cpp', 'product/transforms.cpp', 'product/winograd.cpp',
   ),

@@ -168,6 +168,35 @@ TEST(CpuChains, MatchTheReferenceOnAnyThreadCount) {
   EXPECT_GT(found, 0);
 }
 
+/// Random formulas, some of whose values are outputs too, on shapes that relays take whole, in part or not at
+/// all.
+TEST_F(CpuRandom, Relays) {
+  checkSeeds(120, [&] {
+    const Dims shape{oneOf({1, 4, 37, 130}), oneOf({32, 128, 256, 384, 1280})};
+    std::vector<Dims> steps(between(2, 80));
+    for (int64_t known = 4; Dims& step : steps) {
+      step = {between(0, 7), oneOf({known - 1, between(0, known - 1)}), between(0, known - 1),
+              between(0, known - 1)};
+      ++known;
+    }
+    return Case{fmt::format("{} steps on {}", steps.size(), toString(shape)),
+                {{shape}, {{1, shape[1]}}, {{shape[0], 1}}, {shape}},
+                [=](const Tensors& x) -> Tensors {
+                  Tensors values = x;
+                  for (const Dims& step : steps) {
+                    const auto formula = [&](Scalar a, Scalar b, Scalar c) {
+                      return std::array{
+                          (a + b) * 0.5,    a * b,           (c - a * b) * 0.5,  (a * b + c) * 0.5, tanh(a),
+                          sigmoid(a) - 0.5, a / (b * b + 1), sqrt(a * a + 1) - 1}[step[0]];
+                    };
+                    values.push_back(mapAs({computeType(x[0].dtype()), shape}, formula, values[step[1]],
+                                           values[step[2]], values[step[3]]));
+                  }
+                  return {values.back(), values[values.size() / 2], mean(values[values.size() - 2], {0})};
+                }};
+  });
+}
+
 TEST_F(CpuRandom, Pooling) {
   checkSeeds(40, [&] {
     const Dims size{between(1, 3), between(1, 3)};

@@ -73,7 +73,7 @@ class Interpreter {
     tiling_.seek(origin_, tiling_.sweptAxes, tiles.first);
     locate();
     for (int64_t tile = tiles.first; tile < tiles.last; ++tile) {
-      run(phase.eachTile);
+      runTile(phase);
       tiling_.advance(origin_, tiling_.sweptAxes);
       if (tiling_.sweptAxes.empty() || origin_[tiling_.sweptAxes[-1]] == 0) {
         locate();
@@ -86,8 +86,25 @@ class Interpreter {
   std::byte* registerOf(const Step& step) const { return registers_ + step.home; }
 
  private:
-  void run(const std::vector<Step>& steps) {
+  void runTile(const TileProgram::Phase& phase) {
     const int64_t length = tiling_.lengthAt(origin_);
+    const std::span steps(phase.eachTile);
+    size_t next = 0;
+    for (const Relay& relay : phase.relays) {
+      isRelaying_ = (length & (relay.grain - 1)) == 0;
+      if (!isRelaying_) break;
+      run(steps.subspan(next, relay.first - next), length);
+      for (const size_t number : relay.stored)
+        values_[steps[number].value] = destinationOf(steps[number], length);
+      relay.run(relay.legs.data(), values_, length);
+      next = relay.last;
+    }
+    run(steps.subspan(next), length);
+  }
+
+  void run(std::span<const Step> steps) { run(steps, tiling_.lengthAt(origin_)); }
+
+  void run(std::span<const Step> steps, int64_t length) {
     for (const Step& step : steps) {
       switch (step.kind) {
         case Kind::constant: fill(step, step.bits); break;
@@ -160,19 +177,24 @@ class Interpreter {
       spread(step, address);
     } else if (cursors_[step.access].isDirect && length % blockLength == 0) {
       values_[step.value] = address;
-      prefetchAfter<false>(address, length * access.elementBytes);
+      if (!isRelaying_ || !step.isFetched) prefetchAfter<false>(address, length * access.elementBytes);
     } else {
       access.move(values_[step.value] = registerOf(step), address, access.runs, length);
       clearTail(step, length);
     }
   }
 
-  void compute(const Step& step, int64_t length) {
-    std::byte* out = registerOf(step);
-    if (step.access >= 0 && cursors_[step.access].isDirect && length % blockLength == 0) {
-      out = addressOf(step);
+  std::byte* destinationOf(const Step& step, int64_t length) const {
+    if (step.access < 0 || !cursors_[step.access].isDirect || length % blockLength != 0)
+      return registerOf(step);
+    std::byte* const out = addressOf(step);
+    if (!isRelaying_ || !step.isFetched)
       prefetchAfter<true>(out, length * program_.accesses[step.access].elementBytes);
-    }
+    return out;
+  }
+
+  void compute(const Step& step, int64_t length) {
+    std::byte* const out = destinationOf(step, length);
     Argument arguments[mostArguments];
     for (int a = 0; a < step.arity; ++a) arguments[a] = {values_[step.arguments[a]], step.steps[a]};
     step.compute(values_[step.value] = out, arguments, step.isFlat ? blockLength : length);
@@ -201,6 +223,7 @@ class Interpreter {
   /// For each access.
   std::span<Cursor> cursors_;
   Dims origin_;
+  bool isRelaying_ = false;
 };
 
 double cyclesOf(const Loop& loop) {

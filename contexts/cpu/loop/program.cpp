@@ -9,6 +9,9 @@ namespace {
 
 using Kind = Step::Kind;
 
+/// A smaller loop has its data in the cache, or is a piece of work whose neighbours belong to other threads.
+constexpr int64_t cachedElements = 1 << 14;
+
 uint64_t bitsOf(Number number, DType type) {
   return visit(type, [&]<class T>(T) {
     const T value = isFloat(type) ? convert<T>(number.real) : convert<T>(number.integer);
@@ -41,8 +44,10 @@ class Compiler {
     for (size_t output = 0; output < stored.size(); ++output) addStore(output, stored[output]);
     for (size_t phase = 0; phase < roots_.size(); ++phase) schedule(phase);
     for (TileProgram::Phase& phase : program_.phases) {
+      orderForRelays(phase.eachTile, nodes_.size());
       storeDirectly(phase.eachTile);
       shareRegisters(phase.eachTile);
+      phase.relays = findRelays(phase.eachTile, nodes_.size(), loop_.shape.count() > cachedElements);
     }
     program_.values = static_cast<int>(nodes_.size());
   }
@@ -247,7 +252,8 @@ class Compiler {
     }
   }
 
-  /// A register is used again once its value has been read for the last time.
+  /// A register is used again once its value has been read for the last time. A relay reads a flat one
+  /// all along.
   void shareRegisters(std::vector<Step>& steps) {
     std::vector<const Step*> lastReader(nodes_.size());
     for (const Step& step : steps) {
@@ -257,7 +263,8 @@ class Compiler {
     for (Step& step : steps) {
       if (step.kind == Kind::store || step.kind == Kind::accumulate) continue;
       const auto free = std::ranges::find_if(holders, [&](const Step* holder) {
-        return lastReader[holder->value] < &step && byteSize(holder->dtype, 1) == byteSize(step.dtype, 1);
+        return !holder->isFlat && lastReader[holder->value] < &step &&
+               byteSize(holder->dtype, 1) == byteSize(step.dtype, 1);
       });
       step.home = free == holders.end() ? newRegister(step.dtype) : (*free)->home;
       (free == holders.end() ? holders.emplace_back() : *free) = &step;

@@ -1,6 +1,7 @@
 // A loop's body as steps over tiles, each placed where it runs least often.
 #pragma once
 
+#include "contexts/cpu/loop/relay.h"
 #include "contexts/cpu/loop/tiling.h"
 
 namespace trestle::cpu {
@@ -24,6 +25,8 @@ struct Step {
   int64_t home = 0;
   /// The value is the same all over the tile, so only one block of it is kept.
   bool isFlat = false;
+  /// Fetching ahead in its tensor is left to a relay.
+  bool isFetched = false;
   int arity = 0;
   std::array<int, mostArguments> arguments{};
   /// For each argument: Argument::step.
@@ -54,6 +57,8 @@ struct TileProgram {
   struct Phase {
     std::vector<Step> before;
     std::vector<Step> eachTile;
+    /// A faster way through parts of `eachTile`.
+    std::vector<Relay> relays;
   };
 
   explicit TileProgram(const Loop& loop);
