@@ -152,6 +152,8 @@ return {pooled, map(sin, matmul(reshape(pooled, {37, 2048}), x[4]) * 0.125)}; },
 const Tensor hidden = map(sigmoid, matmul(x[0], x[1]));
 const Tensor y = concat({matmul(hidden, x[2]), mean(hidden, {1}), x[0]}, 1);
 return {y - mean(y, {0})}; }, false},
+product({14, 70}, {70, 130}),
+convolution("planes", {3, 3, 17, 20}, 20, {.size = {3, 3}, .stride = {2, 2}, .padBefore = {1, 1}, .padAfter = {1, 0}}),
     // Past the sizes at which a GPU engine hands over to its libraries, or widens its own tiles.
     product({128, 104}, {104, 96}),
     product({3, 2, 64, 56}, {3, 2, 56, 72}),

@@ -17,6 +17,8 @@ struct Banding {
   std::vector<int64_t> pitches;
   /// A kernel for this many rows.
   std::function<std::unique_ptr<Kernel>(int64_t rows, Stream& stream)> create;
+  /// Bands are multiples of this, but for the last.
+  int64_t grain = 1;
 };
 
 class BandKernel final : public Kernel {
@@ -29,7 +31,8 @@ class BandKernel final : public Kernel {
     for (int worker = 0; worker < workers(); ++worker) {
       Share& share = shares_[worker];
       share.rows = Range{0, banding.rows}.share(worker, workers());
-      share.bandRows = evenLength(share.rows.size(), banding.mostRows);
+      share.bandRows =
+          std::min(share.rows.size(), evenLength(share.rows.size(), banding.mostRows, banding.grain));
       for (const int64_t rows : {share.bandRows, share.rows.size() % share.bandRows}) {
         if (rows == 0) continue;
         share.kernels.push_back(banding.create(rows, serial_));
@@ -105,6 +108,7 @@ std::unique_ptr<Kernel> createRecurrence(const KernelRule& stepped, const Call& 
   constexpr int rowAxis = -2;
   const size_t stages = call.attrs.integer("stages");
   Banding banding{call.outputs[0].shape[rowAxis], 2 * rowGrain, std::vector<int64_t>(stages)};
+  banding.grain = rowGrain / 4;
   if (!suitsBands(part(call.inputs, 0, stages), banding.rows, threadsOf(stream)))
     return stepped.create(call, stream);
   for (const Operand& operand : joined(part(call.inputs, stages), call.outputs))

@@ -7,31 +7,44 @@
 namespace trestle::cpu {
 namespace {
 
+/// Whether the call reads an image that lies plane by plane, as a batch arrives. With few channels it can.
+bool readsPlanes(const Call& call) {
+  constexpr int64_t fewChannels = 4;
+  const Operand& x = call.inputs[0];
+  return (call.op == &conv2dOp || call.op == &conv2dGradFilterOp) && x.shape[1] > 1 &&
+         x.shape[1] <= fewChannels && x.isDense(allAxes(4));
+}
+
 /// The image with its padding written out, so that no window needs a test.
 struct Frame {
-  explicit Frame(const Convolution& conv)
+  explicit Frame(const Convolution& conv, bool hasPlanes = false)
       : conv(conv),
+        planes(hasPlanes ? conv.channels : 1),
+        pixel(conv.channels / planes),
         height(conv.image[2] + conv.window.padBefore[0] + conv.window.padAfter[0]),
-        pitch((conv.image[3] + conv.window.padBefore[1] + conv.window.padAfter[1]) * conv.channels),
-        line(conv.image[3] * conv.channels),
-        size(height * pitch),
-        corner(dot(conv.window.padBefore, {pitch, conv.channels})) {}
+        pitch((conv.image[3] + conv.window.padBefore[1] + conv.window.padAfter[1]) * pixel),
+        line(conv.image[3] * pixel),
+        size(planes * height * pitch),
+        corner(dot(conv.window.padBefore, {pitch, pixel})) {}
 
-  bool isPadded() const { return size != conv.image[2] * line; }
+  bool isPadded() const { return height * pitch != conv.image[2] * line; }
   /// Each window's first element, and from there each element of a window that the first group reads.
   Walk windows() const {
     return {{conv.batch, conv.result[2], conv.result[3]},
-            {size, conv.window.stride[0] * pitch, conv.window.stride[1] * conv.channels}};
+            {size, conv.window.stride[0] * pitch, conv.window.stride[1] * pixel}};
   }
   Walk taps() const {
     const Window& window = conv.window;
-    if (window.dilation[1] == 1 && conv.groups == 1)
-      return {{window.size[0], window.size[1] * conv.channels}, {window.dilation[0] * pitch, 1}};
+    if (window.dilation[1] == 1 && conv.groups == 1 && planes == 1)
+      return {{window.size[0], window.size[1] * pixel}, {window.dilation[0] * pitch, 1}};
     return {{window.size[0], window.size[1], conv.channels / conv.groups},
-            {window.dilation[0] * pitch, window.dilation[1] * conv.channels, 1}};
+            {window.dilation[0] * pitch, window.dilation[1] * pixel, planes > 1 ? height * pitch : 1}};
   }
 
   Convolution conv;
+  /// One of the two holds the channels, and the other is 1.
+  int64_t planes;
+  int64_t pixel;
   int64_t height;
   /// In elements: a row with and without its padding, a padded image, and where the image starts in it.
   int64_t pitch;
@@ -92,22 +105,21 @@ class WindowProductKernel final : public Kernel {
  public:
   WindowProductKernel(const Call& call, int threads)
       : bundling_(Convolution(call)),
-        frame_(bundling_.bundled),
+        frame_(bundling_.bundled, readsPlanes(call)),
         isForward_(withoutGroups(call.op) == &conv2dOp),
         isSteady_(call.inputs[1].steady),
         workers_(workersFor(threads, static_cast<double>(frame_.conv.batch * frame_.size) / 2)),
-        product_(
-            {isForward_ ? frame_.windows() : frame_.taps(), isForward_ ? frame_.taps() : frame_.windows(),
-             frame_.conv.filters / frame_.conv.groups, frame_.conv.filters, 1, frame_.conv.filters},
-            threads),
+        product_({isForward_ ? frame_.windows() : frame_.taps(),
+                  isForward_ ? frame_.taps() : frame_.windows(), frame_.conv.filters / frame_.conv.groups,
+                  frame_.conv.filters, 1, frame_.conv.filters, keepsFilter()},
+                 threads),
         memory_(workspaceBytes, product_.workspaceBytes),
         padded_(workspaceBytes, frame_.isPadded() ? frame_.conv.batch * frame_.size : 0),
         bundledFilter_(workspaceBytes,
                        bundling_.factor > 1 ? bundling_.filterFloats() + frame_.conv.filters : 0) {}
 
   void prepare(const Launch& launch) override {
-    if (isForward_ && isSteady_ && bundling_.factor == 1 && frame_.conv.groups == 1)
-      product_.keep(static_cast<const float*>(launch.inputs[1]));
+    if (keepsFilter()) product_.keep(static_cast<const float*>(launch.inputs[1]));
   }
 
   void run(const Launch& launch) override {
@@ -144,10 +156,14 @@ class WindowProductKernel final : public Kernel {
   }
 
  private:
+  bool keepsFilter() const {
+    return isForward_ && isSteady_ && bundling_.factor == 1 && frame_.conv.groups == 1;
+  }
+
   void pad(float* padded, const float* x, int worker) const {
     const Convolution& conv = frame_.conv;
-    const Range rows = Range{0, conv.batch * frame_.height}.share(worker, workers_);
-    const int64_t left = conv.window.padBefore[1] * conv.channels;
+    const Range rows = Range{0, conv.batch * frame_.planes * frame_.height}.share(worker, workers_);
+    const int64_t left = conv.window.padBefore[1] * frame_.pixel;
     for (int64_t row = rows.first; row < rows.last; ++row) {
       float* const to = padded + (row * frame_.pitch);
       float* done = to;
@@ -315,7 +331,7 @@ bool claim(Call& call) {
     return false;
   }
   const Dims filterOrder{2, 3, 1, 0};
-  call.inputs[0].require(channelsLast);
+  call.inputs[0].require(readsPlanes(call) ? allAxes(4) : channelsLast);
   call.inputs[1].require(makesFilter ? channelsLast : filterOrder);
   call.outputs[0].require(makesFilter ? filterOrder : channelsLast);
   epilogue->require(call);

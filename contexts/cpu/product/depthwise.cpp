@@ -68,6 +68,18 @@ struct Pixels {
   int64_t count;
 };
 
+/// Fetches an image in order, a row ahead of the work, which itself leaps from pixel to pixel.
+struct Scout {
+  HWY_INLINE void advance(int64_t vectors) {
+    for (goal += vectors * pace; next < goal; next += lineFloats) __builtin_prefetch(next, 0, 2);
+  }
+
+  const float* next;
+  /// Floats for each vector of the target.
+  int64_t pace;
+  const float* goal = next;
+};
+
 struct Correlate {
   template <int length>
   HWY_INLINE void apply(const Pixels& at, const std::vector<Tap>& taps) const {
@@ -100,9 +112,9 @@ struct AddToFilter {
     Vector slopes[length];
     TRESTLE_UNROLL
     for (int i = 0; i < length; ++i)
-      slopes[i] = load(dy + at.target + (i * at.targetStep) + at.channel, at.count);
+      slopes[i] = load(target + at.target + (i * at.targetStep) + at.channel, at.count);
     for (const Tap& tap : taps) {
-      const float* from = x + at.source + tap.source + at.channel;
+      const float* from = source + at.source + tap.source + at.channel;
       Vector sum = splat(0);
       TRESTLE_UNROLL
       for (int i = 0; i < length; ++i)
@@ -112,8 +124,9 @@ struct AddToFilter {
     }
   }
 
-  const float* x;
-  const float* dy;
+  /// x and dy.
+  const float* source;
+  const float* target;
   float* filter;
 };
 
@@ -177,10 +190,17 @@ class DepthwiseKernel final : public Kernel {
       const size_t number = down_.runOf[row];
       const int64_t source = (line / down_.targetSize * down_.sourceSize) +
                              ((row - down_.runs[number].first) / down_.targetStep * down_.sourceStep);
+      const int64_t sourceRow = across_.sourceSize * channels;
+      const std::vector<Tap>& rows = down_.runs[number].taps;
+      const int64_t unread =
+          source + 1 + (rows.empty() ? 0 : std::max(rows.front().source, rows.back().source));
+      std::array scouts{Scout{work.source + (unread * sourceRow),
+                              lanes * down_.sourceStep * across_.sourceStep / across_.targetStep},
+                        Scout{work.target + ((line + 1) * across_.targetSize * channels), lanes}};
       for (const Run& run : runs_[number]) {
-        runPixels<4>(work,
+        runPixels<8>(work, scouts,
                      {((line * across_.targetSize) + run.first) * channels, across_.targetStep * channels,
-                      source * across_.sourceSize * channels, across_.sourceStep * channels},
+                      source * sourceRow, across_.sourceStep * channels},
                      run.count, channels, run.taps);
       }
     }
@@ -188,18 +208,21 @@ class DepthwiseKernel final : public Kernel {
 
   /// Takes `length` pixels at a time, and the rest in shorter pieces.
   template <int length, class Work>
-  static HWY_INLINE void runPixels(const Work& work, Pixels at, int64_t pixels, int64_t channels,
-                                   const std::vector<Tap>& taps) {
+  static HWY_INLINE void runPixels(const Work& work, std::array<Scout, 2>& scouts, Pixels at, int64_t pixels,
+                                   int64_t channels, const std::vector<Tap>& taps) {
     for (; pixels >= length; pixels -= length) {
       at.count = lanes;
-      for (at.channel = 0; at.channel + lanes <= channels; at.channel += lanes)
+      for (at.channel = 0; at.channel + lanes <= channels; at.channel += lanes) {
+        scouts[0].advance(length);
+        scouts[1].advance(length);
         work.template apply<length>(at, taps);
+      }
       at.count = channels % lanes;
       if (at.count > 0) work.template apply<length>(at, taps);
       at.target += length * at.targetStep;
       at.source += length * at.sourceStep;
     }
-    if constexpr (length > 1) runPixels<length / 2>(work, at, pixels, channels, taps);
+    if constexpr (length > 1) runPixels<length / 2>(work, scouts, at, pixels, channels, taps);
   }
 
   Convolution conv_;

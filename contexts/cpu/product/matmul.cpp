@@ -46,7 +46,9 @@ class MatmulKernel final : public Kernel {
                   {{gemm_.k}, {gemm_.a.columnStride()}},
                   gemm_.n,
                   gemm_.b.rowStride(),
-                  gemm_.b.columnStride()},
+                  gemm_.b.columnStride(),
+                  gemm_.n,
+                  keepsB_},
                  workers_ > 1 ? 1 : threads),
         memory_(workspaceBytes, product_.workspaceBytes, workers_) {
     if (call.attrs.has("read") && gemm_.m > 1) {
@@ -65,6 +67,7 @@ class MatmulKernel final : public Kernel {
       Lookahead later;
       for (size_t i = 0; i < upcoming_.size(); ++i)
         later.add(regionOf(upcoming_[i], launch.inputs[2 + i], i >= firstWritten_));
+      later.finishWith(gemm_.m * gemm_.n * gemm_.k / microkernel().lanes);
       const Range numbers = Range{0, products_}.share(worker, workers_);
       for (int64_t number = numbers.first; number < numbers.last; ++number) {
         const int64_t result = startOf(gemm_, gemm_.c, number);

@@ -16,10 +16,6 @@ namespace {
 constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
 constexpr int64_t panelWidth = mostVectors * lanes;
-/// Memory can deliver a cache line in the time of this many multiply-adds.
-constexpr int64_t stepsPerFetch = 48;
-/// Fetches are spread over the depth, since a long burst of them would stall the sums.
-constexpr int64_t stretch = 64;
 
 /// Takes `height` rows at a time from `row` on, while too many are left for a lower tile, and returns the
 /// next. Rows past the last repeat it and are not stored: a low tile would only wait for its own sums.
@@ -36,20 +32,27 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
       for (int v = 0; v < vectors; ++v) sums[i][v] = hn::Zero(floats);
     }
 
-    for (int64_t i = 0; block.finish.addend != nullptr && i < std::min<int64_t>(height, left); ++i) {
-      TRESTLE_UNROLL
-      for (int64_t j = 0; j < vectors * lanes; j += lineFloats)
-        __builtin_prefetch(block.finish.addend + block.cRows[row + i] + j);
-    }
+    const auto fetchTile = [&](const float* corner) __attribute__((always_inline)) {
+      for (int64_t i = 0; i < std::min<int64_t>(height, left); ++i) {
+        TRESTLE_UNROLL
+        for (int64_t j = 0; j < vectors * lanes; j += lineFloats)
+          __builtin_prefetch(corner + block.cRows[row + i] + j);
+      }
+    };
+    if (block.finish.addend != nullptr) fetchTile(block.finish.addend);
+    if (block.accumulate && block.ahead != nullptr) fetchTile(block.c);
 
     const float* b = block.b;
     const int64_t bPitch = block.bPitch != 0 ? block.bPitch : vectors * lanes;
     const int64_t* offset = block.aDepth;
     const int64_t* const end = offset + block.depth;
     do {
-      const int64_t* const pause = offset + std::min(end - offset, stretch);
-      if (block.ahead != nullptr) block.ahead->fetch((pause - offset) * height * vectors / stepsPerFetch);
+      Lookahead::Stretch stretch{b, 0, end - offset};
+      if (block.ahead != nullptr) block.ahead->next<height * vectors>(stretch);
+      const int64_t* const pause = offset + stretch.steps;
       do {
+        __builtin_prefetch(stretch.first, 0, 2);
+        stretch.first += stretch.stride;
         Vector right[vectors];
         TRESTLE_UNROLL
         for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
@@ -95,10 +98,30 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
   return row;
 }
 
+/// The last eight rows of a whole panel, as two tiles of half its width.
+void multiplyHalves(const Block& block) {
+  constexpr int64_t half = panelWidth / 2;
+  Block part = block;
+  part.columns = half;
+  part.bPitch = block.bPitch != 0 ? block.bPitch : panelWidth;
+  multiplyRows<8, mostVectors / 2>(part, block.rows - 8);
+  part.b += half;
+  part.c += half;
+  part.finish = block.finish.at(half, half);
+  multiplyRows<8, mostVectors / 2>(part, block.rows - 8);
+}
+
 template <int vectors = mostVectors>
 void multiply(const Block& block) {
   if constexpr (vectors > 1) {
     if (block.columns <= (vectors - 1) * lanes) return multiply<vectors - 1>(block);
+  }
+  // A tile of two rows would wait for b, and take almost as long as one of six.
+  if (vectors == 4 && block.columns == panelWidth && block.rows % 6 == 2 && block.rows > 2) {
+    Block first = block;
+    first.rows -= 8;
+    multiplyRows<6, mostVectors>(first, 0);
+    return multiplyHalves(block);
   }
   int64_t row = multiplyRows<vectors == mostVectors ? 6 : 8, vectors>(block, 0);
   if (row < block.rows) row = multiplyRows<4, vectors>(block, row);

@@ -35,20 +35,6 @@ class Lookahead {
                                : Region{first, depth, columns, columnStride};
     }
 
-    /// Returns how many of `lines` are left over.
-    [[gnu::always_inline]] int64_t fetch(int64_t lines) {
-      Region rest = *this;
-      while (lines > 0 && rest.runs > 0) {
-        for (; rest.done < rest.length && lines > 0; rest.done += lineFloats, --lines)
-          isWritten ? __builtin_prefetch(rest.first + rest.done, 1)
-                    : __builtin_prefetch(rest.first + rest.done, 0, 2);
-        if (rest.done >= rest.length)
-          rest = {rest.first + rest.stride, rest.length, rest.runs - 1, rest.stride, isWritten};
-      }
-      *this = rest;
-      return lines;
-    }
-
     const float* first = nullptr;
     int64_t length = 0;
     int64_t runs = 0;
@@ -57,26 +43,60 @@ class Lookahead {
     int64_t done = 0;
   };
 
+  /// Each of so many steps of the microkernel fetches an address. A burst of fetches would stall the sums.
+  struct Stretch {
+    const float* first;
+    int64_t stride;
+    int64_t steps;
+  };
+
   /// Regions past the limit are left out.
   void add(const Region& region) {
-    if (count_ < regions_.size() && region.length > 0) regions_[count_++] = region;
+    if (count_ < regions_.size() && region.length > 0 && region.runs > 0) regions_[count_++] = region;
   }
 
-  [[gnu::always_inline]] void fetch(int64_t lines) {
-    if (urgent.runs > 0) lines = urgent.fetch(lines);
-    while (lines > 0 && next_ < count_) {
-      lines = regions_[next_].fetch(lines);
-      if (lines > 0) ++next_;
+  /// Starts just in time for the end of this many multiply-adds, which would push early lines out again.
+  void finishWith(int64_t multiplyAdds) {
+    wait_ = multiplyAdds;
+    for (size_t i = 0; i < count_; ++i) wait_ -= regions_[i].length * regions_[i].runs * (workPerFloat + 1);
+  }
+
+  /// Says what the stretch fetches, if anything, and may shorten it. A step has `work` multiply-adds.
+  template <int64_t work>
+  [[gnu::always_inline]] void next(Stretch& stretch) {
+    if (urgent.runs <= 0 && next_ == count_) return;
+    if (wait_ > 0) {
+      wait_ -= stretch.steps * work;
+      return;
     }
+    constexpr int64_t stride = divideUp(work, workPerFloat);
+    Region& region = urgent.runs > 0 ? urgent : regions_[next_];
+    const float* const first = region.first + region.done;
+    stretch.steps = std::min(stretch.steps, divideUp(region.length - region.done, stride));
+    if (region.isWritten) {
+      // That takes another instruction, so these come in short bursts.
+      stretch.steps = std::min(stretch.steps, 2 * lineFloats);
+      for (int64_t i = 0; i < stretch.steps * stride; i += lineFloats) __builtin_prefetch(first + i, 1);
+    } else {
+      stretch = {first, stride, stretch.steps};
+    }
+    region.done += stretch.steps * stride;
+    if (region.done < region.length) return;
+    region = {region.first + region.stride, region.length, region.runs - 1, region.stride, region.isWritten};
+    if (&region != &urgent && region.runs == 0) ++next_;
   }
 
   /// Goes before those that were added.
   Region urgent;
 
  private:
+  /// Memory can deliver a float in the time of this many multiply-adds of vectors.
+  static constexpr int64_t workPerFloat = 3;
+
   std::array<Region, 16> regions_;
   size_t count_ = 0;
   size_t next_ = 0;
+  int64_t wait_ = 0;
 };
 
 /// c[cRows[i] + j] = sum over k of a[aRows[i] + aDepth[k]] * b[k * panel width + j].

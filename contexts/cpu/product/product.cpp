@@ -92,8 +92,7 @@ Product::Product(const Layout& layout, int threads)
       rows_(layout.aRows.shape.count()),
       depth_(layout.aDepth.shape.count()),
       packsA_(worthPacking(layout, kernel_.panelWidth)),
-      depthStep_(evenLength(
-          depth_, packsA_ ? std::clamp(mostPackedA / rows_, mostDepth / 2, mostDepth) : mostDepth)) {
+      depthStep_(packsA_ ? std::clamp(mostPackedA / rows_, mostDepth / 2, mostDepth) : mostDepth) {
   layout_.aRows = layout.aRows.merged();
   layout_.aDepth = layout.aDepth.merged();
   const int64_t padded = roundUp(layout.columns, kernel_.lanes);
@@ -101,6 +100,7 @@ Product::Product(const Layout& layout, int threads)
   workers_ = workersFor(threads, static_cast<double>(rows_ + 6) * static_cast<double>(depth_ + 4) *
                                      static_cast<double>(padded) / static_cast<double>(2 * kernel_.lanes));
   divide();
+  depthStep_ = evenLength(divideUp(depth_, depthParts_), depthStep_);
   bandRows_ = packsA_ ? roundUp(std::min(rows_, mostPackedA / depthStep_), rowStep) : longBand;
   panels_ = {workspaceBytes, depthStep_ * std::min(padded, columnStep), workers_};
   strips_ = {workspaceBytes, packsA_ ? depthStep_ * bandRows_ : 0, workers_};
@@ -126,10 +126,13 @@ void Product::divide() {
       const int rowParts = workers_ / (depthParts * columnParts);
       const double m = longest(rows_, rowParts, 2);
       const double n = longest(roundUp(layout_.columns, kernel_.lanes), columnParts, kernel_.panelWidth);
-      const double k = longest(depth_, depthParts, depthStep_);
+      const double k = longest(depth_, depthParts, 1);
       const double summing = depthParts > 1 ? 4000 + (m * n) : 0;
-      const double cycles =
-          (m * n * k / static_cast<double>(2 * kernel_.lanes)) + (k * n / 3) + (m * k / 4) + summing;
+      const double multiplying = m * n * k / static_cast<double>(2 * kernel_.lanes);
+      // A b that is kept streams in meanwhile. Rows are best left to the worker that made them.
+      const double withB =
+          layout_.keepsB ? std::max(multiplying, k * n) + (k * n / 20) : multiplying + (k * n / 3);
+      const double cycles = withB + (m * k / 4) + summing;
       if (cycles >= best) continue;
       best = cycles;
       rowParts_ = rowParts;

@@ -49,6 +49,8 @@ class Product {
     int64_t bColumnStride;
     /// From one row of c to the next.
     int64_t cPitch = columns;
+    /// Whether `keep` will be called.
+    bool keepsB = false;
   };
 
   Product(const Layout& layout, int threads);
