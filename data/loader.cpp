@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <condition_variable>
+#include <ctime>
 #include <mutex>
 #include <thread>
 
@@ -59,6 +61,7 @@ class Queue final : public Batches {
   Queue(const Samples& samples, const LoaderOptions& options)
       : samples_(samples),
         shuffle_(options.shuffle),
+        takesTurns_(options.sharesCores && samples.isSlow()),
         order_(samples.size(), options.seed, options.epoch),
         batchSize_(std::clamp<int64_t>(samples.size(), 1, options.batchSize)),
         skipped_(std::min(options.firstBatch, divideUp(samples.size(), batchSize_)) * batchSize_),
@@ -78,9 +81,8 @@ class Queue final : public Batches {
     perChunk_ = std::min(batches * batchSize_, size_);
     const int64_t most = std::max<int64_t>(prefetchLimit / (batches * batchBytes), 1);
     ahead_ = std::min(std::max<int64_t>(divideUp(options.prefetch, batches), 2), most);
-    // Decoding a little at a time stalls a team of threads that trains on the same cores. Long bursts cost
-    // half.
-    const int64_t burst = samples.isSlow() ? burstBytes / (batches * batchBytes) : 0;
+    // Decoding a little at a time would keep emptying the caches of the threads that train.
+    const int64_t burst = samples.isSlow() ? std::min(burstBytes / (batches * batchBytes), burstChunks) : 0;
     ring_.resize(std::min(ahead_ + 1 + burst, divideUp(size_, perChunk_)));
 
     const int64_t usual =
@@ -114,7 +116,10 @@ class Queue final : public Batches {
     if (taken_ % perChunk_ == 0) {
       std::unique_lock lock(mutex_);
       released_ = taken_ / perChunk_;
-      if ((claimed_ / perChunk_) - released_ <= ahead_) hasRoom_.notify_all();
+      if ((claimed_ / perChunk_) - released_ <= ahead_) {
+        hasRoom_.notify_all();
+        if (takesTurns_) awaitBurst(lock);
+      }
       const int64_t end = endOfChunk(taken_);
       hasChunk_.wait(lock, [&] { return claimed_ >= std::min(end, failedAt_) && chunkOf(taken_).busy == 0; });
       if (failedAt_ < end) std::rethrow_exception(failure_);
@@ -131,6 +136,7 @@ class Queue final : public Batches {
  private:
   static constexpr int64_t slowChunk = 256;
   static constexpr int64_t burstBytes = int64_t{64} << 20;
+  static constexpr int64_t burstChunks = 16;
 
   struct Chunk {
     /// One for each column.
@@ -147,11 +153,27 @@ class Queue final : public Batches {
     return &chunkOf(position).buffers[column][position % perChunk_ * sampleBytes_[column]];
   }
 
+  bool isDone() const { return stopping_ || failure_ || claimed_ == size_; }
+  bool hasRoom() const { return (claimed_ / perChunk_) - released_ < std::ssize(ring_); }
+
+  /// Stands back while the workers keep the cores busy, and not if they wait for a disk or leave cores free.
+  /// Threads that train in step lose more to each interruption than the interruption takes.
+  void awaitBurst(std::unique_lock<std::mutex>& lock) {
+    constexpr std::chrono::duration<double> period{0.01};
+    constexpr int mostPeriods = 10;
+    const double busy = 0.6 * std::thread::hardware_concurrency() * period.count() * CLOCKS_PER_SEC;
+    for (int i = 0; i < mostPeriods; ++i) {
+      const std::clock_t began = std::clock();
+      if (isIdle_.wait_for(lock, period, [&] { return isDone() || !hasRoom(); })) return;
+      if (static_cast<double>(std::clock() - began) < busy) return;
+    }
+  }
+
   void work() {
     std::unique_lock lock(mutex_);
-    const auto isDone = [&] { return stopping_ || failure_ || claimed_ == size_; };
     while (true) {
-      hasRoom_.wait(lock, [&] { return isDone() || (claimed_ / perChunk_) - released_ < std::ssize(ring_); });
+      if (isDone() || !hasRoom()) isIdle_.notify_one();
+      hasRoom_.wait(lock, [&] { return isDone() || hasRoom(); });
       if (isDone()) return;
       const int64_t first = claimed_;
       const int64_t end = claimed_ = std::min(first + perSlice_, endOfChunk(first));
@@ -189,6 +211,7 @@ class Queue final : public Batches {
 
   const Samples& samples_;
   bool shuffle_;
+  bool takesTurns_;
   Permutation order_;
   int64_t batchSize_;
   int64_t skipped_;
@@ -207,6 +230,7 @@ class Queue final : public Batches {
   std::mutex mutex_;
   std::condition_variable hasRoom_;
   std::condition_variable hasChunk_;
+  std::condition_variable isIdle_;
   std::vector<Chunk> ring_;
   int64_t released_ = 0;
   int64_t claimed_ = 0;

@@ -29,6 +29,8 @@ struct LoaderOptions {
   int64_t prefetch = 1;
   /// Threads that read; 0 leaves it to the loader.
   int64_t workers = 0;
+  /// Whether the caller's work needs all the host's cores too.
+  bool sharesCores = false;
 };
 
 /// How much a loader tries to hand over at once: waking a thread can take as long as a small training step.

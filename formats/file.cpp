@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <atomic>
 #include <cerrno>
 #include <fstream>
@@ -130,15 +129,16 @@ void writeStream(const fs::path& file, const fs::path& shown,
 std::string readFile(const fs::path& path, int64_t limit) {
   const Descriptor file(path, O_RDONLY);
   const int64_t size = inspect(file, path).st_size;
+  // One byte more than a file should have shows where it ends, with no second call. A pipe has no size.
   std::string text;
-  std::array<char, 16384> block{};
-  while (std::max<int64_t>(size, std::ssize(text)) <= limit) {
-    const ssize_t count = read(file.number(), block.data(), block.size());
-    if (count == 0) return text;
-    if (count > 0) {
-      text.append(block.data(), count);
-    } else if (errno != EINTR) {
-      throw cannotRead(path, lastError());
+  for (int64_t filled = 0; std::max(size, filled) <= limit;) {
+    if (filled == std::ssize(text)) text.resize(filled == 0 ? size + 1 : filled + 65536);
+    const ssize_t count = read(file.number(), &text[filled], text.size() - filled);
+    if (count < 0 && errno != EINTR) throw cannotRead(path, lastError());
+    filled += std::max<ssize_t>(count, 0);
+    if (count == 0 || (count > 0 && filled == size)) {
+      text.resize(filled);
+      return text;
     }
   }
   throw cannotRead(path, fmt::format("it is larger than the limit of {} bytes", limit));

@@ -1,5 +1,8 @@
 #include "formats/image.h"
 
+#include <libdeflate.h>
+
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -60,6 +63,51 @@ size_t orientationOf(std::string_view file) {
   return 1;
 }
 
+void appendNumber(std::string& bytes, size_t value, size_t width, bool bigEndian) {
+  for (size_t i = 0; i < width; ++i)
+    bytes += static_cast<char>(value >> (8 * (bigEndian ? width - 1 - i : i)));
+}
+
+/// The same PNG with its data stored plainly, since stb takes twice as long to inflate it as libdeflate does.
+/// Empty for one that is huge or unusual, and left to stb. Checksums are left out, as stb reads none.
+std::string inflated(std::string_view file, size_t height, size_t rowSamples) {
+  constexpr size_t firstChunk = 8;
+  constexpr size_t bitDepth = 24;
+  constexpr size_t mostInflated = size_t{64} << 20;
+  constexpr size_t longestBlock = 0xffff;
+  const size_t room = height * (1 + (rowSamples * (numberAt(file, bitDepth, 1, true) > 8 ? 2 : 1)));
+  if (!file.starts_with("\x89PNG") || room > mostInflated) return {};
+  std::string png;
+  std::string packed;
+  for (size_t at = firstChunk; true; at += numberAt(file, at, 4, true) + 12) {
+    if (at + 8 > file.size()) return {};
+    if (file.substr(at + 4, 4) == "IEND") break;
+    if (file.substr(at + 4, 4) != "IDAT") continue;
+    if (png.empty()) png = file.substr(0, at);
+    packed += file.substr(at + 8, numberAt(file, at, 4, true));
+  }
+  const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
+      libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
+  const auto plain = std::make_unique_for_overwrite<char[]>(room);
+  size_t size = 0;
+  if (!inflater || libdeflate_zlib_decompress(inflater.get(), packed.data(), packed.size(), plain.get(), room,
+                                              &size) != LIBDEFLATE_SUCCESS) {
+    return {};
+  }
+  const size_t blocks = (size / longestBlock) + 1;
+  png.reserve(png.size() + size + (5 * blocks) + 32);
+  appendNumber(png, 2 + (5 * blocks) + size + 4, 4, true);
+  png += "IDAT\x78\x01";
+  for (size_t block = 0; block < blocks; ++block) {
+    const size_t length = std::min(longestBlock, size - (block * longestBlock));
+    appendNumber(png, block + 1 == blocks ? 1 : 0, 1, false);
+    appendNumber(png, length | (~length << 16U), 4, false);
+    png.append(&plain[block * longestBlock], length);
+  }
+  png.append(12, '\0').append("IEND").append(4, '\0');
+  return png;
+}
+
 /// Rows of pixels, each of `channels` bytes.
 struct Picture {
   std::unique_ptr<stbi_uc, void (*)(void*)> pixels{nullptr, stbi_image_free};
@@ -80,11 +128,11 @@ void putOnWhite(Picture& picture) {
 }
 
 Picture decode(std::string_view file, const Dims& shape) {
-  const auto* bytes = reinterpret_cast<const stbi_uc*>(file.data());
-  const auto size = static_cast<int>(file.size());
+  const auto bytes = [&] { return reinterpret_cast<const stbi_uc*>(file.data()); };
+  const auto size = [&] { return static_cast<int>(file.size()); };
   Picture picture;
   int stored = 0;
-  if (stbi_info_from_memory(bytes, size, &picture.width, &picture.height, &stored) == 0)
+  if (stbi_info_from_memory(bytes(), size(), &picture.width, &picture.height, &stored) == 0)
     throw InputError("this is not a PNG, JPEG or BMP image, or it is damaged");
   const int64_t pixels = picture.width * std::abs(int64_t{picture.height});  // A BMP's may be negative.
   if (pixels > mostPixels || pixels <= 0)
@@ -103,8 +151,10 @@ Picture decode(std::string_view file, const Dims& shape) {
   const bool opacity = wanted < 4 && (stored % 2 == 0 ||
                                       (file.starts_with("\x89PNG") && file.find("tRNS") < file.find("IDAT")));
   picture.channels = wanted + (opacity ? 1 : 0);
+  const std::string plain = inflated(file, std::abs(picture.height), int64_t{picture.width} * stored);
+  if (!plain.empty()) file = plain;
   picture.pixels.reset(
-      stbi_load_from_memory(bytes, size, &picture.width, &picture.height, &stored, picture.channels));
+      stbi_load_from_memory(bytes(), size(), &picture.width, &picture.height, &stored, picture.channels));
   if (!picture.pixels) {
     const char* reason = stbi_failure_reason();
     throw InputError("the image cannot be decoded: {}", reason != nullptr ? reason : "it is damaged");
@@ -145,6 +195,10 @@ void convert(std::string_view file, const Dims& shape, std::span<std::byte> out)
   if (sideways) {
     std::swap(down, across);
     std::swap(height, width);
+  }
+  if (across == 1 && down == width) {
+    std::copy_n(reinterpret_cast<const std::byte*>(pixels), out.size(), out.data());
+    return;
   }
   std::byte* next = out.data();
   for (int c = 0; c < channels; ++c) {

@@ -13,5 +13,6 @@ private_dependencies += [
   iniparser,
   dependency('nlohmann_json', include_type: 'system'),
   dependency('stb', include_type: 'system').partial_dependency(compile_args: true),
+  dependency('libdeflate', include_type: 'system'),
   dependency('zlib', include_type: 'system'),
 ]

@@ -1,4 +1,5 @@
 // A training run: its epochs, and when it validates, saves and stops.
+#include "engine/engine.h"
 #include "model/datasets.h"
 #include "model/evaluation.h"
 #include "model/loss_scale.h"
@@ -69,6 +70,7 @@ struct Run {
   bool trainEpoch(EpochStats& stats) {
     LoaderOptions options = loaderOptions(model, DatasetMode::train, true);
     options.epoch = runner.epoch;
+    options.sharesCores = Engine::Global().getRegisteredContext(runner.network.home()->engine).isHost();
     const int64_t size = samples.size();  // 0 if it is not known.
     options.firstBatch =
         (size > 0 ? std::min(runner.position, size - 1) : runner.position) / options.batchSize;

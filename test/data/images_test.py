@@ -69,6 +69,13 @@ def test_sixteen_bits_opacity_and_flat_inputs(trestle):
     assert seen(trestle, "a.png", "4:12:20") == pytest.approx(np.array(picture()))
 
 
+@pytest.mark.parametrize("size", [(255, 256), (300, 500)])
+def test_a_png_of_many_chunks_is_exact(trestle, size):
+    noise = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    Image.fromarray(noise).save(trestle.folder / "a.png")
+    assert seen(trestle, "a.png", f"1:{size[0]}:{size[1]}")[..., 0] == pytest.approx(noise, abs=0.01)
+
+
 @pytest.mark.parametrize("size", [(7, 5), (90, 100)])
 def test_resizing_averages_as_pillow_does(trestle, size):
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(60, 80, 3), dtype=np.uint8))

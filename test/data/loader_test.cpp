@@ -79,9 +79,11 @@ TEST(Loader, DeliversEverySampleOnceWhateverTheBatching) {
 
 TEST(Loader, SlowSamplesGoRoundTheRingInBursts) {
   Numbered samples(3000, 8000);
-  const LoaderOptions options{.batchSize = 7, .shuffle = true};
+  LoaderOptions options{.batchSize = 7, .shuffle = true};
   const Order expected = epochOf(samples, options);
   samples.slow = true;
+  EXPECT_EQ(epochOf(samples, options), expected);
+  options.sharesCores = true;
   EXPECT_EQ(epochOf(samples, options), expected);
 }
 
