@@ -60,10 +60,7 @@ Executable::Executable(std::shared_ptr<Queue> queue, const Program& program)
 
 Executable::~Executable() {
   const std::scoped_lock lock(queue_->mutex);
-  try {
-    queue_->synchronize();           // Queued runs still use the kernels.
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call on that stream reports it.
-  }
+  queue_->drain();  // Queued runs still use the kernels.
   recordings_.clear();
   kernels_.clear();
 }

@@ -78,7 +78,8 @@ class Pool {
       }
       stats_.reserved = stats_.inUse;
     }
-    Queue::of(context_)->synchronize();
+    // The host has nothing queued, and the caller may hold another thread's queue, which could deadlock.
+    if (!context_.isHost()) Queue::of(context_)->synchronize();
     for (std::byte* block : blocks) context_.release(block);
   }
 

@@ -2,6 +2,7 @@
 
 #include "engine/engine.h"
 #include "graph/error.h"
+#include "graph/per_thread.h"
 
 namespace trestle {
 namespace {
@@ -24,8 +25,7 @@ Shared& shared() {
 }  // namespace
 
 const std::shared_ptr<Queue>& Queue::of(Context& context) {
-  thread_local Queues own;
-  std::shared_ptr<Queue>& queue = own[&context];
+  std::shared_ptr<Queue>& queue = perThread<Queues>()[&context];
   if (queue) return queue;
   const std::scoped_lock lock(shared().mutex);
   shared().begun = true;
@@ -37,6 +37,13 @@ const std::shared_ptr<Queue>& Queue::of(Context& context) {
 void Queue::synchronize() {
   const std::scoped_lock lock(mutex);
   stream->synchronize();
+}
+
+void Queue::drain() noexcept {
+  try {
+    synchronize();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
 }
 
 void setRunOptions(const RunOptions& options) {

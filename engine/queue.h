@@ -14,6 +14,8 @@ class Queue {
       : context(context), stream(context.createStream(options)) {}
 
   void synchronize();
+  /// The same for a destructor: an error is left for the next call to report.
+  void drain() noexcept;
 
   Context& context;
   /// To be held while the stream is used.

@@ -21,6 +21,8 @@ Tensor viewNow(const Op& op, const Tensor& x, Attrs attrs, const Dims& shape);
 /// A tensor with no axes on the engine of `neighbour`, so that each number does not need a kernel of its own.
 /// `dtype` is a compute type. Nothing may write to it.
 Tensor numberBeside(const Tensor& neighbour, Number value, DType dtype);
+/// The result of an op that has nothing to add up. It still has a gradient, of zeros, for each operand.
+Tensor zerosFrom(const Tensors& operands, const TensorType& type);
 /// Row-major, as they are stored.
 std::vector<std::byte> bytesOf(const Tensor& x);
 

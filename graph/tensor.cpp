@@ -7,13 +7,16 @@
 #include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/op.h"
+#include "graph/per_thread.h"
 
 namespace trestle {
 namespace {
 
 std::shared_ptr<const Site>& currentSite() {
-  thread_local std::shared_ptr<const Site> site = std::make_shared<const Site>();
-  return site;
+  struct Current {
+    std::shared_ptr<const Site> site = std::make_shared<const Site>();
+  };
+  return perThread<Current>().site;
 }
 
 thread_local bool eagerScope = true;

@@ -25,15 +25,17 @@ struct ModuleOptions {
   uint64_t seed = 0;
 };
 
-/// A layer with weights of its own, called on tensors that have values. The first call makes the weights, on the
-/// engine of its input. Copies share them. One thread uses it at a time.
+/// A layer with weights of its own, called on tensors that have values. The first call makes the weights, on
+/// the engine of its input. Copies share them. One thread uses it at a time.
 class Module {
  public:
-  Module(const std::string& type, const std::vector<std::string>& properties = {}, const ModuleOptions& options = {})
+  Module(const std::string& type, const std::vector<std::string>& properties = {},
+         const ModuleOptions& options = {})
       : Module(createLayer(type, properties), options) {}
   explicit Module(std::shared_ptr<Layer> layer, const ModuleOptions& options = {});
 
-  /// An input may leave out C, or C and H, where they are 1. An output then does likewise, and a flat one always.
+  /// An input may leave out C, or C and H, where they are 1. An output then does likewise, and a flat one
+  /// always.
   Tensor operator()(const Tensor& x) const;
   Tensors operator()(const Tensors& inputs) const;
   /// For a loss layer: the batch's mean. The label has the shape of x, or else holds a class id for each row.

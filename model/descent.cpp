@@ -63,15 +63,19 @@ struct Descent::State {
       slopes.push_back(cast(parameter.value.grad(), computeType(parameter.value.dtype())));
       if (isClipped(parameter.clipNorm)) squaredNorm = squaredNorm + sumAll(square(slopes.back()));
     }
-    const Tensor rate = mapAs(factor.type(), [&](Scalar step, Scalar given) { return optimizer->rate(step, given); }, count, factor);
+    const Tensor rate = mapAs(
+        factor.type(), [&](Scalar step, Scalar given) { return optimizer->rate(step, given); }, count,
+        factor);
     for (size_t i = 0; i < parameters.size(); ++i) {
       const Parameter& parameter = parameters[i];
       const Tensor& weight = parameter.value;
       const Kept& own = kept.at(weight.id());
       if (isClipped(parameter.clipNorm)) slopes[i] = slopes[i] * clipFactor(parameter.clipNorm, squaredNorm);
       // The copy counts only while it still rounds to the weight, which its owner may have set since.
-      const Tensor value = own.master ? where(cast(own.master, weight.dtype()) == weight, own.master, weight) : weight;
-      const Tensors updated = descend(*optimizer, {value, slopes[i], own.slots, rate, count}, parameter.decay, parameter.l2);
+      const Tensor value =
+          own.master ? where(cast(own.master, weight.dtype()) == weight, own.master, weight) : weight;
+      const Tensors updated =
+          descend(*optimizer, {value, slopes[i], own.slots, rate, count}, parameter.decay, parameter.l2);
       for (size_t k = 0; k < own.slots.size(); ++k) own.slots[k].assign(updated[k + 1]);
       if (own.master) own.master.assign(updated[0]);
       weight.assign(updated[0]);
@@ -81,7 +85,8 @@ struct Descent::State {
   }
 };
 
-Descent::Descent(std::shared_ptr<Optimizer> optimizer) : state_(std::make_shared<State>(std::move(optimizer))) {
+Descent::Descent(std::shared_ptr<Optimizer> optimizer)
+    : state_(std::make_shared<State>(std::move(optimizer))) {
   if (!state_->optimizer) throw InputError("a Descent needs an optimizer");
   if (state_->optimizer->hostScheduler() != nullptr)
     throw state_->optimizer->error("has a scheduler that only a model can drive; call setRateFactor instead");
@@ -94,9 +99,11 @@ void Descent::step(const Parameters& parameters) const {
     key.emplace_back(parameter.value.id().first, parameter.decay, parameter.l2, parameter.clipNorm);
   auto known = state_->steps.find(key);
   if (known == state_->steps.end()) {
-    for (const Parameter& parameter : parameters) {
-      if (!leafOf(parameter.value)) throw state_->optimizer->error("can update only a tensor that requireGrad() was called on");
-    }
+    const auto isLeaf = [](const Tensor& x) { return leafOf(x) != nullptr; };
+    const auto isComputed = [&](const Tensor& x) { return x.requiresGrad() && !isLeaf(x); };
+    if (std::ranges::none_of(parameters, isLeaf, &Parameter::value) ||
+        std::ranges::any_of(parameters, isComputed, &Parameter::value))
+      throw state_->optimizer->error("can update only a tensor that requireGrad() was called on");
     state_->prepare(parameters);
     const Compiled compiled([state = state_.get(), parameters](const Tensors&) {
       state->update(parameters);

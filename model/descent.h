@@ -13,8 +13,8 @@ class Descent {
       : Descent(createOptimizer(type, properties)) {}
   explicit Descent(std::shared_ptr<Optimizer> optimizer);
 
-  /// Updates those that have a `grad`, all in one pass, and clears it. They are leaves on one engine.
-  /// For f16 and bf16 it keeps f32 copies, so that small updates add up.
+  /// Updates those that have a `grad`, all in one pass, and clears it. They are on one engine, and are
+  /// leaves or frozen. For f16 and bf16 it keeps f32 copies, so that small updates add up.
   void step(const Parameters& parameters) const;
   /// Multiplies the optimizer's rate from now on, in compiled steps too: for a schedule of your own.
   void setRateFactor(double factor) const;

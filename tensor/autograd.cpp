@@ -4,6 +4,7 @@
 #include "graph/ops/elementwise.h"
 #include "tensor/create.h"
 #include "tensor/tape.h"
+#include "tensor/trace.h"
 
 namespace trestle {
 namespace {
@@ -100,6 +101,7 @@ Tensor Tensor::requireGrad(bool required) const {
     throw InputError("only a leaf can stop requiring a gradient; use detach()");
   held.base = {};
   held.history = {required ? std::make_shared<Leaf>() : nullptr};
+  if (required) held.history.step->trace = held.storage->trace;  // A captured tensor outlasts the trace.
   return *this;
 }
 
@@ -109,6 +111,7 @@ bool Tensor::requiresGrad() const {
 }
 
 Tensor Tensor::grad() const {
+  if (Tracer* trace = Tracer::current()) trace->watch(*this);
   if (const auto leaf = leafOf(*this)) return leaf->grad();
   if (requiresGrad())
     throw InputError("only a leaf collects a gradient; for a computed tensor call grad(outputs, inputs)");
@@ -116,6 +119,7 @@ Tensor Tensor::grad() const {
 }
 
 void Tensor::zeroGrad() const {
+  if (Tracer* trace = Tracer::current()) trace->watch(*this);
   if (const auto leaf = leafOf(*this)) leaf->setGrad({});
 }
 
@@ -131,15 +135,8 @@ void Tensor::backward(const Tensor& seed, bool keepGraph) const {
       frontier(roots.edges, [](const Step& step) { return step.inputs.empty(); });
   Tensors found = propagate(roots.edges, roots.seeds, leaves, !keepGraph);
   for (size_t i = 0; i < leaves.size(); ++i) {
-    if (!found[i]) continue;
-    auto& leaf = static_cast<Leaf&>(*leaves[i].step);
     const Tensor gradient = std::move(found[i]);
-    // Users change gradients in place, so no two may share memory.
-    if (const Tensor earlier = leaf.grad()) {
-      leaf.setGrad(cast(earlier + gradient, gradient.dtype()));
-    } else {
-      leaf.setGrad(Held::isAlone(gradient) ? gradient : copy(gradient));
-    }
+    if (gradient) static_cast<Leaf&>(*leaves[i].step).addToGrad(gradient);
   }
 }
 

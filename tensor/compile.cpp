@@ -101,7 +101,8 @@ class Traced {
   }
 
   bool holdsFor(const Tensors& arguments) const {
-    if (std::ranges::any_of(switches_, [](const Switch& one) { return one.read() != one.value; })) return false;
+    if (std::ranges::any_of(switches_, [](const Switch& one) { return one.read() != one.value; }))
+      return false;
     return std::ranges::all_of(gradUses_, [&](const Tracer::GradUse& use) {
       return !use.existed || *use.existed == static_cast<bool>(leafFor(use, arguments)->grad());
     });
@@ -112,6 +113,7 @@ class Traced {
     for (const Tracer::Input& source : sources_)
       inputs.push_back(source.captured ? source.captured : leafFor(*source.gradOf, arguments)->grad());
     checkChanged(inputs);
+    checkLeaves(arguments);
     const Tensors before = pullback_ ? valuesBefore(inputs) : Tensors{};
     const Tensors outputs = function_->run(inputs);
     auto next = outputs.begin() + static_cast<ptrdiff_t>(results_);
@@ -178,6 +180,21 @@ class Traced {
         if (other != changed && overlap(x, inputs[other]))
           throw InputError(
               "a compiled function changes a tensor that it also gets in another way; pass a copy");
+      }
+    }
+  }
+
+  /// The trace took each argument for a leaf of its own.
+  void checkLeaves(const Tensors& arguments) const {
+    for (const Tracer::GradUse& passed : gradUses_) {
+      if (passed.argument < 0 || !(passed.isSet || passed.existed)) continue;
+      for (const Tracer::GradUse& other : gradUses_) {
+        const bool clash = other.isSet || (passed.isSet && other.existed);
+        if (clash && &other != &passed && leafFor(other, arguments) == leafFor(passed, arguments))
+          throw InputError(
+              "a compiled function changes the grad of argument {}, which it also gets in another way; pass "
+              "or capture it once",
+              passed.argument);
       }
     }
   }

@@ -1,6 +1,7 @@
 #include "tensor/create.h"
 
 #include "engine/engine.h"
+#include "engine/queue.h"
 #include "graph/error.h"
 #include "graph/ops/shape.h"
 #include "tensor/trace.h"
@@ -17,6 +18,13 @@ Tensor numberFor(Number value, DType dtype) {
   if (SiteScope::isEager()) return number(currentContext(), value, dtype);
   return mapAs({dtype, {}}, [&] { return ExprBuilder::current().constant(value, dtype); });
 }
+
+const Op zerosFromOp{
+    .name = "zeros_from",
+    .definition = [](const Tensors&, const Attrs& attrs) -> Tensors {
+      return {full({static_cast<DType>(attrs.integer("dtype")), attrs.dims("shape")}, 0)};
+    },
+};
 
 }  // namespace
 
@@ -48,6 +56,12 @@ Tensor onesLike(const Tensor& x) { return fullLike(x, 1); }
 Tensor fullLike(const Tensor& x, const Term& value) {
   const Beside beside(x);
   return full(x.shape(), value, x.dtype());
+}
+
+Tensor zerosFrom(const Tensors& operands, const TensorType& type) {
+  if (!runsNow(operands)) return fullLike(operands[0], type, 0);
+  return apply(zerosFromOp, operands,
+               {{"dtype", static_cast<int64_t>(type.dtype)}, {"shape", type.shape}})[0];
 }
 
 Tensor arange(const Term& start, const Term& stop, const Term& step, std::optional<DType> dtype) {
@@ -88,7 +102,12 @@ Tensor wrap(DType dtype, void* data, const Dims& shape, std::optional<Dims> stri
   if (strides && (strides->size() != shape.size() || isPacked(dtype)))
     throw InputError("wrap: the strides {} do not fit {}", toString(*strides),
                      toString(TensorType{dtype, shape}));
-  return hold(std::make_shared<Storage>(Storage{.context = &currentContext(),
+  Context& context = currentContext();
+  if (owner && !context.isHost()) {
+    // Work on the memory may still be queued when the last tensor goes.
+    owner = std::shared_ptr<void>(data, [owner, queue = Queue::of(context)](void*) { queue->drain(); });
+  }
+  return hold(std::make_shared<Storage>(Storage{.context = &context,
                                                 .dtype = dtype,
                                                 .whole = {shape, strides.value_or(denseStrides(shape))},
                                                 .data = static_cast<std::byte*>(data),

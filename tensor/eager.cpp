@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "graph/error.h"
+#include "graph/per_thread.h"
 #include "tensor/function.h"
 
 namespace trestle {
@@ -65,10 +66,11 @@ Context& commonContext(Arguments inputs) {
 
 std::shared_ptr<Function>& cachedFunction(const void* tag, Arguments inputs, const Attrs& attrs,
                                           std::span<const TensorType> types) {
-  thread_local struct {
+  struct Cache {
     Signature signature;
     std::unordered_map<Signature, std::shared_ptr<Function>, Signature::Hash> functions;
-  } cache;
+  };
+  auto& cache = perThread<Cache>();
   auto& [signature, functions] = cache;
   signature.clear();
   signature.add(tag);
@@ -77,7 +79,7 @@ std::shared_ptr<Function>& cachedFunction(const void* tag, Arguments inputs, con
   for (const Tensor& x : inputs) signature.add(x.type());
   for (const auto& [name, value] : attrs.entries()) {
     signature.add(static_cast<int64_t>(std::hash<std::string>()(name) + value.index()));
-    std::visit([](const auto& setting) { cache.signature.add(setting); }, value);
+    std::visit([&](const auto& setting) { cache.signature.add(setting); }, value);
   }
   for (const TensorType& type : types) signature.add(type);
   constexpr size_t mostFunctions = 4096;

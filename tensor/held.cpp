@@ -1,12 +1,13 @@
 // Memory, and moving values into it and out of it.
 #include "tensor/held.h"
 
-#include <unordered_map>
+#include <map>
 
 #include "engine/engine.h"
 #include "engine/queue.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
+#include "graph/per_thread.h"
 #include "tensor/autograd.h"
 #include "tensor/create.h"
 #include "tensor/trace.h"
@@ -84,7 +85,8 @@ Tensor number(Context& context, Number value, DType dtype) {
                        mapAs({dtype, {}}, [&] { return ExprBuilder::current().constant(value, dtype); }));
   }
   constexpr size_t mostNumbers = 1024;
-  thread_local std::map<std::tuple<int64_t, DType, Context*>, Tensor> known;
+  struct Numbers : std::map<std::tuple<int64_t, DType, Context*>, Tensor> {};
+  auto& known = perThread<Numbers>();
   if (known.size() == mostNumbers) known.clear();
   Tensor& x = known[{isFloat(dtype) ? std::bit_cast<int64_t>(value.real) : value.integer, dtype, &context}];
   if (x) return x;

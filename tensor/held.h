@@ -44,6 +44,8 @@ struct View {
   const Op* op;
   Attrs attrs;
   Placement placement;
+  /// Its step on the tape, while some graph has it: outside a trace, and inside one.
+  std::array<std::weak_ptr<Step>, 2> steps;
 };
 using Views = std::vector<const View*>;
 
@@ -73,7 +75,7 @@ struct Held : Node {
   const std::shared_ptr<View> view;
   /// For a view that gradients flow through: the tensor that they flow to, which has no base itself.
   Tensor base;
-  /// With a base, this is only what historyOf last worked out.
+  /// Unused with a base: see historyOf.
   Edge history;
 
  private:

@@ -153,7 +153,7 @@ class Picks {
       if (positions[i].dtype() == DType::boolean) {
         positions[i] = nonzero(positions[i]);
       } else if (positions[i].hasValues() && positions[i].count() > 0) {
- RangeCheck::of(positions[i], -sizes_[i], sizes_[i] - 1, "an index").runOrDefer();
+        RangeCheck::of(positions[i], -sizes_[i], sizes_[i] - 1, "an index").runOrDefer();
       }
     }
     return apply(flattenPositionsOp, positions, {{"sizes", sizes_}})[0];

@@ -22,28 +22,22 @@ std::vector<Edge> historiesOf(std::span<const Tensor> tensors) {
   return edges;
 }
 
-/// From a view straight to its base.
+/// One view op. Each has a step of its own, so that grad() can be asked about any view on the way.
 class ViewStep final : public Step {
  public:
-  explicit ViewStep(const Held& held)
-      : Step({&held.base, 1}, 1),
-        last_(held.view),
-        first_(Held::of(held.base).view.get()),
-        base_(held.base.type()) {}
+  ViewStep(Edge input, const TensorType& inputType, std::shared_ptr<View> view, const Step* origin)
+      : Step({std::move(input)}, 1), origin(origin), input_(inputType), view_(std::move(view)) {}
 
   Tensors propagate(const Tensors& upstream, const std::vector<bool>& /*wanted*/) override {
-    Tensor gradient = upstream[0];
-    for (const View* view = last_.get(); view != first_; view = view->parent.get()) {
-      const Dims& shape = view->parent.get() == first_ ? base_.shape : view->parent->placement.shape;
-      gradient = viewGradient(*view, {base_.dtype, shape}, gradient);
-    }
-    return {gradient};
+    return {viewGradient(*view_, input_, upstream[0])};
   }
 
+  /// The history that the base had when this was made. A write to the base gives it another.
+  const Step* const origin;
+
  private:
-  std::shared_ptr<View> last_;
-  const View* first_;
-  TensorType base_;
+  TensorType input_;
+  std::shared_ptr<View> view_;
 };
 
 /// Each step that the roots depend on, once, without going past those that `ends`.
@@ -69,17 +63,22 @@ Step::Step(std::vector<Edge> inputs, size_t outputs)
 Step::Step(std::span<const Tensor> inputs, size_t outputs) : Step(historiesOf(inputs), outputs) {}
 
 Step::~Step() {
-  // Takes over the inputs of steps that die with this one: left to recurse, a long chain overflows the stack.
-  while (!inputs.empty()) {
-    const std::shared_ptr<Step> input = std::move(inputs.back().step);
-    inputs.pop_back();
-    if (input.use_count() != 1) continue;
-    std::ranges::move(input->inputs, std::back_inserter(inputs));
-    input->inputs.clear();
+  // Left to recurse, a long chain overflows the stack, so the first step to die lets go of all the others.
+  thread_local std::vector<Edge>* orphans = nullptr;
+  if (orphans != nullptr) {
+    std::ranges::move(inputs, std::back_inserter(*orphans));
+    return;
   }
+  orphans = &inputs;
+  while (!inputs.empty()) {
+    const Edge last = std::move(inputs.back());
+    inputs.pop_back();
+  }
+  orphans = nullptr;
 }
 
 void Step::spend() {
+  if (saved_.empty()) return;
   saved_.clear();
   spent_ = true;
 }
@@ -104,7 +103,8 @@ Tensor Step::restore(size_t slot) {
         "the values that this gradient needs were freed by an earlier backward; have that one keep the "
         "graph, or detach what you carry over");
   }
-  if (saved->source->version != saved->version) {
+  // What a trace saves is a graph, which no later write changes.
+  if (trace == 0 && saved->source->version != saved->version) {
     throw InputError(
         "a gradient needs a tensor of {} that was changed in place after it was used; change a copy instead",
         toString(saved->value.type()));
@@ -116,28 +116,59 @@ Tensor Step::restore(size_t slot) {
   return x;
 }
 
+Tracer* Leaf::keeper() const { return trace == Tracer::currentNumber() ? nullptr : Tracer::current(); }
+
 Tensor Leaf::grad() {
-  return trace == Tracer::currentNumber() || Tracer::current() == nullptr ? grad_
-                                                                          : Tracer::current()->gradOf(*this);
+  const std::scoped_lock lock(mutex_);
+  return keeper() != nullptr ? keeper()->gradOf(*this) : grad_;
 }
 
 void Leaf::setGrad(Tensor value) {
-  if (trace == Tracer::currentNumber() || Tracer::current() == nullptr) {
-    grad_ = std::move(value);
+  const std::scoped_lock lock(mutex_);
+  if (keeper() != nullptr) {
+    keeper()->setGrad(*this, std::move(value));
   } else {
-    Tracer::current()->setGrad(*this, std::move(value));
+    grad_ = std::move(value);
+  }
+}
+
+void Leaf::addToGrad(const Tensor& term) {
+  const std::scoped_lock lock(mutex_);
+  if (const Tensor earlier = grad()) {
+    setGrad(cast(earlier + term, term.dtype()));
+  } else {
+    // Users change gradients in place, so no two may share memory.
+    setGrad(Held::isAlone(term) ? term : copy(term));
   }
 }
 
 Edge historyOf(const Tensor& x) {
-  Held& held = Held::of(x);
+  const Held& held = Held::of(x);
   if (!held.base) return held.history;
-  const Edge& source = Held::of(held.base).history;
-  const Step* known = held.history.step.get();
-  if (!source.step) return {};
-  if (known == nullptr || known->inputs[0].step != source.step || known->trace != Tracer::currentNumber())
-    held.history = {std::make_shared<ViewStep>(held)};
-  return held.history;
+  const Held& base = Held::of(held.base);
+  Edge edge = base.history;
+  const Step* origin = edge.step.get();
+  if (origin == nullptr) return {};
+
+  static std::mutex mutex;  // Threads may share a view.
+  const std::scoped_lock lock(mutex);
+  const uint64_t trace = Tracer::currentNumber();
+  const size_t slot = trace == 0 ? 0 : 1;
+  std::vector<std::shared_ptr<View>> missing;
+  for (std::shared_ptr<View> view = held.view; view != base.view; view = view->parent) {
+    const auto known = std::static_pointer_cast<ViewStep>(view->steps[slot].lock());
+    if (known && known->origin == origin && known->trace == trace) {
+      edge = {known};
+      break;
+    }
+    missing.push_back(view);
+  }
+  for (const std::shared_ptr<View>& view : missing | std::views::reverse) {
+    const TensorType input{x.dtype(), (view->parent ? view->parent->placement : held.storage->whole).shape};
+    edge = {std::make_shared<ViewStep>(std::move(edge), input, view, origin)};
+    view->steps[slot] = edge.step;
+  }
+  return edge;
 }
 
 std::shared_ptr<Leaf> leafOf(const Tensor& x) {

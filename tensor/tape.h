@@ -1,10 +1,14 @@
 // The record of eager ops that a gradient is found from. Not for users.
 #pragma once
 
+#include <mutex>
+
 #include "tensor/autograd.h"
 #include "tensor/held.h"
 
 namespace trestle {
+
+class Tracer;
 
 /// One op that ran. It holds no tensor with a history, so the tape has no cycles, and of the values only
 /// those that its gradient reads.
@@ -18,7 +22,7 @@ class Step : public std::enable_shared_from_this<Step> {
 
   /// From a gradient for some of the outputs, one for each input that is wanted.
   virtual Tensors propagate(const Tensors& upstream, const std::vector<bool>& wanted) = 0;
-  /// Frees what was saved.
+  /// Frees what was saved. A step that saved nothing is never spent.
   void spend();
   bool isSpent() const { return spent_; }
 
@@ -56,8 +60,14 @@ class Leaf final : public Step {
   /// While compile() traces, these go to the trace instead.
   Tensor grad();
   void setGrad(Tensor value);
+  /// Several threads may do this at once.
+  void addToGrad(const Tensor& term);
 
  private:
+  /// The trace that keeps its gradient for now, or null.
+  Tracer* keeper() const;
+
+  std::recursive_mutex mutex_;
   Tensor grad_;
 };
 

@@ -42,7 +42,8 @@ void RangeCheck::runOrDefer() const {
     return;
   }
   for (const int64_t bound : bounds.toVector<int64_t>()) {
-    if (bound < low || bound > high) throw InputError("{} is {}, but must be from {} to {}", what, bound, low, high);
+    if (bound < low || bound > high)
+      throw InputError("{} is {}, but must be from {} to {}", what, bound, low, high);
   }
 }
 
@@ -79,12 +80,17 @@ Tensor Tracer::addArgument(const Tensor& x) {
   return standIn;
 }
 
+void Tracer::watch(const Tensor& x) {
+  const Held& held = Held::of(x);
+  const Tensor& root = held.base ? held.base : x;
+  if (held.storage->trace != 0 || !isFloat(x.dtype()) || !watched_.insert(root.id()).second) return;
+  switches.push_back({[root, step = historyOf(root).step] { return historyOf(root).step == step; }, true});
+}
+
 Storage& Tracer::storageOf(const Tensor& x) {
   const std::shared_ptr<Storage>& storage = Held::of(x).storage;
   if (storage->trace == number_) return *storage;
-  if (const Tensor& root = Held::of(x).base ? Held::of(x).base : x; isFloat(x.dtype()) && watched_.insert(root.id()).second) {
-    switches.push_back({[root, history = historyOf(root).step] { return historyOf(root).step == history; }, true});
-  }
+  watch(x);
   if (!captured_.contains(storage.get())) {
     const Tensor whole = trestle::hold(storage);
     addInput(whole).captured = whole;

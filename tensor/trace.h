@@ -52,6 +52,8 @@ class Tracer {
   Tensor symbolOf(const Tensor& x);
   void write(const Tensor& target, const Tensor& symbol);
   bool isInput(const Tensor& x) const;
+  /// Has the trace hold only while a tensor from outside keeps its history: while it stays frozen, say.
+  void watch(const Tensor& x);
   /// For a leaf from outside.
   Tensor gradOf(Leaf& leaf);
   void setGrad(Leaf& leaf, Tensor value);

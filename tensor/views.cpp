@@ -1,6 +1,7 @@
 // Views: making them, and following them forwards and backwards.
 #include <ranges>
 
+#include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/shape.h"
@@ -66,6 +67,8 @@ Tensor withViewReplaced(const Tensor& whole, const Views& views, Tensor value) {
   Tensors inputs{whole};
   for (const View* view : views) inputs.push_back(applyView(inputs.back(), *view));
   for (size_t i = views.size(); i-- > 0;) {
+    if (inputs[i + 1].count() > inputs[i].count())
+      throw InputError("compile() cannot write through an expanded tensor; write to the original");
     // The others only rearrange, so their gradient is their inverse.
     value = views[i]->op == &sliceOp ? withSliceReplaced(inputs[i], *views[i], value)
                                      : viewGradient(*views[i], inputs[i].type(), value);

@@ -17,6 +17,8 @@
 #include <xmmintrin.h>
 #endif
 
+#include "graph/per_thread.h"
+
 namespace trestle::cpu {
 namespace {
 
@@ -207,8 +209,7 @@ void runWorkers(int workers, void (*call)(const void*, int), const void* action)
     for (int worker = 0; worker < workers; ++worker) job.run(worker);
     return;
   }
-  thread_local Team team;
-  team.run(workers, job);
+  perThread<Team>().run(workers, job);
 }
 
 }  // namespace trestle::cpu

@@ -4,6 +4,7 @@
 #include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
+#include "graph/per_thread.h"
 
 namespace trestle {
 namespace {
@@ -46,7 +47,8 @@ Scalar call(Body formula, Gives gives, DType compute, Scalars values) {
 
 /// Recording a body takes longer than running it on a small tensor.
 const Attrs& cachedBody(Body formula, Gives gives, DType compute, std::span<const Tensor> inputs) {
-  thread_local std::unordered_map<uint64_t, Attrs> bodies;
+  struct Bodies : std::unordered_map<uint64_t, Attrs> {};
+  auto& bodies = perThread<Bodies>();
   // Addresses leave the top byte free, for four compute types of two bits each.
   const auto bitsOf = [](DType dtype) -> uint64_t {
     const DType type = computeType(dtype);
@@ -74,6 +76,7 @@ Tensor elementwise(Body formula, Gives gives, std::initializer_list<Term> terms)
                      mostTerms);
   DType dtype = commonDtype({terms.begin() + (gives == Gives::chosen ? 1 : 0), terms.end()});
   if (gives == Gives::real && !isFloat(dtype)) dtype = DType::f32;
+  if (gives == Gives::truth && dtype == DType::u32) dtype = DType::i64;  // So that -1 does not wrap.
   const DType compute = computeType(dtype);
   TensorType type{gives == Gives::truth ? DType::boolean : dtype, first->tensor->shape()};
   bool now = true;

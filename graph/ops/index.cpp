@@ -1,5 +1,6 @@
 #include "graph/ops/index.h"
 
+#include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/shape.h"
@@ -16,16 +17,17 @@ Tensor indexed(const Op& op, const Tensor& x, const Tensor& index, int axis, int
                      toString(index.type()));
   }
   const TensorType type{x.dtype(), x.shape().with(axis, size)};
-  if (x.count() == 0 || type.bytes() == 0) return fullLike(x, type, 0);
+  if (x.count() == 0 || type.bytes() == 0) return zerosFrom({x}, type);
   return makeNode(op, {x, cast(index, DType::i64)}, {{"axis", int64_t{axis}}}, {type})[0];
 }
 
-/// For each of `size` places, the last entry of the index that names it, or -1. Summing is the only way to scatter,
-/// so the earlier entries are dropped first.
+/// For each of `size` places, the last entry of the index that names it, or -1. Summing is the only way to
+/// scatter, so the earlier entries are dropped first.
 Tensor lastEntries(const Tensor& index, int64_t size) {
   const Sorted sorted = sort(index);
   const Tensor next = concat({slice(sorted.values, 0, 1, index.count()), full({DType::i64, {1}}, -1)});
-  const Tensor places = map([](Scalar place, Scalar next) { return select(equal(place, next), -1, place); }, sorted.values, next);
+  const Tensor places = map([](Scalar place, Scalar next) { return select(equal(place, next), -1, place); },
+                            sorted.values, next);
   return scatterAdd(sorted.indices + 1, places, 0, size) - 1;
 }
 

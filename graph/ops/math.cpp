@@ -41,7 +41,10 @@ Scalar squared(Scalar x) { return x * x; }
 Scalar cubed(Scalar x) { return x * x * x; }
 Scalar reciprocal(Scalar x) { return 1 / x; }
 Scalar ceiling(Scalar x) { return -floor(-x); }
-Scalar signOf(Scalar x) { return select(equal(x, x), (x > 0) - (x < 0), x); }
+Scalar signOf(Scalar x) {
+  const Scalar sign = (x > 0) - (x < 0);
+  return isFloat(x.type()) ? select(equal(x, x), sign, NAN) : sign;
+}
 Scalar rectified(Scalar x) { return isFloat(x.type()) ? relu(x) : maximum(x, 0); }
 Scalar cotangent(Scalar x) { return 1 / tan(x); }
 

@@ -1,5 +1,6 @@
 #include "graph/ops/matmul.h"
 
+#include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
@@ -68,7 +69,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
                   broadcastShapes(batchOf(a), batchOf(b))};
   type.shape.push_back(a.size(-2));
   type.shape.push_back(b.size(-1));
-  if (a.count() == 0 || type.bytes() == 0) return fullLike(a, type, 0);
+  if (a.count() == 0 || type.bytes() == 0) return zerosFrom({a, b}, type);
   const auto operand = [&](const Tensor& x) { return withRank(cast(x, type.dtype), type.shape.size()); };
   // With one term there is nothing to sum. As a map, a weight's gradient for one sample fuses with its
   // update.

@@ -150,11 +150,13 @@ Tensor reshape(const Tensor& x, const Dims& shape) {
 }
 
 Tensor permute(const Tensor& x, const Dims& axes) {
-  if (!std::ranges::is_permutation(axes, allAxes(x.rank()))) {
+  Dims order = axes;
+  for (int64_t& axis : order) axis += axis < 0 ? x.rank() : 0;
+  if (!std::ranges::is_permutation(order, allAxes(x.rank()))) {
     throw InputError("permute: {} does not name each axis of {} once", toString(axes), toString(x.type()));
   }
-  if (axes == allAxes(x.rank())) return x;
-  return view(permuteOp, x, {{"axes", axes}}, reorder(x.shape(), axes));
+  if (order == allAxes(x.rank())) return x;
+  return view(permuteOp, x, {{"axes", order}}, reorder(x.shape(), order));
 }
 
 Tensor transpose(const Tensor& x) { return transpose(x, -2, -1); }

@@ -283,6 +283,17 @@ TEST(Loops, OutputsHaveTheAxesThatInputsHad) {
   EXPECT_EQ(Module("conv2d", {"filters=1|kernel_size=2,2"})(ones({2, 3, 4, 4})).shape(), (Dims{2, 1, 3, 3}));
 }
 
+TEST(Loops, AFrozenParameterWaitsUntilItIsThawed) {
+  const Tensor a = zeros({1}).requireGrad();
+  const Tensor b = zeros({1});
+  const Descent sgd("sgd", {"learning_rate=1"});
+  for (const bool trains : {false, true, false, true}) {
+    (a + b.requireGrad(trains)).backward();
+    sgd.step({a, b});
+  }
+  EXPECT_TRUE(holds(concat({a, b}), {-4, -2}));
+}
+
 TEST(Loops, MistakesAreNamed) {
   const Module dense("fully_connected", {"name=fc", "unit=3"});
   EXPECT_TRUE(refuses([&] { dense.parameters(); }, {"[fc]", "before its first call"}));

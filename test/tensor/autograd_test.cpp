@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "test/tensor/support.h"
 
 namespace trestle::test {
@@ -39,14 +41,45 @@ TEST_P(Autograd, AViewSeesAWriteThatCameAfterIt) {
   EXPECT_TRUE(holds(x.grad(), {0, 6}));
 }
 
+TEST_P(Autograd, AViewHasAGradientThroughItsOwnViews) {
+  const Tensor x = counting({2, 3}).requireGrad();
+  const Tensor row = x[1];
+  const Tensor loss = matmul(row, ones({3, 2})).sum() + row[0] + x.sum();
+  compile([&] { return square(row); })();
+  const Tensors found = grad({loss}, {row, x});
+  EXPECT_TRUE(holds(found[0], {3, 2, 2}));
+  EXPECT_TRUE(holds(found[1], {1, 1, 1, 4, 3, 3}));
+}
+
+TEST_P(Autograd, AnEmptySelectionHasAGradientOfZeros) {
+  const Tensor x = ones({2}).requireGrad();
+  x[x > 5].sum().backward();
+  matmul(zeros({0, 2}), x).sum().backward();
+  EXPECT_TRUE(holds(x.grad(), {0, 0}));
+}
+
+TEST_P(Autograd, ThreadsAddToOneGradient) {
+  const Tensor x = ones({2}).requireGrad();
+  const Tensor shared = flip(x, 0);
+  const auto work = [&] {
+    for (int i = 0; i < 2000; ++i) (shared * 2).sum().backward();
+  };
+  std::thread other(work);
+  work();
+  other.join();
+  EXPECT_TRUE(holds(x.grad(), {8000, 8000}));
+}
+
 TEST_P(Autograd, AUsersFunctionHasItsOwnGradient) {
   const auto straightThrough = [](const Tensor& x) {
-    return withGradient({x}, [](const Tensors& in) -> Tensors { return {round(in[0])}; },
-                        [](const Gradient& given) { return given.upstream; }, Saves::nothing)[0];
+    return withGradient(
+        {x}, [](const Tensors& in) -> Tensors { return {round(in[0])}; },
+        [](const Gradient& given) { return given.upstream; }, Saves::nothing)[0];
   };
   const auto hostExp = [](const Tensor& x) {
-    return withGradient({x}, [](const Tensors& in) -> Tensors { return {full({1}, std::exp(in[0].item()))}; },
-                        [](const Gradient& given) -> Tensors { return {given.upstream[0] * given.outputs[0]}; })[0];
+    return withGradient(
+        {x}, [](const Tensors& in) -> Tensors { return {full({1}, std::exp(in[0].item()))}; },
+        [](const Gradient& given) -> Tensors { return {given.upstream[0] * given.outputs[0]}; })[0];
   };
   const Tensor x = tensor({0.8F}).requireGrad();
   const Tensor slope = grad({hostExp(2 * straightThrough(x))}, {x}, {.createGraph = true})[0];

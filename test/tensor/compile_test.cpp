@@ -86,10 +86,38 @@ TEST_P(Compile, ChangesItsArguments) {
   EXPECT_TRUE(holds(x, {0, 41, 2, 3, 24, 5}));
 }
 
+TEST_P(Compile, AResultMayReadAWeightThatIsThenUpdated) {
+  const Tensor w = tensor({1.F, 2.F});
+  const auto step = compile([&] {
+    Tensor norm = square(w.requireGrad()).sum();
+    w.sum().backward();
+    const NoGrad noGrad;
+    w -= w.grad();
+    return norm;
+  });
+  const Tensor norm = step();
+  EXPECT_TRUE(holds(norm, {5}));
+  EXPECT_TRUE(holds(w, {0, 1}));
+  norm.backward();
+  EXPECT_TRUE(holds(w.grad(), {3, 5}));
+}
+
+TEST(Compile, RefusesAliasesThatItCannotFollow) {
+  const Tensor w = ones({2}).requireGrad();
+  const auto both = compile([](const Tensor& a, const Tensor& b) { (a + b).sum().backward(); });
+  EXPECT_TRUE(refuses([&] { both(w, w); }, {"grad of argument 0", "another way"}));
+  EXPECT_TRUE(refuses([&] { compile([&](const Tensor& a) { both(a, w); })(w); }, {"another way"}));
+  EXPECT_FALSE(w.grad());
+  const Tensor x = ones({2});
+  EXPECT_TRUE(refuses([&] { compile([&] { expand(x, {3, 2})[0] += 1; })(); }, {"expanded"}));
+}
+
 TEST(Compile, MistakesAreNamed) {
   const Tensor x = counting({3});
-  EXPECT_TRUE(refuses([&] { compile([](const Tensor& x) { return x * x.sum().item(); })(x); }, {"inside compile()"}));
-  EXPECT_TRUE(refuses([&] { compile([](const Tensor& x) -> Tensor { return x[x > 0]; })(x); }, {"mask", "where()"}));
+  EXPECT_TRUE(
+      refuses([&] { compile([](const Tensor& x) { return x * x.sum().item(); })(x); }, {"inside compile()"}));
+  EXPECT_TRUE(
+      refuses([&] { compile([](const Tensor& x) -> Tensor { return x[x > 0]; })(x); }, {"mask", "where()"}));
   EXPECT_TRUE(refuses([&] { compile([&](const Tensor& y) { x += y; })(x); }, {"another way"}));
   Tensor escaped;
   compile([&](const Tensor& y) { escaped = y + 1; })(x);

@@ -9,8 +9,11 @@
 namespace trestle::test {
 
 /// Passes if x has these values, row-major, to a relative `tolerance`.
-inline ::testing::AssertionResult holds(const Tensor& x, const std::vector<double>& expected, double tolerance = 1e-6) {
-  const auto isNear = [&](double got, double want) { return got == want || std::abs(got - want) <= tolerance * std::abs(want); };
+inline ::testing::AssertionResult holds(const Tensor& x, const std::vector<double>& expected,
+                                        double tolerance = 1e-6) {
+  const auto isNear = [&](double got, double want) {
+    return got == want || std::abs(got - want) <= tolerance * std::abs(want);
+  };
   if (std::ranges::equal(x.toVector<double>(), expected, isNear)) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << x << " is not " << ::testing::PrintToString(expected);
 }

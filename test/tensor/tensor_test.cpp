@@ -152,6 +152,39 @@ TEST(Values, WrapUsersMemory) {
   EXPECT_TRUE(watcher.expired());
 }
 
+TEST_P(Values, WrappedMemoryIsKeptUntilItsWorkIsDone) {
+  const Tensor memory = ones({1 << 16});
+  auto owner = std::make_shared<int>();
+  const std::weak_ptr<int> watched = owner;
+  Tensor x = wrap(DType::f32, memory.data(), memory.shape(), {}, std::move(owner));
+  x += 1;
+  EXPECT_FALSE(watched.expired());
+  x = {};
+  EXPECT_TRUE(watched.expired());
+  EXPECT_TRUE(holds(memory.mean(), {2}));
+}
+
+TEST(Values, WorkInDestructorsThatRunAfterTheThreadsOwn) {
+  struct Late {
+    double* total;
+    ~Late() { *total = (ones({1 << 20}) * 2).sum().item(); }  // NOLINT(*-exception-escape)
+  };
+  double total = 0;
+  std::thread([&] {
+    thread_local const Late late{&total};
+    (ones({1 << 20}) * 2).sum();
+  }).join();
+  EXPECT_EQ(total, 2 << 20);
+}
+
+TEST_P(Values, FollowPyTorchAtTheEdges) {
+  EXPECT_EQ(permute(zeros({2, 3, 4}), {-1, 0, -2}).shape(), (Dims{4, 2, 3}));
+  EXPECT_TRUE(tensor<uint32_t>({7}) > -1);
+  const Tensor x = tensor({NAN}).requireGrad();
+  EXPECT_TRUE(isNan(sign(x)));
+  EXPECT_TRUE(holds(grad({sign(x)}, {x})[0], {0}));
+}
+
 TEST(Values, PrintLikeNumPy) {
   EXPECT_EQ(toString(counting({2, 2}) * -2.5), "[[  -0, -2.5],\n [  -5, -7.5]] f32[2, 2] on cpu");
   EXPECT_EQ(toString(arange(2000)), "[   0,    1,    2, ..., 1997, 1998, 1999] i64[2000] on cpu");
