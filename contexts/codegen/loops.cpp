@@ -2,7 +2,6 @@
 
 #include "contexts/codegen/generator.h"
 #include "contexts/codegen/writer.h"
-#include "contexts/common/ordering.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 
@@ -25,6 +24,31 @@ Routine generateLoop(const Call& call, const Target& target, bool /*deterministi
   routine.name = !loop.reduces() ? "map" : fmt::format("{}_loop", tiling.rowsAdjacent ? "column" : "row");
   addStep(routine, nest, tiling, target);
   return routine;
+}
+
+/// A call to argExtremeOp as a loop of one pass, on the same addresses, where its definition's two would be
+/// slower. It takes the maximum of an i64 that has the element's order above and its place below.
+std::optional<Call> extremeInOnePass(const Call& call) {
+  constexpr int64_t shortest = 512;
+  Operand x = call.inputs[0];
+  const int64_t axis = call.attrs.integer("axis");
+  if (x.dtype != DType::f32 || x.shape[axis] < shortest || x.shape[axis] > UINT32_MAX) return std::nullopt;
+  x.dtype = DType::u32;
+
+  ExprBuilder builder;
+  const Scalar bits = builder.input(0, x.dtype);
+  const Scalar size = bits & INT32_MAX;
+  const Scalar isAway = call.attrs.integer("largest") != 0 ? size < bits : equal(size, bits);
+  const Scalar order =
+      select(size > std::bit_cast<uint32_t>(HUGE_VALF), INT32_MAX, select(isAway, -size, size));
+  const Scalar place = position(Dims::filled(x.shape.size(), 0).with(axis, 1));
+  const Scalar best = builder.reduce(Prim::maximum, (order.to(DType::i64) << 32) - place);
+  return Call{&loopOp,
+              {{"body", std::make_shared<const Expr>(builder.finish({-best & UINT32_MAX}).expr)},
+               {"domain", x.shape},
+               {"axes", Dims{axis}}},
+              {x},
+              call.outputs};
 }
 
 bool claimExtreme(Call& call, const Target& /*target*/) { return extremeInOnePass(call).has_value(); }

@@ -55,7 +55,11 @@ Dims vectorTile(const Nest& nest, int64_t elements, const Target& target) {
     return std::min({16 / widest, nest.shape[axis] & -nest.shape[axis], std::max<int64_t>(limit, 1)});
   };
   Dims tile = Dims::filled(nest.shape.size(), 1);
-  tile[-1] = widthOn(-1, spare);
+  // Stores with gaps cannot be vectors, and touch the fewest lines if neighbouring threads make them.
+  const bool scatters = std::ranges::any_of(nest.outputs, [](const Access& output) {
+    return output.strides[-1] > 1 && !output.strides.contains(1);
+  });
+  tile[-1] = widthOn(-1, scatters ? 1 : spare);
   for (const Access* access : large) {
     const auto axis = static_cast<int>(std::ranges::find(access->strides, 1) - access->strides.begin());
     if (axis < tile.size() - 1) return tile.with(axis, widthOn(axis, spare / tile[-1] / 4));
@@ -127,9 +131,11 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   Tiling tiling{.tile = vectorTile(nest, nest.shape.count(), target), .rowsAdjacent = nest.reduced[-1] == 0};
   constexpr int64_t shortRow = 9;
   if (tiling.rowsAdjacent && nest.count(true) <= shortRow) tileReducedAxes(nest, shortRow, tiling.tile);
+  // Threads that shared a row this short would have too few bytes in flight each.
+  const int64_t busy = int64_t{target.processors} * 512;
+  if (nest.count(true) <= 16 && nest.count(false) >= 4 * busy) tileReducedAxes(nest, 16, tiling.tile);
   const int64_t rows = nest.count(false, tiling.tile);
   const int64_t length = nest.count(true, tiling.tile);
-  const int64_t busy = int64_t{target.processors} * 512;
   const int64_t repeats = repeatsFor(nest, tiling.tile);
 
   // Neighbouring threads should cover whole lines of memory. A lone operand is quick to read, and half lines

@@ -39,8 +39,9 @@ std::vector<codegen::Routine> tilingsOf(const codegen::Generator& generator, con
   constexpr int64_t large = int64_t{12} << 20;
   if (call.attrs.has("background")) return {generateInBackground(call, target)};
   std::vector routines{generator.generate(call, target, deterministic)};
-  if ((call.op != &mapOp && call.op != &reduceOp && call.op != &loopOp) || bytesMoved(call) < large)
-    return routines;
+  const bool isLoop =
+      call.op == &mapOp || call.op == &reduceOp || call.op == &loopOp || call.op == &argExtremeOp;
+  if (!isLoop || bytesMoved(call) < large) return routines;
   for (const int quarters : {2, 8, 16}) {
     codegen::Target other = target;
     other.processors = std::max(target.processors * quarters / 4, 1);
