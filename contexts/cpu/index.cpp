@@ -8,19 +8,11 @@
 namespace trestle::cpu {
 namespace {
 
-/// The values keep the order of their axes, and the result follows them.
-bool claim(Call& call) {
-  const Dims order = axisOrder(call.inputs[0].shape, call.inputs[0].strides);
-  if (!call.inputs[0].isDense(order)) call.inputs[0].require(order);
-  call.outputs[0].require(order);
-  return true;
-}
-
 class IndexKernel : public Kernel {
  protected:
   /// `indexed` is the tensor that the positions point into, and `listed` the other.
   IndexKernel(const Call& call, const Operand& indexed, const Operand& listed, int threads)
-      : dtype(listed.dtype), indexStride_(call.inputs[1].strides[0]) {
+      : dtype(listed.dtype), indexStride(call.inputs[1].strides[0]) {
     const int64_t axis = call.attrs.integer("axis");
     size = indexed.shape[axis];
     count = listed.shape[axis];
@@ -33,7 +25,7 @@ class IndexKernel : public Kernel {
 
   /// Nothing if it is out of range.
   std::optional<int64_t> position(const Launch& launch, int64_t number) const {
-    const int64_t place = static_cast<const int64_t*>(launch.inputs[1])[number * indexStride_];
+    const int64_t place = static_cast<const int64_t*>(launch.inputs[1])[number * indexStride];
     return place >= 0 && place < size ? std::optional(place) : std::nullopt;
   }
 
@@ -42,10 +34,8 @@ class IndexKernel : public Kernel {
   int64_t size = 1;
   int64_t count = 1;
   int64_t inner = 1;
+  int64_t indexStride;
   int workers = 1;
-
- private:
-  int64_t indexStride_;
 };
 
 class GatherKernel final : public IndexKernel {
@@ -63,18 +53,21 @@ class GatherKernel final : public IndexKernel {
   void copyRows(const Launch& launch, Range rows) const {
     const T* slab = static_cast<const T*>(launch.inputs[0]) + (rows.first / count * size * inner);
     T* to = static_cast<T*>(launch.outputs[0]) + (rows.first * inner);
-    for (int64_t row = rows.first, number = row % count; row < rows.last; ++row, to += inner) {
-      const std::optional<int64_t> place = position(launch, number);
-      if (!place) {
-        std::fill_n(to, inner, T{});
-      } else if (inner == 1) {
-        *to = slab[*place];
-      } else {
-        std::copy_n(slab + (*place * inner), inner, to);
+    // Copies of the members, which a store might otherwise change for all that the compiler knows.
+    const auto* index = static_cast<const uint64_t*>(launch.inputs[1]);
+    const auto [step, limit, width] = std::tuple(indexStride, static_cast<uint64_t>(size), inner);
+    for (int64_t left = rows.size(), first = rows.first % count; left > 0; first = 0, slab += size * inner) {
+      const int64_t last = std::min(count, first + left);
+      left -= last - first;
+      if (width == 1) {
+#pragma GCC unroll 4
+        for (int64_t i = first; i < last; ++i) *to++ = index[i * step] < limit ? slab[index[i * step]] : T{};
+        continue;
       }
-      if (++number < count) continue;
-      number = 0;
-      slab += size * inner;
+      for (int64_t i = first; i < last; ++i) {
+        const uint64_t place = index[i * step];
+        to = place < limit ? std::copy_n(slab + (place * width), width, to) : std::fill_n(to, width, T{});
+      }
     }
   }
 };
@@ -175,9 +168,16 @@ std::unique_ptr<Kernel> create(const Call& call, Stream& stream) {
 
 }  // namespace
 
-KernelRule gatherRule() { return {claim, create<GatherKernel>}; }
+bool followFirstInput(Call& call) {
+  const Dims order = axisOrder(call.inputs[0].shape, call.inputs[0].strides);
+  if (!call.inputs[0].isDense(order)) call.inputs[0].require(order);
+  call.outputs[0].require(order);
+  return true;
+}
+
+KernelRule gatherRule() { return {followFirstInput, create<GatherKernel>}; }
 KernelRule assignRule() { return {nullptr, create<AssignKernel>}; }
 KernelRule nonzeroRule() { return {nullptr, create<NonzeroKernel>}; }
-KernelRule scatterAddRule() { return widening({claim, create<ScatterAddKernel>}); }
+KernelRule scatterAddRule() { return widening({followFirstInput, create<ScatterAddKernel>}); }
 
 }  // namespace trestle::cpu

@@ -25,6 +25,8 @@ KernelRule nonzeroRule();
 KernelRule sortRule();
 KernelRule argExtremeRule();
 
+/// A claim: the first input loses its gaps but keeps the order of its axes, and the output follows that.
+bool followFirstInput(Call& call);
 /// Extends a rule to f16 and bf16 operands, by running its kernel on f32 copies of them.
 KernelRule widening(const KernelRule& rule);
 

@@ -89,6 +89,41 @@ TEST_F(CpuRandom, Loops) {
   });
 }
 
+// As eager ops are: alone in their loops. The steady variant adds no gradients to fuse with.
+TEST_F(CpuRandom, LoneOps) {
+  for (int seed = 0; seed < 250; ++seed) {
+    Dims shape;
+    Dims axes;
+    for (int64_t rank = between(1, 3); shape.size() < rank;) {
+      const int64_t size = oneOf({1, 2, 10, 16, 37, 100, 150, 300, 1000, 2500, 70000});
+      if (shape.count() * size > 70000) continue;
+      if (between(0, 1) == 1) axes.push_back(shape.size());
+      shape.push_back(size);
+    }
+    Dims order = allAxes(shape.size());
+    std::swap(order[-1], order[between(0, shape.size() - 1)]);
+    Dims turned;
+    for (const int64_t axis : order) turned.push_back(shape[axis]);
+    const auto build = [=](const Tensors& x) -> Tensors {
+      switch (seed % 5) {
+        case 0: return {mean(x[0], axes)};
+        case 1: return {max(x[0], axes)};
+        case 2: return {sum(x[0] * x[1], axes)};
+        case 3: return {sum(x[0], axes) * x[3]};
+        default: return {x[0] + permute(x[2], order)};
+      }
+    };
+    Dims rows = shape;
+    for (const int64_t axis : axes) rows[axis] = 1;
+    const DType dtype = std::array{DType::f32, DType::f64, DType::i32}[between(0, 2)];
+    Case which{"", {{shape}, {shape}, {turned}, {rows}}, build};
+    for (conformance::Input& input : which.inputs) input = {input.shape, -9, 9, 1, dtype};
+    ASSERT_EQ(conformance::check(which, Variant::steady, "cpu", static_cast<int>(between(1, 3))).value_or(""),
+              "")
+        << "seed " << seed << ": " << toString(TensorType{dtype, shape}) << " over " << toString(axes);
+  }
+}
+
 TEST_F(CpuRandom, Products) {
   checkSeeds(60, [&] {
     const auto size = [&] { return oneOf({1, between(2, 20), between(21, 130), between(161, 300)}); };

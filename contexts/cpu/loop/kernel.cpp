@@ -31,6 +31,8 @@ struct Cursor {
   int64_t pitch;
   /// Whether steps can work on the tensor's own memory.
   bool isDirect;
+  /// The offsets of the tiles that its panel holds.
+  Range panel;
 };
 
 /// One worker's state while it runs a program.
@@ -110,20 +112,20 @@ class Interpreter {
         case Kind::constant: fill(step, step.bits); break;
         case Kind::position: enumerate(step); break;
         case Kind::load: load(step, length); break;
-        case Kind::compute: compute(step, length); break;
-        case Kind::accumulate:
-          step.reducer.accumulate(registerOf(step), values_[step.arguments[0]], length);
-          break;
+        case Kind::compute: compute(step, step.isCompact ? length / tiling_.width : length); break;
+        case Kind::accumulate: accumulate(step, length); break;
         case Kind::collapse: collapse(step, length); break;
-        case Kind::store: store(step, length); break;
+        case Kind::store: store(step, step.isCompact ? length / tiling_.width : length); break;
       }
     }
   }
 
   void locate() {
-    for (size_t i = 0; i < cursors_.size(); ++i)
+    for (size_t i = 0; i < cursors_.size(); ++i) {
       cursors_[i].offset = std::inner_product(origin_.begin(), origin_.end(),
                                               program_.accesses[i].strides.begin(), int64_t{0});
+      cursors_[i].panel = {};
+    }
   }
 
   std::byte* addressOf(const Step& step) const {
@@ -161,35 +163,51 @@ class Interpreter {
       fill(step, first);
       return;
     }
-    auto* position = reinterpret_cast<int64_t*>(values_[step.value] = registerOf(step));
-    const int64_t length = access.runs.length;
-    const int64_t stride = access.runs.stride;
-    for (const int64_t start : access.runs.starts) {
-      for (int64_t i = 0; i < length; ++i) *position++ = first + start + (i * stride);
-    }
+    tilePrimitives().enumerate(reinterpret_cast<int64_t*>(values_[step.value] = registerOf(step)), first,
+                               access.runs);
     clearTail(step, tiling_.length);
   }
+
+  bool fetchesFor(const Step& step) const { return !tiling_.isLight && (!isRelaying_ || !step.isFetched); }
 
   void load(const Step& step, int64_t length) {
     const TileProgram::Access& access = program_.accesses[step.access];
     std::byte* const address = addressOf(step);
     if (step.isFlat) {
       spread(step, address);
-    } else if (cursors_[step.access].isDirect && length % blockLength == 0) {
+    } else if (cursors_[step.access].isDirect &&
+               cursors_[step.access].offset + roundUp(length, blockLength) <= access.extent) {
       values_[step.value] = address;
-      if (!isRelaying_ || !step.isFetched) prefetchAfter<false>(address, length * access.elementBytes);
+      if (fetchesFor(step)) prefetchAfter<false>(address, length * access.elementBytes);
+    } else if (access.transposition != nullptr) {
+      loadFromPanel(step, length);
     } else {
       access.move(values_[step.value] = registerOf(step), address, access.runs, length);
       clearTail(step, length);
     }
   }
 
+  void loadFromPanel(const Step& step, int64_t length) {
+    const TileProgram::Access& access = program_.accesses[step.access];
+    Cursor& cursor = cursors_[step.access];
+    const int64_t pitch = roundUp(tiling_.length, blockLength);
+    std::byte* const panel = registers_ + access.panel;
+    if (cursor.offset >= cursor.panel.last) {
+      const int64_t axis = tiling_.sweptAxes[-1];
+      if (cursor.panel.size() == 0 && length < pitch)
+        std::memset(panel, 0, panelRows * pitch * access.elementBytes);
+      cursor.panel = {cursor.offset,
+                      cursor.offset + std::min(panelRows, tiling_.shape[axis] - origin_[axis])};
+      access.transposition(panel, pitch, addressOf(step), access.runs.stride, cursor.panel.size(), length);
+    }
+    values_[step.value] = panel + ((cursor.offset - cursor.panel.first) * pitch * access.elementBytes);
+  }
+
   std::byte* destinationOf(const Step& step, int64_t length) const {
     if (step.access < 0 || !cursors_[step.access].isDirect || length % blockLength != 0)
       return registerOf(step);
     std::byte* const out = addressOf(step);
-    if (!isRelaying_ || !step.isFetched)
-      prefetchAfter<true>(out, length * program_.accesses[step.access].elementBytes);
+    if (fetchesFor(step)) prefetchAfter<true>(out, length * program_.accesses[step.access].elementBytes);
     return out;
   }
 
@@ -200,11 +218,29 @@ class Interpreter {
     step.compute(values_[step.value] = out, arguments, step.isFlat ? blockLength : length);
   }
 
+  const void* factorsOf(const Step& step) const {
+    return step.arity > 1 ? values_[step.arguments[1]] : nullptr;
+  }
+
+  void accumulate(const Step& step, int64_t length) {
+    if (tiling_.condenses) {
+      step.reducer.condense(registerOf(step), values_[step.arguments[0]], factorsOf(step), length);
+    } else {
+      step.reducer.accumulate(registerOf(step), values_[step.arguments[0]], length);
+    }
+  }
+
   void collapse(const Step& step, int64_t length) {
+    if (tiling_.condenses) length = blockLength;
     const int64_t width = std::min(tiling_.width, length);
-    const auto reduce = tiling_.reducesAlongWidth ? step.reducer.acrossRows : step.reducer.acrossColumns;
-    reduce(values_[step.value] = registerOf(step), values_[step.arguments[0]], length / width, width);
-    clearTail(step, length);
+    std::byte* const out = values_[step.value] = registerOf(step);
+    if (tiling_.reducesAlongWidth) {
+      step.reducer.acrossRows(out, values_[step.arguments[0]], factorsOf(step), length / width, width,
+                              !step.isCompact && !step.isFlat);
+    } else {
+      step.reducer.acrossColumns(out, values_[step.arguments[0]], length / width, width);
+    }
+    clearTail(step, step.isCompact ? length / width : length);
     if (step.isFlat) spread(step, registerOf(step));
   }
 
@@ -228,8 +264,17 @@ class Interpreter {
 
 double cyclesOf(const Loop& loop) {
   constexpr double perInstruction = 0.12;
-  return static_cast<double>(loop.shape.count()) * static_cast<double>(loop.body.code.size() + 2) *
-         perInstruction;
+  constexpr double perFunction = 8;
+  constexpr double perLeap = 6;
+  double instructions = 2;
+  for (const Instr& instr : loop.body.code) {
+    const bool isFunction = instr.prim == Prim::pow || (instr.prim >= Prim::exp && instr.prim <= Prim::log10);
+    instructions += isFunction ? perFunction : 1;
+  }
+  for (const auto* accesses : {&loop.inputs, &loop.outputs}) {
+    for (const Loop::Access& access : *accesses) instructions += access.strides[-1] > 1 ? perLeap : 0;
+  }
+  return static_cast<double>(loop.shape.count()) * instructions * perInstruction;
 }
 
 /// One loop of a call. Its work comes in units: a unit is a chunk of a sweep.
@@ -271,7 +316,7 @@ class LoopKernel final : public Kernel {
       const Loop loop(piece);
       Part& part = parts_.emplace_back(loop, inputs, outputs);
       for (const Step& total : part.totals)
-        part.partials.emplace_back(workspaceBytes, byteSize(total.dtype, part.program.tiling.length),
+        part.partials.emplace_back(workspaceBytes, byteSize(total.dtype, part.program.tiling.totals()),
                                    part.units());
       inputs += piece.inputs.size();
       outputs += piece.outputs.size();
@@ -328,7 +373,7 @@ class LoopKernel final : public Kernel {
       }
       for (size_t i = 0; i < part.totals.size(); ++i) {
         std::memcpy(part.partials[i].in(launch.workspace, unit), interpreter.registerOf(part.totals[i]),
-                    byteSize(part.totals[i].dtype, tiling.length));
+                    byteSize(part.totals[i].dtype, tiling.totals()));
       }
       ++unit;
     }
@@ -337,7 +382,7 @@ class LoopKernel final : public Kernel {
   /// Combines the chunks' totals in pairs, and computes what follows from them.
   void finishSweeps(const Part& part, const Launch& launch, int worker, Range sweeps) const {
     Interpreter interpreter = interpreterOf(part, launch, worker);
-    const int64_t length = part.program.tiling.length;
+    const int64_t length = part.program.tiling.totals();
     for (int64_t sweep = sweeps.first; sweep < sweeps.last; ++sweep) {
       interpreter.begin(sweep, part.program.phases[0]);
       for (size_t i = 0; i < part.totals.size(); ++i) {

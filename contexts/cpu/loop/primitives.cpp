@@ -1,6 +1,8 @@
 // Plain loops over the shared formulas, which the compiler vectorises for each of Highway's targets.
 #include "contexts/cpu/loop/primitives.h"
 
+#include <utility>
+
 #include "contexts/cpu/loop/vector_libm.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -133,16 +135,41 @@ HWY_INLINE To throughI32(From value) {
 /// Floats that all fit in an i32, as most do, need none of the care that `convert` takes.
 template <class To, class From>
 void truncate(void* out, const Argument* arguments, int64_t count) {
-  using Flag = hwy::UnsignedFromSize<sizeof(From)>;
+  using Bits = hwy::UnsignedFromSize<sizeof(From)>;
   const auto* from = static_cast<const From*>(arguments[0].data);
-  Flag large = 0;
-  for (int64_t i = 0; i < (arguments[0].step == 0 ? 1 : count); ++i)
-    large |= std::abs(from[i]) < From{0x1p31} ? 0 : ~Flag{0};
-  (large != 0 ? sweep<To, From, convert<To, From>, 0>
-              : sweep<To, From, throughI32<To, From>, 0>)(out, arguments, count);
+  // As unsigned bits, sizes keep their order, and a NaN is above them all.
+  const int64_t checked = arguments[0].step == 0 ? blockLength : (count + blockLength - 1) & -blockLength;
+  Bits largest = 0;
+  for (int64_t i = 0; i < checked; ++i) largest = std::max<Bits>(largest, std::bit_cast<Bits>(from[i]) << 1U);
+  const bool large = largest >= std::bit_cast<Bits>(From{0x1p31}) << 1U;
+  (large ? sweep<To, From, convert<To, From>, 0> : sweep<To, From, throughI32<To, From>, 0>)(out, arguments,
+                                                                                             count);
 }
 
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+/// Between f32 and f16, by the processor's own instructions.
+template <class To, class From>
+void convertHalves(void* out, const Argument* arguments, int64_t count) {
+  constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
+  const auto* from = static_cast<const From*>(arguments[0].data);
+  const int64_t step = arguments[0].step;
+  for (To *to = static_cast<To*>(out), *end = to + count; to < end; to += blockLength, from += step) {
+    for (int64_t i = 0; i < blockLength; i += lanes) {
+      if constexpr (std::is_same_v<To, float>) {
+        store(hn::PromoteTo(floats, hn::LoadU(halves, from + i)), to + i);
+      } else {
+        hn::StoreU(hn::DemoteTo(halves, load(from + i)), halves, to + i);
+      }
+    }
+  }
+}
+#endif
+
 Compute conversion(DType from, DType to) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  if (from == DType::f32 && to == DType::f16) return convertHalves<hwy::float16_t, float>;
+  if (from == DType::f16 && to == DType::f32) return convertHalves<float, hwy::float16_t>;
+#endif
   return visit(from, [&]<class From>(From) {
     return visit(to, []<class To>(To) -> Compute {
       if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
@@ -158,6 +185,12 @@ Compute conversion(DType from, DType to) {
 
 template <class T, Formula<T> combine>
 struct Reduction {
+  static constexpr hn::ScalableTag<T> tag{};
+  static constexpr int64_t span = hn::MaxLanes(tag);
+  static constexpr bool adds = combine == primitives::add<T>;
+  static constexpr bool maximises = combine == primitives::maximum<T>;
+  using Lanes = hn::Vec<hn::ScalableTag<T>>;
+
   static HWY_INLINE void into(T* totals, const T* values, int64_t count) {
 #pragma GCC ivdep
     for (int64_t i = 0; i < count; ++i) totals[i] = combine(totals[i], values[i], T{});
@@ -167,36 +200,96 @@ struct Reduction {
     into(static_cast<T*>(totals), static_cast<const T*>(values), count);
   }
 
-  static HWY_INLINE T fold(const T* values, int64_t count) {
-    T total = values[0];
-    int64_t done = 1;
-    if (count >= blockLength) {
-      T totals[blockLength];
-      std::copy_n(values, blockLength, totals);
-      for (done = blockLength; done + blockLength <= count; done += blockLength)
-        into(totals, values + done, blockLength);
-      TRESTLE_UNROLL
-      for (int64_t half = blockLength / 2; half > 0; half /= 2) into(totals, totals + half, half);
-      total = totals[0];
+  static HWY_INLINE Lanes combined(Lanes a, Lanes b) {
+    if constexpr (adds) return hn::Add(a, b);
+    return hn::IfThenElse(hn::Or(maximises ? hn::Gt(a, b) : hn::Lt(a, b), hn::Not(hn::Eq(a, a))), a, b);
+  }
+
+  template <bool multiplies>
+  struct Terms {
+    const T* values;
+    const T* factors;
+
+    HWY_INLINE T one(int64_t i) const { return multiplies ? values[i] * factors[i] : values[i]; }
+    HWY_INLINE Lanes at(int64_t i) const {
+      if constexpr (multiplies) return hn::Mul(hn::LoadU(tag, values + i), hn::LoadU(tag, factors + i));
+      return hn::LoadU(tag, values + i);
     }
-    for (; done < count; ++done) total = combine(total, values[done], T{});
-    return total;
+
+    /// At least a vector's worth, down to one vector.
+    HWY_INLINE Lanes fold(int64_t first, int64_t count) const {
+      // The last vector overlaps the one before, which matters only to a sum.
+      const int64_t last = first + count - span;
+      Lanes total = at(last);
+      if constexpr (adds) total = hn::IfThenZeroElse(hn::FirstN(tag, -count & (span - 1)), total);
+      int64_t i = first;
+      for (; i + (3 * span) < last; i += 4 * span)
+        total = combined(
+            total, combined(combined(at(i), at(i + span)), combined(at(i + (2 * span)), at(i + (3 * span)))));
+      for (; i < last; i += span) total = combined(total, at(i));
+      return total;
+    }
+
+    HWY_INLINE void condense(T* totals, int64_t count) const {
+      if (count >= span) hn::StoreU(combined(hn::LoadU(tag, totals), fold(0, count)), tag, totals);
+      for (int64_t i = 0; count < span && i < count; ++i) totals[0] = combine(totals[0], one(i), T{});
+    }
+
+    HWY_INLINE void acrossRows(T* out, int64_t rows, int64_t width) const {
+      for (int64_t row = 0, first = 0; row < rows; ++row, first += width) {
+        T total = width < span ? one(first) : hn::GetLane(acrossLanes(fold(first, width)));
+#pragma GCC unroll 4
+        for (int64_t i = 1; width < span && i < width; ++i) total = combine(total, one(first + i), T{});
+        out[row] = total;
+      }
+    }
+  };
+
+  static HWY_INLINE Lanes acrossLanes(Lanes x) {
+    if (adds || !hn::AllTrue(tag, hn::Eq(x, x))) return hn::SumOfLanes(tag, x);  // Which keeps a NaN.
+    return maximises ? hn::MaxOfLanes(tag, x) : hn::MinOfLanes(tag, x);
   }
 
-  static void acrossRows(void* out, const void* values, int64_t rows, int64_t width) {
-    for (int64_t start = 0; start < rows * width; start += width)
-      std::fill_n(static_cast<T*>(out) + start, width, fold(static_cast<const T*>(values) + start, width));
+  template <class Action>
+  static HWY_INLINE void withTerms(const void* values, const void* factors, const Action& action) {
+    if constexpr (adds && std::is_floating_point_v<T>) {
+      if (factors != nullptr)
+        return action(Terms<true>{static_cast<const T*>(values), static_cast<const T*>(factors)});
+    }
+    action(Terms<false>{static_cast<const T*>(values), nullptr});
   }
 
+  static void condense(void* totals, const void* values, const void* factors, int64_t count) {
+    withTerms(values, factors,
+              [&](const auto& terms) HWY_ATTR { terms.condense(static_cast<T*>(totals), count); });
+  }
+
+  static void acrossRows(void* out, const void* values, const void* factors, int64_t rows, int64_t width,
+                         bool spreads) {
+    T* const totals = static_cast<T*>(out);
+    withTerms(values, factors, [&](const auto& terms) HWY_ATTR { terms.acrossRows(totals, rows, width); });
+    // From the last row and the end of each, so a vector may overhang, as far as the totals still to be read.
+    for (int64_t row = spreads ? rows : 0; row-- > 0;) {
+      const T total = totals[row];
+      int64_t end = (row + 1) * width;
+      for (; end > row * width && end - span >= row; end -= span)
+        hn::StoreU(hn::Set(tag, total), tag, totals + end - span);
+      for (; end > row * width; --end) totals[end - 1] = total;
+    }
+  }
+
+  /// By halves and then doubles, which keeps the loops long however narrow the rows are.
   static void acrossColumns(void* out, const void* values, int64_t rows, int64_t width) {
     T* const totals = static_cast<T*>(out);
-    std::copy_n(static_cast<const T*>(values), width, totals);
-    for (int64_t row = 1; row < rows; ++row)
-      into(totals, static_cast<const T*>(values) + (row * width), width);
-    for (int64_t row = 1; row < rows; ++row) std::copy_n(totals, width, totals + (row * width));
+    const T* from = static_cast<const T*>(values);
+    std::copy_n(from, (rows + 1) / 2 * width, totals);
+    for (int64_t left = rows; left > 1; left -= left / 2, from = totals)
+      into(totals, from + ((left + 1) / 2 * width), left / 2 * width);
+    for (int64_t done = 1; done < rows; done *= 2)
+      std::copy_n(totals, std::min(done, rows - done) * width, totals + (done * width));
   }
 
-  static constexpr Reducer reducer{accumulate, acrossRows, acrossColumns};
+  static constexpr Reducer reducer{accumulate, acrossRows, acrossColumns, condense};
 };
 
 Reducer reducer(Prim combine, DType type) {
@@ -223,6 +316,7 @@ void gatherRuns(void* to, const void* from, const Runs& runs, int64_t count) {
 #pragma GCC ivdep
       for (int64_t i = 0; i < length; ++i) tile[i] = run[i * 2];
     } else {
+#pragma GCC unroll 8
       for (int64_t i = 0; i < length; ++i) tile[i] = run[i * stride];
     }
     tile += length;
@@ -237,15 +331,74 @@ void scatterRuns(void* to, const void* from, const Runs& runs, int64_t count) {
   for (const int64_t* start = runs.starts.data(); count > 0; ++start) {
     const int64_t length = std::min(runs.length, count);
     T* run = static_cast<T*>(to) + *start;
-    if (stride == 0) {
+    if (start != runs.starts.data() && *start == start[-1]) {
+      // Another row of the same totals.
+    } else if (stride == 0) {
       *run = *tile;
     } else if (stride == 1) {
       std::memcpy(run, tile, length * sizeof(T));
     } else {
+#pragma GCC unroll 8
       for (int64_t i = 0; i < length; ++i) run[i * stride] = tile[i];
     }
     tile += length;
     count -= length;
+  }
+}
+
+#if HWY_TARGET != HWY_SCALAR
+/// Four by four.
+template <class T>
+HWY_INLINE void transposeSquare(T* to, int64_t pitch, const T* from, int64_t stride) {
+  const hn::CappedTag<T, 4> four;
+  const auto zip = [&](auto& a, auto& b) HWY_ATTR {
+    b = hn::InterleaveUpper(four, std::exchange(a, hn::InterleaveLower(four, a, b)), b);
+  };
+  auto a = hn::LoadU(four, from);
+  auto b = hn::LoadU(four, from + stride);
+  auto c = hn::LoadU(four, from + (2 * stride));
+  auto d = hn::LoadU(four, from + (3 * stride));
+  zip(a, c);
+  zip(b, d);
+  zip(a, b);
+  zip(c, d);
+  hn::StoreU(a, four, to);
+  hn::StoreU(b, four, to + pitch);
+  hn::StoreU(c, four, to + (2 * pitch));
+  hn::StoreU(d, four, to + (3 * pitch));
+}
+#endif
+
+template <class T>
+void transposeRuns(void* to, int64_t pitch, const void* from, int64_t stride, int64_t rows, int64_t count) {
+  constexpr int64_t side = 4;
+  const auto* source = static_cast<const T*>(from);
+  auto* panel = static_cast<T*>(to);
+  int64_t i = 0;
+  if constexpr (sizeof(T) == 4 && HWY_TARGET != HWY_SCALAR) {
+    for (; rows == panelRows && i + side <= count; i += side) {
+      TRESTLE_UNROLL
+      for (int64_t row = 0; row < panelRows; row += side)
+        transposeSquare(panel + (row * pitch) + i, pitch, source + (i * stride) + row, stride);
+    }
+  }
+  for (; i < count; ++i) {
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < rows; ++row) panel[(row * pitch) + i] = source[(i * stride) + row];
+  }
+}
+
+Transposition transposition(DType dtype) {
+  return visit(dtype,
+               []<class T>(T) -> Transposition { return transposeRuns<hwy::UnsignedFromSize<sizeof(T)>>; });
+}
+
+void enumerate(int64_t* to, int64_t first, const Runs& runs) {
+  const int64_t length = runs.length;
+  const int64_t stride = runs.stride;
+  for (const int64_t start : runs.starts) {
+    int64_t position = first + start;
+    for (int64_t i = 0; i < length; ++i, position += stride) *to++ = position;
   }
 }
 
@@ -258,7 +411,8 @@ Move scatter(DType dtype) {
 }
 
 const Primitives* table() {
-  static constexpr Primitives all{formula, pair, conversion, reducer, gather, scatter};
+  static constexpr Primitives all{formula, pair,    conversion,    reducer,
+                                  gather,  scatter, transposition, enumerate};
   return &all;
 }
 

@@ -28,12 +28,21 @@ struct Runs {
 using Compute = void (*)(void* out, const Argument* arguments, int64_t count);
 using Move = void (*)(void* to, const void* from, const Runs& runs, int64_t count);
 
+constexpr int64_t panelRows = 16;
+using Transposition = void (*)(void* to, int64_t pitch, const void* from, int64_t stride, int64_t rows,
+                               int64_t count);
+
+/// A sum of floats may have `factors` to multiply its values by. Otherwise they are null.
 struct Reducer {
   /// totals[i] = combine(totals[i], values[i]), for exactly `count` elements.
   void (*accumulate)(void* totals, const void* values, int64_t count);
   /// Each element of out[rows, width] becomes the combination of its row, or column, of `values`.
-  void (*acrossRows)(void* out, const void* values, int64_t rows, int64_t width);
+  /// Unless it `spreads`, out is [rows].
+  void (*acrossRows)(void* out, const void* values, const void* factors, int64_t rows, int64_t width,
+                     bool spreads);
   void (*acrossColumns)(void* out, const void* values, int64_t rows, int64_t width);
+  /// Combines each of the values into any one of a block of totals.
+  void (*condense)(void* totals, const void* values, const void* factors, int64_t count);
 };
 
 /// Two primitives in one sweep.
@@ -57,6 +66,10 @@ struct Primitives {
   /// From a tensor to a tile, and back. A run with a stride of 0 is stored once.
   Move (*gather)(DType dtype);
   Move (*scatter)(DType dtype);
+  /// Gathers up to panelRows tiles of one run each, which start at neighbouring elements, to `pitch` apart.
+  Transposition (*transposition)(DType dtype);
+  /// Lists where a full tile's elements lie, if it starts at `first`.
+  void (*enumerate)(int64_t* to, int64_t first, const Runs& runs);
 };
 
 /// The best that this processor runs.

@@ -47,7 +47,8 @@ class Compiler {
       orderForRelays(phase.eachTile, nodes_.size());
       storeDirectly(phase.eachTile);
       shareRegisters(phase.eachTile);
-      phase.relays = findRelays(phase.eachTile, nodes_.size(), loop_.shape.count() > cachedElements);
+      if (!tiling_.isLight)
+        phase.relays = findRelays(phase.eachTile, nodes_.size(), loop_.shape.count() > cachedElements);
     }
     program_.values = static_cast<int>(nodes_.size());
   }
@@ -69,6 +70,7 @@ class Compiler {
     for (const int argument : arguments) {
       node.step.steps[node.step.arity] = nodes_[argument].step.isFlat ? 0 : blockLength;
       node.step.arguments[node.step.arity++] = argument;
+      node.step.isCompact = node.step.isCompact || nodes_[argument].step.isCompact;
       node.phase = std::max(node.phase, nodes_[argument].phase);
       if (step.kind != Kind::collapse) node.axes |= nodes_[argument].axes;
     }
@@ -79,9 +81,20 @@ class Compiler {
   }
 
   int addAccess(int64_t number, const Dims& strides, DType dtype, Move move) {
-    program_.accesses.push_back(
-        {static_cast<int>(number), strides, byteSize(dtype, 1), tiling_.runsOf(strides), move});
+    program_.accesses.push_back({static_cast<int>(number), strides, byteSize(dtype, 1),
+                                 tiling_.runsOf(strides), move, extent(loop_.shape, strides)});
     return static_cast<int>(program_.accesses.size()) - 1;
+  }
+
+  void addPanel(TileProgram::Access& access, DType dtype) {
+    if (!tiling_.hasPanels || tiling_.sweptAxes.empty() || access.runs.starts.size() > 1 ||
+        access.runs.stride <= 1)
+      return;
+    const int64_t axis = tiling_.sweptAxes[-1];
+    if (access.strides[axis] != 1 || tiling_.extents[axis] != 1) return;
+    access.transposition = primitives_.transposition(dtype);
+    access.panel = newRegister(dtype);
+    for (int64_t row = 1; row < panelRows; ++row) newRegister(dtype);
   }
 
   DType typeOf(int node) const { return nodes_[node].step.dtype; }
@@ -112,6 +125,7 @@ class Compiler {
       case Prim::input: {
         const auto& [dtype, strides, alignment] = loop_.inputs[integer];
         const int access = addAccess(integer, strides, dtype, primitives_.gather(dtype));
+        addPanel(program_.accesses[access], dtype);
         const int stored = add({.kind = Kind::load, .dtype = dtype, .access = access}, {}, axesOf(strides));
         const int widened = converted(stored, instr.type);
         if (widened != stored) nodes_[widened].stored = stored;
@@ -119,7 +133,7 @@ class Compiler {
       }
       case Prim::cast:
         return converted(converted(lowered_[instr.args[0]], static_cast<DType>(integer)), instr.type);
-      case Prim::reduce: return lowerReduction(static_cast<Prim>(integer), lowered_[instr.args[0]]);
+      case Prim::reduce: return lowerReduction(static_cast<Prim>(integer), instr.args[0]);
       default: return lowerFormula(instr);
     }
   }
@@ -167,20 +181,34 @@ class Compiler {
     return add({.dtype = instr.type, .compute = primitives_.formula(instr.prim, instr.type)}, arguments);
   }
 
-  int lowerReduction(Prim combine, int terms) {
-    const DType dtype = typeOf(terms);
+  /// The nodes to multiply for a sum's terms, if its primitive can do that on the way; else the terms' own.
+  std::vector<int> factorsOf(Prim combine, int number) const {
+    const Instr& instr = loop_.body.code[number];
+    const bool folds =
+        tiling_.isLight && tiling_.reducesAlongWidth && (tiling_.condenses || !tiling_.accumulates);
+    if (!folds || combine != Prim::add || instr.prim != Prim::multiply || !isFloat(instr.type))
+      return {lowered_[number]};
+    const std::vector factors{lowered_[instr.args[0]], lowered_[instr.args[1]]};
+    return nodes_[factors[0]].step.isFlat || nodes_[factors[1]].step.isFlat ? std::vector{lowered_[number]}
+                                                                            : factors;
+  }
+
+  int lowerReduction(Prim combine, int number) {
+    std::vector<int> terms = factorsOf(combine, number);
+    const DType dtype = typeOf(terms[0]);
     const AxisSet all = axesOf(loop_.shape);
     Step step{.dtype = dtype,
               .bits = bitsOf(identity(combine, dtype), dtype),
               .reducer = primitives_.reducer(combine, dtype)};
-    if (nodes_[terms].step.isFlat) terms = copied(terms, dtype, tileAxes_);
+    if (nodes_[terms[0]].step.isFlat) terms = {copied(terms[0], dtype, tileAxes_)};
     if (tiling_.accumulates) {
       step.kind = Kind::accumulate;
-      terms = add(step, {terms}, all);
-      roots_[nodes_[terms].phase].push_back(terms);
+      terms = {add(step, terms, all)};
+      roots_[nodes_[terms[0]].phase].push_back(terms[0]);
     }
     step.kind = Kind::collapse;
-    const int total = add(step, {terms}, all & ~axesOf(loop_.reduced));
+    step.isCompact = tiling_.compacts;
+    const int total = add(step, terms, all & ~axesOf(loop_.reduced));
     if (tiling_.accumulates) ++nodes_[total].phase;
     return total;
   }
@@ -198,6 +226,8 @@ class Compiler {
     const auto& [dtype, strides, alignment] = loop_.outputs[output];
     const int access = addAccess(static_cast<int64_t>(output), strides, dtype, primitives_.scatter(dtype));
     program_.accesses[access].isOutput = true;
+    if (nodes_[value].step.isCompact)
+      program_.accesses[access].runs = {{0}, tiling_.extents[-2], strides[-2]};
     const int store = add({.kind = Kind::store, .dtype = dtype, .access = access}, {value});
     roots_[(axesOf(strides) & sweptAxes_) != 0 ? nodes_[store].phase : roots_.size() - 1].push_back(store);
   }
@@ -224,7 +254,7 @@ class Compiler {
       node.isPlaced = !swept || step.kind == Kind::accumulate;
       if (node.isPlaced && step.kind != Kind::store) step.home = newRegister(step.dtype);
       if (step.kind == Kind::accumulate) {
-        phase.before.push_back({Kind::constant, step.dtype, step.value, step.home});
+        phase.before.push_back({Kind::constant, step.dtype, step.value, step.home, tiling_.condenses});
         phase.before.back().bits = step.bits;
       }
       const bool uniform = node.axes == 0 && !loop_.reduces() && step.kind != Kind::store;

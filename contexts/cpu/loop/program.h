@@ -27,6 +27,8 @@ struct Step {
   bool isFlat = false;
   /// Fetching ahead in its tensor is left to a relay.
   bool isFetched = false;
+  /// See Tiling::compacts.
+  bool isCompact = false;
   int arity = 0;
   std::array<int, mostArguments> arguments{};
   /// For each argument: Argument::step.
@@ -47,6 +49,12 @@ struct TileProgram {
     Runs runs;
     /// Null for a position.
     Move move = nullptr;
+    /// The elements from its first to its last. Within them, a tile's last block may be read past its end.
+    int64_t extent = 0;
+    /// For an input that lies along the sweep and leaps along the tile: it is gathered for several tiles at
+    /// once, into a panel that starts here among the registers.
+    Transposition transposition = nullptr;
+    int64_t panel = 0;
     bool isOutput = false;
     /// For an output: the inputs that are still read after its value is computed. If one of them is the same
     /// memory, the value must wait in its register.

@@ -9,12 +9,16 @@ namespace {
 
 /// A dozen such tiles fit in the first-level cache.
 constexpr int64_t usualLength = 512;
+/// A light loop has few tiles at once, and little work in each to hide the interpreter's.
+constexpr int64_t lightLength = 2048;
 /// With more operands than this, tiles are half as long.
 constexpr size_t fewOperands = 6;
 /// A row is kept whole up to here, so that its passes share their work.
 constexpr int64_t longestRow = 2048;
 /// A transposed operand touches a cache line for each element, and the next tiles need the same lines.
 constexpr int64_t transposedLength = 128;
+/// Up to here it finds them in the cache in any order.
+constexpr int64_t cachedElements = 1 << 15;
 /// Runs of this length are tiles of their own, where joining them would take a copy.
 constexpr int64_t shortestRun = 128;
 
@@ -27,6 +31,21 @@ int64_t transposedAxis(const Loop& loop) {
     }
   }
   return -1;
+}
+
+bool isLightLoop(const Loop& loop) {
+  const auto works =
+      std::ranges::count_if(loop.body.code, [](const Instr& instr) { return instr.arity() > 0; });
+  return works <= (loop.reduces() ? 2 : 1) && loop.outputs.size() == 1 && loop.passes() == 1 &&
+         transposedAxis(loop) < 0;
+}
+
+/// Whether an input or a position changes from row to row, but not within one.
+bool readsRows(const Loop& loop) {
+  for (size_t i = 0; i < loop.levels.size(); ++i) {
+    if (loop.levels[i] == Loop::Level::row && loop.stages[i] == 0) return true;
+  }
+  return false;
 }
 
 /// Whether an operand leaps from the end of one step along this axis to the next, so a tile would copy it.
@@ -56,24 +75,28 @@ AxisSet axesOf(const Dims& strides) {
 Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape.size(), 1)) {
   const int64_t transposed = loop.reduces() ? -1 : transposedAxis(loop);
   reducesAlongWidth = loop.reduced[-1] == 1;
-  const int64_t target = loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces()
-                             ? usualLength / 2
-                             : usualLength;
+  hasPanels = transposed >= 0 && shape.count() > cachedElements;
+  isLight = isLightLoop(loop);
+  int64_t target = isLight && (reducesAlongWidth || !loop.reduces()) ? lightLength : usualLength;
+  if (loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces()) target /= 2;
   bool pastWidth = false;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     const bool inWidth = loop.reduced[axis] == loop.reduced[-1];
     if ((inWidth && pastWidth) || (length >= shortestRun && hasGaps(loop, axis))) break;
     pastWidth = !inWidth;
     int64_t wanted = target;
-    if (length == 1 && shape[axis] <= (reducesAlongWidth ? longestRow : 2 * usualLength))
+    if (length == 1 && shape[axis] <= (reducesAlongWidth ? longestRow : std::max(target, 2 * usualLength)))
       wanted = shape[axis];
+    // Whole blocks are worked on where they lie, and a ragged tile is copied in and out.
+    if (shape.size() == 1 && !loop.reduces() && shape[0] > usualLength / 2) wanted -= wanted % blockLength;
     if (length == 1 && transposed >= 0) wanted = transposedLength;
     extents[axis] = extentOf(shape[axis], length, wanted);
     cutAxis = axis;
     cutPitch = length;
     length *= extents[axis];
     if (inWidth) width = length;
-    if (extents[axis] < shape[axis] || 2 * length > target) break;
+    if (extents[axis] < shape[axis] || 2 * length > target || (hasPanels && 2 * length > transposedLength))
+      break;
   }
 
   Dims tiled;
@@ -88,6 +111,8 @@ Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape
     (swept ? sweptAxes : outerAxes).push_back(axis);
     (swept ? sweepLength : sweeps) *= divideUp(shape[axis], extents[axis]);
   }
+  condenses = isLight && accumulates && reducesAlongWidth && width == length;
+  compacts = isLight && !accumulates && reducesAlongWidth && cutAxis + 2 == shape.size() && !readsRows(loop);
 }
 
 Runs Tiling::runsOf(const Dims& strides) const {

@@ -52,6 +52,18 @@ struct Tiling {
   /// To a reduction a tile is a matrix of this width, and it combines either its rows or its columns.
   int64_t width = 1;
   bool reducesAlongWidth = false;
+
+  /// Whether the loop is one primitive, or one and a reduction. The processor fetches ahead of that by
+  /// itself.
+  bool isLight = false;
+  /// Whether a reduction keeps one block of running totals, and not a tile of them.
+  bool condenses = false;
+  /// Whether a tile's results, and what follows from them, have one element for each row and not a full tile.
+  bool compacts = false;
+  /// Whether transposed inputs are gathered for several tiles at once.
+  bool hasPanels = false;
+
+  int64_t totals() const { return condenses ? blockLength : length; }
 };
 
 }  // namespace trestle::cpu

@@ -1,0 +1,28 @@
+// Vector passes over the sort keys of elements that lie side by side.
+#pragma once
+
+#include "contexts/common/ordering.h"
+
+namespace trestle::cpu {
+
+/// The most elements that `rank` takes, and the most columns that `firstLeastOfColumns` does.
+constexpr int64_t mostRanked = 64;
+constexpr int64_t mostColumns = 1024;
+
+/// For one size of element.
+struct KeyPasses {
+  uint64_t (*least)(const KeyFormat& format, const void* x, int64_t count);
+  /// Where each element goes in a stable sort.
+  void (*rank)(const KeyFormat& format, const void* x, int64_t count, uint32_t* ranks);
+  /// Where each row of x[rows, length] first has its least key.
+  void (*firstLeastOfRows)(const KeyFormat& format, const void* x, int64_t rows, int64_t length,
+                           int64_t* places);
+  /// The same for each column of x[length, columns], whose rows are `pitch` elements apart.
+  void (*firstLeastOfColumns)(const KeyFormat& format, const void* x, int64_t length, int64_t columns,
+                              int64_t pitch, int64_t* places);
+};
+
+/// The best that this processor runs.
+const KeyPasses& keyPasses(const KeyFormat& format);
+
+}  // namespace trestle::cpu
