@@ -43,7 +43,7 @@ Tensors specials(const Tensors& in) {
 /// With a third of its flags set, whatever the draw.
 Tensors nonzeros(const Tensors& in) {
   const auto isChosen = [](Scalar offset) { return equal(indexAlong(-1) % 3, offset); };
-  const Tensor flags = mapAs({DType::boolean, {700, 3}}, isChosen, in[0]);
+  const Tensor flags = mapAs({DType::u8, {700, 3}}, isChosen, in[0]);
   return apply(nonzeroOp, {reshape(flags, {2100})}, {{"count", int64_t{700}}});
 }
 

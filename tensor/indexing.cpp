@@ -227,11 +227,13 @@ void Selection::operator/=(const Term& y) && {
 Tensor nonzero(const Tensor& x) {
   if (!x.hasValues() || Tracer::current() != nullptr)
     throw InputError("how much a mask selects is not known while tracing; use where(), or select outside");
-  const Tensor flags = reshape(cast(x, DType::boolean), {x.count()});
+  const Tensor flags = contiguous(reshape(cast(x, DType::boolean), {x.count()}));
   // The host has to wait for the count anyway, and the op's definition is a sort.
-  Call probe{&nonzeroOp, {}, {Operand::dense({DType::boolean, {1}})}, {Operand::dense({DType::i64, {1}})}};
+  Call probe{&nonzeroOp, {}, {Operand::dense({DType::u8, {1}})}, {Operand::dense({DType::i64, {1}})}};
   if (!contextOf(x).factory.claim(probe)) return nonzero(flags.on("cpu")).on(x.engine());
-  return apply(nonzeroOp, {flags}, {{"count", flags.sum().item<int64_t>()}})[0];
+  const Beside beside(x);
+  const Tensor bytes = wrap(DType::u8, flags.data(), flags.shape());
+  return apply(nonzeroOp, {bytes}, {{"count", bytes.sum().item<int64_t>()}})[0];
 }
 
 }  // namespace trestle

@@ -56,6 +56,11 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     throw InputError("matmul: needs matrices or vectors, not {} and {}", toString(a.type()),
                      toString(b.type()));
   if (a.rank() == 1 && b.rank() == 1) return dot(a, b);
+  // A matrix and a vector are bound by memory, which a fused loop reads faster than a product's packing does.
+  if (a.rank() == 1 && a.size(0) == b.size(-2))
+    return apply(innerOp, {castForProduct(a), castForProduct(transpose(b))})[0];
+  if (b.rank() == 1 && a.size(-1) == b.size(0))
+    return apply(innerOp, {castForProduct(a), castForProduct(b)})[0];
   if (a.rank() == 1) return squeeze(matmul(unsqueeze(a, 0), b), -2);
   if (b.rank() == 1) return squeeze(matmul(a, unsqueeze(b, 1)), -1);
   if (a.size(-1) != b.size(-2)) {

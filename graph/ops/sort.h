@@ -9,7 +9,8 @@ namespace trestle {
 /// Its outputs are those of Sorted.
 extern const Op sortOp;
 
-/// The i64 positions at which a bool vector is true. Attribute: `count`, which must be how many there are.
+/// The i64 positions at which a u8 vector of 0s and 1s is 1. Attribute: `count`, which must be how many there
+/// are.
 extern const Op nonzeroOp;
 
 struct Sorted {

@@ -44,13 +44,27 @@ Tensor average(const Tensor& x, const Dims& axes, const Attrs& attrs) {
   return total(x, axes, attrs) / static_cast<double>(reducedCount(x.shape(), axes));
 }
 
-/// In two passes: the mean of the squares less the squared mean would cancel.
+/// The mean of the squares less the squared mean would cancel, so distances are taken from a centre. That is
+/// the mean, or to save a second read of a large tensor, the mean of a 32nd of it. Such a part's mean is at
+/// most sqrt(32) deviations off, so what then cancels is five bits at worst.
 Tensor variance(const Tensor& x, const Dims& axes, const Attrs& attrs) {
-  const Tensor centre = average(x, axes, attrs);
-  const auto squaredDistance = [](Scalar x, Scalar centre) { return (x - centre) * (x - centre); };
-  const int64_t freedom = reducedCount(x.shape(), axes) - attrs.integer("correction");
-  return sum(mapAs({centre.dtype(), x.shape()}, squaredDistance, x, centre), axes) /
-         static_cast<double>(std::max<int64_t>(freedom, 0));
+  constexpr int64_t parts = 32;
+  constexpr int64_t large = 1 << 22;
+  const int64_t count = reducedCount(x.shape(), axes);
+  const auto freedom = static_cast<double>(std::max<int64_t>(count - attrs.integer("correction"), 0));
+  const int64_t* cut =
+      std::ranges::find_if(axes, [&](int64_t axis) { return x.shape()[axis] >= 16 * parts; });
+  const bool sampled = x.count() >= large && cut != axes.end();
+  const Tensor centre =
+      sampled ? average(slice(x, static_cast<int>(*cut), 0, x.shape()[*cut] / parts), axes, attrs).detach()
+              : average(x, axes, attrs);
+  const Tensor distances = mapAs({centre.dtype(), x.shape()}, std::minus(), x, centre);
+  const Tensor squares = sum(distances * distances, axes);
+  if (!sampled) return squares / freedom;
+  const auto corrected = [&](Scalar squares, Scalar offset) {
+    return maximum(squares - offset * (offset / static_cast<double>(count)), 0) / freedom;
+  };
+  return map(corrected, squares, sum(distances, axes));
 }
 
 const Op sumOp{.name = "sum", .definition = define<total, summed>};

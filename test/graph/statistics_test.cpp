@@ -1,0 +1,26 @@
+#include "tensor/tensor.h"
+#include "test/support/engines.h"
+
+namespace trestle::test {
+namespace {
+
+TRESTLE_ON_EVERY_ENGINE(Variance);
+
+// The part that gives the centre is as far from the rest as it can be, and both are far from 0.
+TEST_P(Variance, OfALargeTensorKeepsItsDigits) {
+  if (engine() == "reference") GTEST_SKIP() << "it is too slow for this";
+  const EngineScope scope(engine());
+  constexpr int64_t count = 1 << 22;
+  std::vector<float> values(count, 10000);
+  std::fill_n(values.begin(), count / 32, 10001);
+  const Tensor x = tensor(values).requireGrad();
+  const Tensor variance = x.var({}, false, 0);
+  EXPECT_NEAR(variance.item(), 31.0 / 1024, 1e-5);
+  variance.backward();
+  const std::vector<double> gradient = x.grad().toVector<double>();
+  EXPECT_NEAR(gradient.front() * count, 2 * 31.0 / 32, 1e-5);
+  EXPECT_NEAR(gradient.back() * count, -2.0 / 32, 1e-5);
+}
+
+}  // namespace
+}  // namespace trestle::test
