@@ -11,6 +11,18 @@ HWY_BEFORE_NAMESPACE();
 namespace trestle::cpu::HWY_NAMESPACE {
 namespace {
 
+void keepLeast(uint64_t* entries, int64_t count, int64_t kept) {
+  uint64_t least[mostKept];
+  uint64_t floor = 0;
+  for (int64_t found = 0; found < kept; floor = least[found++] + 1) {
+    // Those below the floor wrap round to the top.
+    uint64_t above = UINT64_MAX;
+    for (int64_t i = 0; i < count; ++i) above = std::min(above, entries[i] - floor);
+    least[found] = floor + above;
+  }
+  std::copy_n(least, kept, entries);
+}
+
 template <class Raw>
 struct Passes {
   static HWY_INLINE Raw leastOf(const Keys<Raw> keys, const Raw* x, int64_t count) {
@@ -106,7 +118,7 @@ struct Passes {
     std::copy_n(place, columns, places);
   }
 
-  static constexpr KeyPasses all{least, rank, firstLeastOfRows, firstLeastOfColumns};
+  static constexpr KeyPasses all{least, rank, keepLeast, firstLeastOfRows, firstLeastOfColumns};
 };
 
 const KeyPasses* passesFor(int64_t bytes) {

@@ -5,8 +5,9 @@
 
 namespace trestle::cpu {
 
-/// The most elements that `rank` takes, and the most columns that `firstLeastOfColumns` does.
+/// The limits of `rank`, `keepLeast` and `firstLeastOfColumns`.
 constexpr int64_t mostRanked = 64;
+constexpr int64_t mostKept = 16;
 constexpr int64_t mostColumns = 1024;
 
 /// For one size of element.
@@ -14,6 +15,8 @@ struct KeyPasses {
   uint64_t (*least)(const KeyFormat& format, const void* x, int64_t count);
   /// Where each element goes in a stable sort.
   void (*rank)(const KeyFormat& format, const void* x, int64_t count, uint32_t* ranks);
+  /// Puts the least `kept` of `count` different numbers first, in order, and drops the rest.
+  void (*keepLeast)(uint64_t* entries, int64_t count, int64_t kept);
   /// Where each row of x[rows, length] first has its least key.
   void (*firstLeastOfRows)(const KeyFormat& format, const void* x, int64_t rows, int64_t length,
                            int64_t* places);

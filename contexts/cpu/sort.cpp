@@ -72,7 +72,13 @@ class SortKernel final : public Kernel {
     const Keys<Raw> keys(sorting_);
     const int64_t room = room_;
     for (int64_t place = 0; place < room; ++place) entries[place] = entryOf(keys.keyOf(x[place]), place);
-    sorter(entries, room, hwy::SortAscending());
+    const auto order = [&](int64_t held) {
+      if constexpr (!isWide) {
+        if (sorting_.count <= mostKept) return passes_.keepLeast(entries, held, sorting_.count);
+      }
+      sorter(entries, held, hwy::SortAscending());
+    };
+    order(room);
     constexpr int64_t block = 64;
     for (int64_t place = room; place < sorting_.length;) {
       const Raw bar = keyAndPlaceOf(entries[sorting_.count - 1]).first;
@@ -85,7 +91,7 @@ class SortKernel final : public Kernel {
           held += keys.keyOf(x[i]) < bar ? 1 : 0;
         }
       }
-      sorter(entries, held, hwy::SortAscending());
+      order(held);
     }
   }
 

@@ -61,7 +61,7 @@ class Compiler {
     /// The first phase in which it can run.
     size_t phase = 0;
     bool isPlaced = false;
-    /// The narrower node that it is a load's exact widening of, or -1.
+    /// The narrower node that it is the exact widening of, or -1.
     int stored = -1;
   };
 
@@ -111,6 +111,13 @@ class Compiler {
     return copied(node, dtype);
   }
 
+  /// To its compute type.
+  int widened(int node, DType dtype) {
+    const int wide = converted(node, dtype);
+    if (wide != node) nodes_[wide].stored = node;
+    return wide;
+  }
+
   int lower(const Instr& instr) {
     const int64_t integer = instr.immediate.integer;
     switch (instr.prim) {
@@ -126,13 +133,11 @@ class Compiler {
         const auto& [dtype, strides, alignment] = loop_.inputs[integer];
         const int access = addAccess(integer, strides, dtype, primitives_.gather(dtype));
         addPanel(program_.accesses[access], dtype);
-        const int stored = add({.kind = Kind::load, .dtype = dtype, .access = access}, {}, axesOf(strides));
-        const int widened = converted(stored, instr.type);
-        if (widened != stored) nodes_[widened].stored = stored;
-        return widened;
+        return widened(add({.kind = Kind::load, .dtype = dtype, .access = access}, {}, axesOf(strides)),
+                       instr.type);
       }
       case Prim::cast:
-        return converted(converted(lowered_[instr.args[0]], static_cast<DType>(integer)), instr.type);
+        return widened(converted(lowered_[instr.args[0]], static_cast<DType>(integer)), instr.type);
       case Prim::reduce: return lowerReduction(static_cast<Prim>(integer), instr.args[0]);
       default: return lowerFormula(instr);
     }
@@ -197,6 +202,12 @@ class Compiler {
     std::vector<int> terms = factorsOf(combine, number);
     const DType dtype = typeOf(terms[0]);
     const AxisSet all = axesOf(loop_.shape);
+    for (const int term : terms) {
+      // Nothing else reads it, and a reduction reads nothing past the tile's end.
+      const Step& source = nodes_[term].step;
+      if (tiling_.isLight && source.kind == Kind::load && uses_[number] == 1 && !source.isFlat)
+        program_.accesses[source.access].extent = INT64_MAX;
+    }
     Step step{.dtype = dtype,
               .bits = bitsOf(identity(combine, dtype), dtype),
               .reducer = primitives_.reducer(combine, dtype)};

@@ -33,11 +33,21 @@ int64_t transposedAxis(const Loop& loop) {
   return -1;
 }
 
+/// Conversions aside. A comparison shares the sweep of the select that it feeds.
+int64_t sweepsOf(const Loop& loop) {
+  return std::ranges::count_if(loop.body.code, [&](const Instr& instr) {
+    const Prim test = loop.body.code[instr.args[0]].prim;
+    const bool pairs = instr.prim == Prim::select && (test == Prim::less || test == Prim::lessEqual);
+    return instr.arity() > 0 && !pairs && instr.prim != Prim::cast;
+  });
+}
+
 bool isLightLoop(const Loop& loop) {
-  const auto works =
-      std::ranges::count_if(loop.body.code, [](const Instr& instr) { return instr.arity() > 0; });
-  return works <= (loop.reduces() ? 2 : 1) && loop.outputs.size() == 1 && loop.passes() == 1 &&
-         transposedAxis(loop) < 0;
+  const auto streams = std::ranges::count_if(
+      loop.inputs, [](const Loop::Access& input) { return axesOf(input.strides) != 0; });
+  const int64_t mostForMap = streams == 1 ? 3 : 1;
+  return sweepsOf(loop) <= (loop.reduces() ? 2 : mostForMap) && loop.outputs.size() == 1 &&
+         loop.passes() == 1 && transposedAxis(loop) < 0;
 }
 
 /// Whether an input or a position changes from row to row, but not within one.

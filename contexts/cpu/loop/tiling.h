@@ -53,8 +53,7 @@ struct Tiling {
   int64_t width = 1;
   bool reducesAlongWidth = false;
 
-  /// Whether the loop is one primitive, or one and a reduction. The processor fetches ahead of that by
-  /// itself.
+  /// Whether the loop has very few sweeps and operands. The processor fetches ahead of that by itself.
   bool isLight = false;
   /// Whether a reduction keeps one block of running totals, and not a tile of them.
   bool condenses = false;
