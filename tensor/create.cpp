@@ -26,6 +26,16 @@ const Op zerosFromOp{
     },
 };
 
+/// Inputs: the start and the step. As an op, its formula is recorded only when a plan is made.
+const Op arangeOp{
+    .name = "arange",
+    .definition = [](const Tensors& in, const Attrs& attrs) -> Tensors {
+      const auto formula = [](Scalar start, Scalar step) { return start + position({1}) * step; };
+      return {
+          mapAs({static_cast<DType>(attrs.integer("dtype")), attrs.dims("shape")}, formula, in[0], in[1])};
+    },
+};
+
 }  // namespace
 
 EngineScope::EngineScope(const std::string& engine, DType productType)
@@ -77,9 +87,8 @@ Tensor arange(const Term& start, const Term& stop, const Term& step, std::option
                         {std::max<int64_t>(std::llround(std::ceil(length)), 0)}};
   const DType precise = currentContext().stores(DType::f64) ? DType::f64 : DType::f32;
   const DType compute = isReal ? precise : DType::i64;
-  return mapAs(
-      type, [](Scalar start, Scalar step) { return start + position({1}) * step; },
-      numberFor(start.number, compute), numberFor(step.number, compute));
+  return makeNode(arangeOp, {numberFor(start.number, compute), numberFor(step.number, compute)},
+                  {{"shape", type.shape}, {"dtype", static_cast<int64_t>(type.dtype)}}, {type})[0];
 }
 
 Tensor tensor(const Array& values) {

@@ -1,4 +1,5 @@
 // Finds the Function for an op on these operands.
+#include <numeric>
 #include <unordered_map>
 
 #include "graph/error.h"
@@ -42,8 +43,9 @@ class Signature {
   bool operator==(const Signature&) const = default;
   struct Hash {
     size_t operator()(const Signature& signature) const {
-      const std::span bytes = std::as_bytes(std::span(signature.words_));
-      return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+      // The library's hash of the bytes took a twelfth of a small op's time.
+      return std::accumulate(signature.words_.begin(), signature.words_.end(), size_t{0},
+                             [](size_t hash, size_t word) { return (hash * 1000003) + word; });
     }
   };
 

@@ -100,7 +100,13 @@ Tensor numberBeside(const Tensor& neighbour, Number value, DType dtype) {
   return number(contextOf(neighbour), value, dtype);
 }
 
-Context& currentContext() { return Engine::Global().getRegisteredContext(SiteScope::current()->engine); }
+Context& currentContext() {
+  thread_local Context* last = nullptr;
+  const std::string& name = SiteScope::current()->engine;
+  if (last == nullptr || last->name != name) last = &Engine::Global().getRegisteredContext(name);
+  return *last;
+}
+
 Site siteOn(const Context& context) { return {"", context.name, SiteScope::current()->productType}; }
 Beside::Beside(const Tensor& neighbour) : SiteScope(siteBeside(neighbour), neighbour.hasValues()) {}
 

@@ -3,6 +3,7 @@
 #include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/ops/reduce.h"
+#include "graph/per_thread.h"
 
 namespace trestle {
 namespace {
@@ -103,8 +104,11 @@ Tensor broadcastTo(const Tensor& x, const Dims& shape) {
 }
 
 Attrs copyAttrs(DType dtype) {
+  struct Bodies : std::map<DType, std::shared_ptr<const Expr>> {};
+  std::shared_ptr<const Expr>& body = perThread<Bodies>()[computeType(dtype)];
   const Instr input{Prim::input, computeType(dtype)};
-  return {{"body", std::make_shared<const Expr>(Expr{.code = {input}, .results = {0}, .inputs = 1})}};
+  if (!body) body = std::make_shared<const Expr>(Expr{.code = {input}, .results = {0}, .inputs = 1});
+  return {{"body", body}};
 }
 
 Tensor copy(const Tensor& x) { return makeNode(mapOp, {x}, copyAttrs(x.dtype()), {x.type()})[0]; }

@@ -42,8 +42,8 @@ Scalar cubed(Scalar x) { return x * x * x; }
 Scalar reciprocal(Scalar x) { return 1 / x; }
 Scalar ceiling(Scalar x) { return -floor(-x); }
 Scalar signOf(Scalar x) {
-  const Scalar sign = (x > 0) - (x < 0);
-  return isFloat(x.type()) ? select(equal(x, x), sign, NAN) : sign;
+  if (!isFloat(x.type())) return (x > 0) - (x < 0);
+  return select(x > 0, 1, select(x < 0, -1, select(x <= 0, 0, NAN)));
 }
 Scalar rectified(Scalar x) { return isFloat(x.type()) ? relu(x) : maximum(x, 0); }
 Scalar cotangent(Scalar x) { return 1 / tan(x); }
