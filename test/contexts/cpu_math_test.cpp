@@ -7,7 +7,9 @@
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/shape.h"
+#include "tensor/create.h"
 #include "tensor/evaluate.h"
+#include "tensor/indexing.h"
 
 namespace trestle::test {
 namespace {
@@ -70,6 +72,13 @@ TEST(CpuMath, FloatsOfAnySizeBecomeIntegersAsOnTheHost) {
           << toString(from) << " to " << toString(to);
     }
   }
+}
+
+TEST(CpuMath, StoresToEverySecondElementLeaveTheOthers) {
+  const Tensor x = zeros({2 * 37L});
+  x[Slice{.start = 1, .step = 2}] = arange(1, 38);
+  const std::vector<int> values = x.toVector<int>();
+  for (int i = 0; i < std::ssize(values); ++i) EXPECT_EQ(values[i], i % 2 * (i + 1) / 2) << i;
 }
 
 TEST(CpuMath, ProductsOfF64CrossEveryBlock) {

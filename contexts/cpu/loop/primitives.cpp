@@ -324,6 +324,22 @@ void gatherRuns(void* to, const void* from, const Runs& runs, int64_t count) {
   }
 }
 
+/// Stores to every second element, as far as masked vectors can, and returns how many that was.
+template <class T>
+HWY_INLINE int64_t storeAlternate([[maybe_unused]] T* to, [[maybe_unused]] const T* from,
+                                  [[maybe_unused]] int64_t count) {
+  int64_t done = 0;
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (sizeof(T) == 4) {
+    for (; done + 8 <= count; done += 8)
+      _mm512_mask_storeu_epi32(
+          to + (2 * done), 0x5555,
+          hn::PromoteTo(hn::Full512<uint64_t>(), hn::LoadU(hn::Full256<T>(), from + done)).raw);
+  }
+#endif
+  return done;
+}
+
 template <class T>
 void scatterRuns(void* to, const void* from, const Runs& runs, int64_t count) {
   const int64_t stride = runs.stride;
@@ -339,7 +355,8 @@ void scatterRuns(void* to, const void* from, const Runs& runs, int64_t count) {
       std::memcpy(run, tile, length * sizeof(T));
     } else {
 #pragma GCC unroll 8
-      for (int64_t i = 0; i < length; ++i) run[i * stride] = tile[i];
+      for (int64_t i = stride == 2 ? storeAlternate(run, tile, length) : 0; i < length; ++i)
+        run[i * stride] = tile[i];
     }
     tile += length;
     count -= length;

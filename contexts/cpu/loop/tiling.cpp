@@ -87,7 +87,9 @@ Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape
   reducesAlongWidth = loop.reduced[-1] == 1;
   hasPanels = transposed >= 0 && shape.count() > cachedElements;
   isLight = isLightLoop(loop);
-  int64_t target = isLight && (reducesAlongWidth || !loop.reduces()) ? lightLength : usualLength;
+  int64_t target = isLight && (reducesAlongWidth || !loop.reduces() || shape[-1] > 2 * usualLength)
+                       ? lightLength
+                       : usualLength;
   if (loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces()) target /= 2;
   bool pastWidth = false;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
