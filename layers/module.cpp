@@ -31,6 +31,7 @@ Tensor withFourAxes(const Tensor& x) {
 
 /// Without the leading axes of size 1 that the caller did not have either.
 Tensor shapedFor(const Tensor& input, Tensor y) {
+  if (y.shape() == withFourAxes(input).shape()) return reshape(y, input.shape());
   int rank = input.rank() < 4 && y.size(1) == 1 ? 3 : 4;
   if (y.size(1) == 1 && y.size(2) == 1) rank = 2;
   if (y.shape().slice(1, 3) == withFourAxes(input).shape().slice(1, 3)) rank = std::max(input.rank(), 2);

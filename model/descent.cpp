@@ -115,7 +115,7 @@ void Descent::step(const Parameters& parameters) const {
 }
 
 void Descent::setRateFactor(double factor) const {
-  if (!(factor >= 0 && std::isfinite(factor)))
+  if (factor < 0 || !std::isfinite(factor))
     throw state_->optimizer->error(fmt::format("cannot have its rate multiplied by {}", factor));
   state_->firstFactor = factor;
   if (state_->factor) state_->factor.assign(factor);

@@ -44,11 +44,8 @@ class UserStep final : public Step {
  public:
   UserStep(const Tensors& given, const Tensors& results, std::function<Tensors(const Gradient&)> backward,
            Saves saves)
-      : Step(given, results.size()),
-        backward_(std::move(backward)),
-        hasInputs_(saves == Saves::inputs || saves == Saves::both),
-        hasOutputs_(saves == Saves::outputs || saves == Saves::both) {
-    saveAll(hasInputs_ ? given : Tensors{}, hasOutputs_ ? results : Tensors{});
+      : Step(given, results.size()), backward_(std::move(backward)), saves_(saves) {
+    saveAll(has(Saves::inputs) ? given : Tensors{}, has(Saves::outputs) ? results : Tensors{});
     for (const Tensors* tensors : {&given, &results}) {
       for (const Tensor& x : *tensors) slots_.emplace_back(x.type(), x.engine());
     }
@@ -56,10 +53,10 @@ class UserStep final : public Step {
 
   Tensors propagate(const Tensors& upstream, const std::vector<bool>& wanted) override {
     Gradient given{Tensors(inputs.size()), Tensors(outputs), upstream};
-    for (size_t i = 0; hasInputs_ && i < inputs.size(); ++i) given.inputs[i] = restore(i);
+    for (size_t i = 0; has(Saves::inputs) && i < inputs.size(); ++i) given.inputs[i] = restore(i);
     for (size_t i = 0; i < outputs; ++i) {
       const auto& [type, engine] = slots_[inputs.size() + i];
-      if (hasOutputs_) given.outputs[i] = restore(inputs.size() + i);
+      if (has(Saves::outputs)) given.outputs[i] = restore(inputs.size() + i);
       const EngineScope scope(engine);
       if (!upstream[i]) given.upstream[i] = zeros(type.shape, type.dtype);
     }
@@ -79,9 +76,10 @@ class UserStep final : public Step {
   }
 
  private:
+  bool has(Saves part) const { return saves_ == part || saves_ == Saves::both; }
+
   std::function<Tensors(const Gradient&)> backward_;
-  bool hasInputs_;
-  bool hasOutputs_;
+  Saves saves_;
   /// The type and engine of each input, and then of each output.
   std::vector<std::pair<TensorType, std::string>> slots_;
 };

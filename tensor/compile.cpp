@@ -70,6 +70,7 @@ class Traced {
     Subgraph graph;
     for (const Tensor& y : outputs) graph.outputs.push_back(trace.symbolOf(y));
     Tensors seeds;
+    trace.isSealed = true;
     const Tensors gradients = traceGradient(trace, standIns, results, seeds);
 
     Tensors newValues;

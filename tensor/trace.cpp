@@ -25,6 +25,12 @@ const Op boundsOp{
     },
 };
 
+[[noreturn]] void throwSealed() {
+  throw InputError(
+      "the gradient of a compiled function cannot change a tensor or a grad from outside; give withGradient "
+      "all its inputs, or call backward inside compile()");
+}
+
 }  // namespace
 
 void throwEscaped() {
@@ -106,6 +112,7 @@ Tensor Tracer::symbolOf(const Tensor& x) {
 }
 
 void Tracer::write(const Tensor& target, const Tensor& symbol) {
+  if (isSealed && isInput(target)) throwSealed();
   Storage& storage = storageOf(target);
   storage.symbol = withViewReplaced(storage.symbol, Held::of(target).viewsFrom(), symbol);
   target.touch();
@@ -143,6 +150,7 @@ Tensor Tracer::gradOf(Leaf& leaf) {
 }
 
 void Tracer::setGrad(Leaf& leaf, Tensor value) {
+  if (isSealed) throwSealed();
   GradUse& use = useOf(leaf);
   use.isSet = true;
   use.value = std::move(value);

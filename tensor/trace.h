@@ -81,6 +81,9 @@ class Tracer {
   std::vector<RangeCheck> checks;
   /// Switches on the host that the function read, such as whether a layer is training or a weight is frozen.
   std::vector<Switch> switches;
+  /// Set while the function's own gradient is traced. That runs later, if at all, and can change nothing
+  /// outside.
+  bool isSealed = false;
 
  private:
   Storage& storageOf(const Tensor& x);

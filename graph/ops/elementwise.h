@@ -52,14 +52,14 @@ Attrs copyAttrs(DType dtype);
 /// it is of a higher kind. It refers to the tensor, so it must not be kept.
 class Term {
  public:
-  // NOLINTBEGIN(*-explicit-*)
+  // NOLINTBEGIN(*-explicit-*, *-nested-conditional-operator)
   Term(const Tensor& tensor) : tensor(&tensor), dtype(tensor.dtype()) {}
   template <class T>
     requires std::is_arithmetic_v<T>
   Term(T value)
       : number{static_cast<double>(value), convert<int64_t>(value)},
         dtype(std::is_same_v<T, bool> ? DType::boolean : (std::is_integral_v<T> ? DType::i64 : DType::f32)) {}
-  // NOLINTEND(*-explicit-*)
+  // NOLINTEND(*-explicit-*, *-nested-conditional-operator)
 
   const Tensor* tensor = nullptr;
   Number number;

@@ -177,12 +177,11 @@ TEST_P(Loops, EveryLayerWorksInEveryDtype) {
   }
 }
 
+const std::string clipped = "|clip_grad_by_norm=0.2";
 const std::vector<std::string> network{
-    "conv2d|name=c|input_shape=2:5:5|filters=4|kernel_size=3,3|weight_decay=0.1|clip_grad_by_norm=0.2|"
-    "disable_bias=true",
+    "conv2d|name=c|input_shape=2:5:5|filters=4|kernel_size=3,3|weight_decay=0.1|disable_bias=true" + clipped,
     "batch_normalization|name=b|activation=tanh|flatten=true", "dropout|name=d|dropout_rate=0.3",
-    "fully_connected|name=f|unit=3|clip_grad_by_norm=0.2|weight_regularizer=l2norm|weight_regularizer_"
-    "constant=0.05",
+    "fully_connected|name=f|unit=3|weight_regularizer=l2norm|weight_regularizer_constant=0.05" + clipped,
     "cross_softmax|name=l|label_smoothing=0.1"};
 const Array images = randomFloats({6, 2, 5, 5}, 1);
 const Array classes({6}, std::vector<int64_t>{0, 2, 1, 1, 0, 2});
@@ -276,6 +275,7 @@ TEST(Loops, LayersHaveSecondGradients) {
 }
 
 TEST(Loops, OutputsHaveTheAxesThatInputsHad) {
+  EXPECT_EQ(Module("dropout", {"dropout_rate=0.5"})(ones({4})).shape(), (Dims{4}));
   EXPECT_EQ(Module("fully_connected", {"unit=3"})(ones({2, 5})).shape(), (Dims{2, 3}));
   EXPECT_EQ(Module("fully_connected", {"unit=3"})(ones({2, 1, 5})).shape(), (Dims{2, 1, 3}));
   EXPECT_EQ(Module("lstm", {"unit=3"})(ones({2, 4, 5})).shape(), (Dims{2, 3}));

@@ -112,6 +112,19 @@ TEST(Compile, RefusesAliasesThatItCannotFollow) {
   EXPECT_TRUE(refuses([&] { compile([&] { expand(x, {3, 2})[0] += 1; })(); }, {"expanded"}));
 }
 
+TEST(Compile, ItsGradientChangesNothingOutside) {
+  const Tensor w = ones({2}).requireGrad();
+  const auto withEffect = [&](const std::function<void(const Tensor&)>& effect) {
+    const auto backward = [&](const Gradient& given) {
+      effect(given.upstream[0]);
+      return given.upstream;
+    };
+    compile([&] { return withGradient({w}, std::identity(), backward); })();
+  };
+  EXPECT_TRUE(refuses([&] { withEffect([&](const Tensor& seed) { w.backward(seed); }); }, {"from outside"}));
+  EXPECT_TRUE(refuses([&] { withEffect([&](const Tensor& seed) { w += seed; }); }, {"from outside"}));
+}
+
 TEST(Compile, MistakesAreNamed) {
   const Tensor x = counting({3});
   EXPECT_TRUE(
