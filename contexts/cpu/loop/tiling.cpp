@@ -45,9 +45,14 @@ int64_t sweepsOf(const Loop& loop) {
 bool isLightLoop(const Loop& loop) {
   const auto streams = std::ranges::count_if(
       loop.inputs, [](const Loop::Access& input) { return axesOf(input.strides) != 0; });
-  const int64_t mostForMap = streams == 1 ? 3 : 1;
-  return sweepsOf(loop) <= (loop.reduces() ? 2 : mostForMap) && loop.outputs.size() == 1 &&
-         loop.passes() == 1 && transposedAxis(loop) < 0;
+  if (loop.outputs.size() > 1 || loop.passes() > 1 || transposedAxis(loop) >= 0) return false;
+  // A long tile of narrow columns would only mean more totals.
+  if (loop.reduces())
+    return sweepsOf(loop) <= 2 && (loop.reduced[-1] == 1 || loop.shape[-1] > 2 * usualLength);
+  // Converting bf16 keeps the processor too busy to fetch far ahead by itself.
+  const bool converts = loop.outputs[0].dtype == DType::bf16 ||
+                        std::ranges::count(loop.inputs, DType::bf16, &Loop::Access::dtype) > 0;
+  return !converts && sweepsOf(loop) <= (streams == 1 ? 3 : 1);
 }
 
 /// Whether an input or a position changes from row to row, but not within one.
@@ -87,9 +92,7 @@ Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape
   reducesAlongWidth = loop.reduced[-1] == 1;
   hasPanels = transposed >= 0 && shape.count() > cachedElements;
   isLight = isLightLoop(loop);
-  int64_t target = isLight && (reducesAlongWidth || !loop.reduces() || shape[-1] > 2 * usualLength)
-                       ? lightLength
-                       : usualLength;
+  int64_t target = isLight ? lightLength : usualLength;
   if (loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces()) target /= 2;
   bool pastWidth = false;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
