@@ -11,6 +11,9 @@ namespace {
 constexpr int64_t usualLength = 512;
 /// A light loop has few tiles at once, and little work in each to hide the interpreter's.
 constexpr int64_t lightLength = 2048;
+/// Memory is slow to leap from one row to the next, so column sums take this much of each, with totals in the
+/// second-level cache.
+constexpr int64_t longestRun = 16384;
 /// With more operands than this, tiles are half as long.
 constexpr size_t fewOperands = 6;
 /// A row is kept whole up to here, so that its passes share their work.
@@ -94,6 +97,7 @@ Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape
   isLight = isLightLoop(loop);
   int64_t target = isLight ? lightLength : usualLength;
   if (loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces()) target /= 2;
+  if (isLight && loop.reduces() && !reducesAlongWidth) target = std::min(shape[-1], longestRun);
   bool pastWidth = false;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     const bool inWidth = loop.reduced[axis] == loop.reduced[-1];
