@@ -31,10 +31,11 @@ asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 
 // The left operand comes in chunks of 32: one for each of its blocks of units and each block of the cluster.
 // A warp multiplies PER of them for one block of the product, and the shares are added up through `partial`.
-// `left` has two halves, as a block can be one step ahead of another but no more.
+// `left` has two halves, as a block can be one step ahead of another but no more. Sending to it is slower
+// if it does not start at a whole line.
 constexpr std::string_view stageText = R"(
 constexpr int CHUNKS = LEFTS * CLUSTER, PER = (CHUNKS + SPLIT - 1) / SPLIT, PIECES = 2 * sizeof(T);
-SHARED ALIGNED(16) T left[2][CHUNKS][ROWS][32], staged[ROWS][LEFTS][32];
+SHARED ALIGNED(128) T left[2][CHUNKS][ROWS][32], staged[ROWS][LEFTS][32];
 SHARED f32 partial[PRODUCTS * SPLIT][ROWS][36];
 u64* const arrived = flags + STAGE * 2;
 const int firstChunk = warp % SPLIT * PER;
@@ -145,14 +146,17 @@ struct Shape {
       const int64_t products = matrix.shape[1] / units;
       stages.push_back({lefts, products, std::clamp<int64_t>(warps / products, 1, lefts * cluster)});
       registers += ceilDivide(lefts * cluster, stages.back().split) * chunkBytes / 4;
-      sharedPerRow += ((2 * cluster + 1) * lefts * chunkBytes) + (warps * 36 * 4) + 16;
+      sharedPerRow += ((2 * cluster + 1) * lefts * chunkBytes) + (warps * 36 * 4);
     }
     // Fewer rows make a step shorter, as long as all clusters run at once. Not every processor can join one.
     const int64_t clusters = std::max<int64_t>(target.processors / 2 / cluster, 1);
     while (rows < warps && ceilDivide(allRows, rows) > clusters &&
-           2 * rows * sharedPerRow <= target.sharedBytes)
+           sharedBytes(2 * rows) <= target.sharedBytes)
       rows *= 2;
   }
+
+  /// With room for the flags and for alignment.
+  int64_t sharedBytes(int64_t forRows) const { return (forRows * sharedPerRow) + (std::ssize(stages) * 256); }
 
   int64_t units;
   int64_t cluster;
@@ -311,7 +315,7 @@ std::optional<codegen::Routine> generateRecurrence(const Call& call, const codeg
   const int64_t blocks = ceilDivide(shape.allRows, shape.rows) * shape.cluster;
   if (!single || shape.cluster > target.cluster ||
       std::ranges::max(shape.stages, {}, &Stage::products).products > warps ||
-      shape.registers > weightRegisters || shape.rows * shape.sharedPerRow > target.sharedBytes ||
+      shape.registers > weightRegisters || shape.sharedBytes(shape.rows) > target.sharedBytes ||
       std::max(blocks, call.attrs.integer("steps")) >= INT32_MAX) {
     return std::nullopt;
   }
