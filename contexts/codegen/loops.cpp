@@ -32,7 +32,8 @@ std::optional<Call> extremeInOnePass(const Call& call) {
   constexpr int64_t shortest = 512;
   Operand x = call.inputs[0];
   const int64_t axis = call.attrs.integer("axis");
-  if (x.dtype != DType::f32 || x.shape[axis] < shortest || x.shape[axis] > UINT32_MAX) return std::nullopt;
+  if (x.dtype != DType::f32 || x.shape[axis] < shortest || x.shape[axis] > int64_t{UINT32_MAX})
+    return std::nullopt;
   x.dtype = DType::u32;
 
   ExprBuilder builder;

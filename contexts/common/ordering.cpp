@@ -2,8 +2,7 @@
 
 namespace trestle {
 
-KeyFormat::KeyFormat(DType dtype, bool descending)
-    : bytes(byteSize(dtype, 1)), ones(UINT64_MAX >> (64 - (8 * bytes))), flip(descending ? ones : 0) {
+KeyFormat::KeyFormat(DType dtype, bool descending) : bytes(byteSize(dtype, 1)), flip(descending ? ones : 0) {
   visit(dtype, [&]<class T>(T) {
     if constexpr (!std::is_unsigned_v<T>) sign = (ones / 2) + 1;
     if constexpr (std::is_class_v<T>) infinity = convert<T>(HUGE_VAL).bits;
@@ -19,7 +18,7 @@ bool Sorting::claim(Call& call) {
   std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
   if (!x.isDense(order)) x.require(order);
   for (Operand& output : call.outputs) output.require(order);
-  return x.shape[axis] < UINT32_MAX;
+  return x.shape[axis] < int64_t{UINT32_MAX};
 }
 
 Sorting::Sorting(const Call& call)

@@ -24,7 +24,7 @@ struct KeyFormat {
   KeyFormat(DType dtype, bool descending);
 
   int64_t bytes;
-  uint64_t ones;
+  uint64_t ones = UINT64_MAX >> (64 - (8 * bytes));
   uint64_t sign = 0;
   uint64_t infinity = 0;
   uint64_t flip;

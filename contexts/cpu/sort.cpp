@@ -122,7 +122,6 @@ class ExtremeKernel final : public Kernel {
         length_(call.inputs[0].shape.count() / results_),
         inner_(length_ == 1 ? 1 : call.inputs[0].strides[call.attrs.integer("axis")]),
         workers_(workersFor(threads, static_cast<double>(results_ * length_) / 2)),
-        splits_(workers_ > 1 && results_ / inner_ < workers_ && length_ > 8L * workers_),
         partials_(workspaceBytes, splits_ ? results_ : 0, workers_) {
     format_.ones = format_.flip;  // Which makes a NaN's key the least either way.
   }
@@ -173,14 +172,14 @@ class ExtremeKernel final : public Kernel {
   int64_t length_;
   int64_t inner_;
   int workers_;
-  bool splits_;
+  bool splits_ = workers_ > 1 && results_ / inner_ < workers_&& length_ > 8L * workers_;
   Scratch<int64_t> partials_;
 };
 
 bool claimExtreme(Call& call) {
   const Operand& x = call.inputs[0];
   followFirstInput(call);
-  return !isEncoded(x.dtype) && x.shape[call.attrs.integer("axis")] <= UINT32_MAX;
+  return !isEncoded(x.dtype) && x.shape[call.attrs.integer("axis")] <= int64_t{UINT32_MAX};
 }
 
 }  // namespace

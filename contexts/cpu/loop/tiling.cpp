@@ -58,6 +58,22 @@ bool isLightLoop(const Loop& loop) {
   return !converts && sweepsOf(loop) <= (streams == 1 ? 3 : 1);
 }
 
+int64_t targetLength(const Loop& loop, bool isLight) {
+  if (isLight)
+    return loop.reduces() && loop.reduced[-1] == 0 ? std::min(loop.shape[-1], longestRun) : lightLength;
+  return loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces() ? usualLength / 2
+                                                                                   : usualLength;
+}
+
+/// How much of the innermost axis a tile should take.
+int64_t innermostLength(const Loop& loop, int64_t target) {
+  const int64_t size = loop.shape[-1];
+  if (size > (loop.reduced[-1] == 1 ? longestRow : std::max(target, 2 * usualLength))) return target;
+  // Whole blocks are stored where they belong, and a ragged tile is copied there.
+  const bool splits = loop.shape.size() == 1 && !loop.reduces() && size > usualLength / 2;
+  return splits ? size / blockLength * blockLength : size;
+}
+
 /// Whether an input or a position changes from row to row, but not within one.
 bool readsRows(const Loop& loop) {
   for (size_t i = 0; i < loop.levels.size(); ++i) {
@@ -95,20 +111,14 @@ Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape
   reducesAlongWidth = loop.reduced[-1] == 1;
   hasPanels = transposed >= 0 && shape.count() > cachedElements;
   isLight = isLightLoop(loop);
-  int64_t target = isLight ? lightLength : usualLength;
-  if (loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces()) target /= 2;
-  if (isLight && loop.reduces() && !reducesAlongWidth) target = std::min(shape[-1], longestRun);
+  const int64_t target = targetLength(loop, isLight);
+  const int64_t innermost = transposed >= 0 ? transposedLength : innermostLength(loop, target);
   bool pastWidth = false;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     const bool inWidth = loop.reduced[axis] == loop.reduced[-1];
     if ((inWidth && pastWidth) || (length >= shortestRun && hasGaps(loop, axis))) break;
     pastWidth = !inWidth;
-    int64_t wanted = target;
-    if (length == 1 && shape[axis] <= (reducesAlongWidth ? longestRow : std::max(target, 2 * usualLength)))
-      wanted = shape[axis];
-    // Whole blocks are worked on where they lie, and a ragged tile is copied in and out.
-    if (shape.size() == 1 && !loop.reduces() && shape[0] > usualLength / 2) wanted -= wanted % blockLength;
-    if (length == 1 && transposed >= 0) wanted = transposedLength;
+    const int64_t wanted = length > 1 ? target : innermost;
     extents[axis] = extentOf(shape[axis], length, wanted);
     cutAxis = axis;
     cutPitch = length;
