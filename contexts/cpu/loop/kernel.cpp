@@ -54,6 +54,8 @@ class Interpreter {
       const TileProgram::Access& access = program.accesses[i];
       void* const tensor =
           access.move == nullptr ? nullptr : (access.isOutput ? outputs : inputs)[access.number];
+      if (access.isOutput && std::ranges::count(cursors_.first(i), tensor, &Cursor::tensor) == 0)
+        isInPlace_ = false;
       const int64_t axis = tiling_.sweptAxes.empty() ? 0 : tiling_.sweptAxes[-1];
       cursors_[i] = {static_cast<std::byte*>(tensor), 0, access.strides[axis] * tiling_.extents[axis],
                      access.runs.isContiguous() && std::ranges::none_of(access.hazards, [&](int input) {
@@ -98,7 +100,7 @@ class Interpreter {
       run(steps.subspan(next, relay.first - next), length);
       for (const size_t number : relay.stored)
         values_[steps[number].value] = destinationOf(steps[number], length);
-      relay.run(relay.legs.data(), values_, length);
+      relay.run(&relay.legs[isInPlace_ ? relay.outputFetches : 0], values_, length);
       next = relay.last;
     }
     run(steps.subspan(next), length);
@@ -260,6 +262,8 @@ class Interpreter {
   std::span<Cursor> cursors_;
   Dims origin_;
   bool isRelaying_ = false;
+  /// Whether every output is also an input.
+  bool isInPlace_ = true;
 };
 
 double cyclesOf(const Loop& loop) {

@@ -203,7 +203,8 @@ class Builder {
   }
 
   Relay relayOf(size_t first, size_t last) {
-    Relay relay{first, last, {}, {{reinterpret_cast<Erased>(Runner<Held>::stop)}}, grain, Runner<Held>::run};
+    Relay relay{
+        first, last, {}, {{reinterpret_cast<Erased>(Runner<Held>::stop)}}, 0, grain, Runner<Held>::run};
     for (size_t number = last; number-- > first;) {
       const Step& step = steps_[number];
       const auto arguments = std::span(step.arguments).first(step.arity);
@@ -236,6 +237,7 @@ class Builder {
            (step.kind != Kind::load || std::ranges::none_of(steps_.subspan(first, last - first), reads))))
         continue;
       step.isFetched = true;
+      if (fetches_ && writes) ++relay.outputFetches;
       if (fetches_)
         relay.legs.push_back(
             {writes ? erased<Fetch<true>>() : erased<Fetch<false>>(), {step.value}, {blockLength}});

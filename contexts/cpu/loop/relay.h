@@ -25,6 +25,8 @@ struct Relay {
   /// Those among them whose values need a place in memory.
   std::vector<size_t> stored;
   std::vector<Leg> legs;
+  /// So many of the first only fetch outputs, which a loop that works in place can skip.
+  size_t outputFetches = 0;
   /// It takes tiles whose length is a multiple of this power of two.
   int64_t grain = 0;
   void (*run)(const Leg* legs, std::byte* const* values, int64_t length) = nullptr;

@@ -14,7 +14,7 @@ constexpr int64_t lightLength = 2048;
 /// Memory is slow to leap from one row to the next, so column sums take this much of each, with totals in the
 /// second-level cache.
 constexpr int64_t longestRun = 16384;
-/// With more operands than this, tiles are half as long.
+/// With more operands than this, tiles are half as long; or in f32, whose values stay in registers, twice.
 constexpr size_t fewOperands = 6;
 /// A row is kept whole up to here, so that its passes share their work.
 constexpr int64_t longestRow = 2048;
@@ -58,11 +58,18 @@ bool isLightLoop(const Loop& loop) {
   return !converts && sweepsOf(loop) <= (streams == 1 ? 3 : 1);
 }
 
+bool isAllF32(const Loop& loop) {
+  const auto isF32 = [](DType dtype) { return dtype == DType::f32; };
+  return std::ranges::all_of(loop.body.code, isF32, &Instr::type) &&
+         std::ranges::all_of(loop.inputs, isF32, &Loop::Access::dtype) &&
+         std::ranges::all_of(loop.outputs, isF32, &Loop::Access::dtype);
+}
+
 int64_t targetLength(const Loop& loop, bool isLight) {
   if (isLight)
     return loop.reduces() && loop.reduced[-1] == 0 ? std::min(loop.shape[-1], longestRun) : lightLength;
-  return loop.inputs.size() + loop.outputs.size() > fewOperands && !loop.reduces() ? usualLength / 2
-                                                                                   : usualLength;
+  if (loop.inputs.size() + loop.outputs.size() <= fewOperands || loop.reduces()) return usualLength;
+  return isAllF32(loop) ? 2 * usualLength : usualLength / 2;
 }
 
 /// How much of the innermost axis a tile should take.

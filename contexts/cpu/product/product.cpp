@@ -132,7 +132,9 @@ void Product::divide() {
       // A b that is kept streams in meanwhile. Rows are best left to the worker that made them.
       const double withB =
           layout_.keepsB ? std::max(multiplying, k * n) + (k * n / 20) : multiplying + (k * n / 3);
-      const double cycles = withB + (m * k / 4) + summing;
+      // What reads the result next is likely to share it by rows.
+      const double crossing = columnParts > 1 ? m * n / 8 : 0;
+      const double cycles = withB + (m * k / 4) + summing + crossing;
       if (cycles >= best) continue;
       best = cycles;
       rowParts_ = rowParts;
