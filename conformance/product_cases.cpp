@@ -41,6 +41,17 @@ Case perceptron(int64_t batch, const Dims& widths) {
           }};
 }
 
+Case outerUpdate(int64_t batch, int64_t rows, int64_t columns) {
+  return {fmt::format("outer_update_{}_by_{}_batch_{}", rows, columns, batch),
+          {coarse({batch, rows}), coarse({batch, columns}), {{rows, columns}}, {{1, 1}}},
+          [](const Tensors& x) -> Tensors {
+            const Tensor moment = map([](Scalar g, Scalar m) { return m * 0.5 + g * 0.25; },
+                                      matmul(transpose(x[0]), x[1]), x[2]);
+            return {moment, x[2] - moment * x[3]};
+          },
+          false};
+}
+
 Case convolution(const std::string& name, const Dims& image, int64_t filters, const Window& window,
                  int64_t groups = 1) {
   return {"conv_" + name,
@@ -152,7 +163,11 @@ return {pooled, map(sin, matmul(reshape(pooled, {37, 2048}), x[4]) * 0.125)}; },
 const Tensor hidden = map(sigmoid, matmul(x[0], x[1]));
 const Tensor y = concat({matmul(hidden, x[2]), mean(hidden, {1}), x[0]}, 1);
 return {y - mean(y, {0})}; }, false},
-product({14, 70}, {70, 130}),
+// A weight's gradient and its update, which a processor makes a piece at a time.
+outerUpdate(40, 301, 250),
+outerUpdate(130, 67, 1030),
+outerUpdate(2, 72, 1024),
+    product({14, 70}, {70, 130}),
 convolution("planes", {3, 3, 17, 20}, 20, {.size = {3, 3}, .stride = {2, 2}, .padBefore = {1, 1}, .padAfter = {1, 0}}),
     // Past the sizes at which a GPU engine hands over to its libraries, or widens its own tiles.
     product({128, 104}, {104, 96}),

@@ -14,6 +14,7 @@ sources += files(
   'planner/legalize.cpp',
   'planner/loops.cpp',
   'planner/lower.cpp',
+  'planner/product_loops.cpp',
   'planner/recompute.cpp',
   'planner/rewrites.cpp',
   'planner/rows.cpp',

@@ -8,6 +8,7 @@
 #include "contexts/cpu/team.h"
 #include "engine/engine.h"
 #include "engine/planner/chains.h"
+#include "engine/planner/product_loops.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
@@ -72,6 +73,7 @@ class CpuContext final : public Context {
       factory.add(*op, convolutionRule());
     factory.add(matmulOp, withOneDnn(matmulRule()));
     for (const Op* op : {&recurrenceOp, &stagedRecurrenceOp}) factory.add(*op, recurrenceRule(*this));
+    factory.add(productLoopOp, productLoopRule());
     factory.add(chainOp, chainRule(*this));
     factory.add(assignOp, assignRule());
     factory.add(gatherOp, gatherRule());

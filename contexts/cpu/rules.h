@@ -10,6 +10,7 @@ inline const Dims channelsLast{0, 2, 3, 1};
 /// For mapOp, reduceOp, loopOp and togetherOp.
 KernelRule loopRule();
 KernelRule matmulRule();
+KernelRule productLoopRule();
 /// For an f64 call that matmulRule has claimed.
 std::unique_ptr<Kernel> createDoubleMatmul(const Call& call, int threads);
 /// For the convolution and both of its gradients, with or without groups.

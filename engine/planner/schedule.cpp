@@ -5,6 +5,7 @@
 
 #include "engine/planner/chains.h"
 #include "engine/planner/legalize.h"
+#include "engine/planner/product_loops.h"
 #include "engine/planner/rewrites.h"
 #include "engine/steps.h"
 #include "engine/stretch.h"
@@ -84,6 +85,7 @@ Schedules makeSchedules(const Program& program) {
   foldCopies(schedules.step);
   fuse(schedules.step);
   recompute(schedules.step);
+  joinProductLoops(schedules.step);
   placeUpdates(schedules.step);
   if (!program.inputs.empty() && program.inputs[0].rank() > 0)
     joinStretches(schedules.step, program.inputs[0].size(0));

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "engine/planner/loops.h"
+#include "engine/planner/product_loops.h"
 #include "graph/ops/index.h"
 
 namespace trestle {
@@ -109,7 +110,7 @@ void placeUpdates(Schedule& schedule) {
   for (const int number : order) {
     Task& task = schedule.tasks[number];
     const bool patches = task.call.op == &assignOp && isUpdate(schedule, task);
-    if (patches || !isUpdate(schedule, task)) {
+    if (patches || !isUpdate(schedule, task) || task.call.op == &productLoopOp) {
       for (auto& [name, pending] : byContext) {
         if (patches || (pending.bytes >= launchBytes && places[number] == number))
           addTogether(tasks, std::exchange(pending, {}).updates);

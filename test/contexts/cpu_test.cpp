@@ -1,5 +1,6 @@
 // What the conformance table cannot see: other instruction sets, thread counts, random shapes, and the host's
 // state.
+#include <gmock/gmock.h>
 #include <hwy/targets.h>
 #include <omp.h>
 
@@ -10,6 +11,7 @@
 #include "conformance/case.h"
 #include "engine/plan.h"
 #include "engine/planner/chains.h"
+#include "engine/planner/product_loops.h"
 #include "engine/variable.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
@@ -201,6 +203,47 @@ TEST(CpuChains, MatchTheReferenceOnAnyThreadCount) {
           << which.name << " on " << threads;
   }
   EXPECT_GT(found, 0);
+}
+
+TEST(CpuProductLoops, MatchTheReferenceOnAnyThreadCount) {
+  int64_t found = 0;
+  for (const Case& which : conformance::cases()) {
+    if (!which.name.starts_with("outer_update_")) continue;
+    const Schedule schedule =
+        makeSchedules(conformance::Instance(which, Variant::steady, "cpu").program).step;
+    found +=
+        std::ranges::count(schedule.tasks, &productLoopOp, [](const Task& task) { return task.call.op; });
+    for (const int threads : {1, 3, 16})
+      EXPECT_EQ(conformance::check(which, Variant::steady, "cpu", threads).value_or(""), "")
+          << which.name << " on " << threads;
+  }
+  EXPECT_EQ(found, 3);
+}
+
+TEST(CpuProductLoops, UpdateAWeightAfterItsLastReader) {
+  const auto trained = [](const std::string& engine) {
+    const SiteScope scope(Site{"test", engine});
+    const TensorType type{DType::f32, {250, 270}};
+    const auto weight = std::make_shared<Variable>("weight", type);
+    const auto moment = std::make_shared<Variable>("moment", type);
+    const Tensor x = mapAll({DType::f32, {5, 250}}, {}, [](const Scalars&) {
+      return sin((indexAlong(-1) + indexAlong(-2)).to(DType::f32));
+    });
+    const Tensor y = map(sigmoid, matmul(x, weight->tensor()));
+    const Tensor next = moment->tensor() * 0.5 + matmul(transpose(x), y) * 0.01;
+    const Program program{.outputs = {matmul(y, transpose(weight->tensor()))},
+                          .updates = {{moment, next}, {weight, weight->tensor() - next}}};
+    Runtime runtime;
+    Plan plan(runtime, program);
+    EXPECT_EQ(std::ranges::count(plan.schedule().tasks, &productLoopOp,
+                                 [](const Task& task) { return task.call.op; }),
+              engine == "cpu" ? 1 : 0);
+    for (const auto& variable : {weight, moment})
+      write(runtime, *variable, Array(type.shape, std::vector(type.shape.count(), 0.01F)));
+    for (int step = 0; step < 3; ++step) plan.run();
+    return fetch(plan, 0, program.outputs[0].type()).toVector<float>();
+  };
+  EXPECT_THAT(trained("cpu"), ::testing::Pointwise(::testing::FloatNear(1e-3F), trained("reference")));
 }
 
 /// Random formulas, some of whose values are outputs too, on shapes that relays take whole, in part or not at
