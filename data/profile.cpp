@@ -16,6 +16,7 @@ json write(const Fields& fields) {
     json& entry = object[layer] = json::object();
     if (!field.names.columns.empty()) entry["columns"] = field.names.columns;
     if (!field.names.classes.empty()) entry["classes"] = field.names.classes;
+    if (!field.names.tokenizer.empty()) entry["tokenizer"] = field.names.tokenizer;
     if (!field.scaling.mean.empty())
       entry.update({{"mean", field.scaling.mean}, {"std", field.scaling.deviation}});
   }
@@ -32,7 +33,9 @@ Fields read(const json& object) {
         !std::ranges::all_of(scaling.deviation, [](float value) { return value > 0; })) {
       throw InputError("the normalisation of [{}] is damaged", layer);
     }
-    fields[layer] = {{entry.value("columns", noNames), entry.value("classes", noNames)}, scaling};
+    fields[layer] = {
+        {entry.value("columns", noNames), entry.value("classes", noNames), entry.value("tokenizer", "")},
+        scaling};
   }
   return fields;
 }

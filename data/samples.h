@@ -13,12 +13,14 @@
 
 namespace trestle {
 
-/// What a data set calls the parts of a field. Either list may be empty.
+/// What a data set calls the parts of a field. Any of them may be empty.
 struct Names {
   /// The columns of a table.
   std::vector<std::string> columns;
   /// By their numbers. For an input of ids, the words that stand for them.
   std::vector<std::string> classes;
+  /// For an input of tokens, the text of a tokenizer.json.
+  std::string tokenizer;
 };
 
 /// One input or label of a model.

@@ -137,6 +137,7 @@ std::shared_ptr<const Samples> learnProfile(Model& model) {
   for (size_t i = 0; i < fields.size(); ++i) {
     FieldProfile& own = profile.edit(fields[i]);
     own.names.columns = samples->names[i].columns;
+    own.names.tokenizer = samples->names[i].tokenizer;
     if (fields[i].partlyIds && (measures(set) || givesScaling(set))) {
       warn(
           fmt::format("{}, holds ids, so none of it is normalised; give other features an input of their own",
