@@ -62,6 +62,8 @@ class Parser {
     command->add_option("--trace", options_.trace, "Write those times as a timeline that Perfetto opens")
         ->type_name("FILE");
 
+    addTokenize();
+
     withJson(add("engines", engines, "List the engines, and whether each can be used here"));
 
     command = add("check-engine", checkEngine, "Test an engine against the reference, and time its ops");
@@ -107,6 +109,47 @@ class Parser {
         ->type_name("LIBRARY")
         ->allow_extra_args(false);
     return command;
+  }
+
+  void addTokenize() {
+    TokenizeOptions& own = options_.tokenize;
+    CLI::App* group = app_.add_subcommand("tokenize", "Train a tokenizer, or encode or decode with one");
+    group->footer("")->require_subcommand(1);
+    const auto add = [&](const std::string& name, Action action, const std::string& help) {
+      return group->add_subcommand(name, help)->callback([this, action] { action_ = action; });
+    };
+    const auto withInput = [&](CLI::App* command, const std::string& option, const std::string& help) {
+      command->add_option("TOKENIZER", own.tokenizer, "A tokenizer.json, or a checkpoint")
+          ->type_name("")
+          ->required();
+      CLI::Option* file =
+          command->add_option("FILE", own.files, "By default standard input")->type_name("")->expected(1);
+      command
+          ->add_option_function<std::string>(
+              option, [&own](const std::string& text) { own.text = text; }, help)
+          ->excludes(file);
+      return command;
+    };
+
+    CLI::App* command = add("train", trainTokenizer, "Learn a byte-level BPE tokenizer from text");
+    command->add_option("FILES", own.files, "Plain text or JSON Lines")->type_name("")->required();
+    command->add_option("--output", own.tokenizer, "The tokenizer.json to write")
+        ->type_name("FILE")
+        ->required();
+    command->add_option("--vocab-size", own.size, "With bytes and special tokens; 8192 by default")
+        ->type_name("N");
+    command->add_option("--special", own.specials, "One more special token; repeatable")
+        ->allow_extra_args(false);
+    command->add_option("--pattern", own.pattern, "What a word is; no token spans two")->type_name("REGEX");
+    command->add_option("--field", own.field, "The JSON key of the text; text by default")->type_name("KEY");
+
+    command = withInput(add("encode", encodeText, "Print the ids of a text"), "--text", "Instead of a file");
+    command->add_flag("--read-special", own.readsSpecials,
+                      "Turn the text of special tokens into those tokens");
+    command->add_flag("--count", own.counts, "Print only how many there are");
+
+    withInput(add("decode", decodeIds, "Print the text of ids"), "--ids",
+              "Instead of a file, as in '72 105'");
   }
 
   void withJson(CLI::App* command) {

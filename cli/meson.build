@@ -8,5 +8,6 @@ command_sources = files(
   'output.cpp',
   'predict.cpp',
   'progress.cpp',
+  'tokenize.cpp',
   'train.cpp',
 )

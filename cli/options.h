@@ -1,9 +1,23 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace trestle::cli {
+
+struct TokenizeOptions {
+  std::string tokenizer;
+  std::vector<std::string> files;
+  std::optional<std::string> text;
+  int64_t size = 8192;
+  std::vector<std::string> specials;
+  std::string pattern;
+  std::string field = "text";
+  bool readsSpecials = false;
+  bool counts = false;
+};
 
 /// The command line. Text that is empty was not given.
 struct Options {
@@ -31,6 +45,7 @@ struct Options {
   bool inference = false;
   bool profile = false;
   bool dot = false;
+  TokenizeOptions tokenize;
 };
 
 void train(const Options& options);
@@ -41,5 +56,8 @@ void bench(const Options& options);
 void engines(const Options& options);
 void checkEngine(const Options& options);
 void keys(const Options& options);
+void trainTokenizer(const Options& options);
+void encodeText(const Options& options);
+void decodeIds(const Options& options);
 
 }  // namespace trestle::cli

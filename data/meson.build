@@ -12,9 +12,16 @@ sources += files(
   'idx.cpp',
   'images.cpp',
   'loader.cpp',
+  'merges.cpp',
   'npy.cpp',
+  'pattern.cpp',
   'profile.cpp',
   'random.cpp',
   'samples.cpp',
+  'tokenizer.cpp',
+  'tokenizer_trainer.cpp',
   'view.cpp',
 )
+
+# 10.40 brought \p{White_Space}.
+private_dependencies += dependency('libpcre2-8', version: '>=10.40', include_type: 'system')
