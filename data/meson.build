@@ -18,6 +18,8 @@ sources += files(
   'profile.cpp',
   'random.cpp',
   'samples.cpp',
+  'text.cpp',
+  'token_rows.cpp',
   'tokenizer.cpp',
   'tokenizer_trainer.cpp',
   'view.cpp',
