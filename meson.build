@@ -104,6 +104,7 @@ endif
 if with_ptx
   executable('ptx_kernels', 'benchmarks/ptx_kernels.cpp', dependencies: trestle, override_options: ['optimization=0'])
 endif
+subdir('benchmarks/primitives')
 if get_option('enable-tests')
   subdir('test')
 endif

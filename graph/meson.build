@@ -18,6 +18,7 @@ sources += files(
   'ops/recurrence.cpp',
   'ops/recurrence_match.cpp',
   'ops/reduce.cpp',
+  'ops/scan.cpp',
   'ops/shape.cpp',
   'ops/softmax.cpp',
   'ops/sort.cpp',

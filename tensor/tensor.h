@@ -8,6 +8,7 @@
 #include "graph/ops/math.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/scan.h"
 #include "graph/ops/shape.h"
 #include "graph/ops/softmax.h"
 #include "graph/ops/sort.h"

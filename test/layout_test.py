@@ -6,6 +6,7 @@ import re
 FOLDERS = [
     "graph",
     "engine",
+    "primitives",
     "contexts",
     "tensor",
     "formats",
@@ -34,10 +35,10 @@ def test_a_folder_includes_only_from_those_before_it(source):
             assert used != "contexts", f"{user} must reach contexts through the registry"
 
 
-def test_only_the_cuda_context_sees_cuda(source):
+def test_only_the_cuda_context_and_one_header_see_cuda(source):
     users = {
         path.parts[:2]
         for path, header in includes(source)
         if re.match(r"cuda|cublas|cudnn|nvrtc|cub/", header)
     }
-    assert users == {("contexts", "cuda")}
+    assert users == {("contexts", "cuda"), ("primitives", "cuda.cuh")}

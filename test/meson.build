@@ -6,6 +6,7 @@ suites = {}
 test_dependencies = []
 subdir('graph')
 subdir('engine')
+subdir('primitives')
 subdir('contexts')
 subdir('tensor')
 subdir('conformance')

@@ -17,6 +17,7 @@
 #include "graph/ops/pool.h"
 #include "graph/ops/recurrence.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/scan.h"
 #include "graph/ops/sort.h"
 
 namespace trestle::cpu {
@@ -76,6 +77,7 @@ class CpuContext final : public Context {
     factory.add(productLoopOp, productLoopRule());
     factory.add(chainOp, chainRule(*this));
     factory.add(assignOp, assignRule());
+    factory.add(cumsumOp, cumsumRule());
     factory.add(gatherOp, gatherRule());
     factory.add(scatterAddOp, scatterAddRule());
     factory.add(nonzeroOp, nonzeroRule());

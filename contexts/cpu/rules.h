@@ -19,6 +19,7 @@ KernelRule convolutionRule();
 KernelRule poolingRule();
 KernelRule recurrenceRule(Context& context);
 KernelRule chainRule(Context& context);
+KernelRule cumsumRule();
 KernelRule gatherRule();
 KernelRule scatterAddRule();
 KernelRule assignRule();

@@ -56,6 +56,22 @@ cuda_sources = files(
   'recurrence.cpp', 'replay.cpp', 'nonzero.cpp', 'rules.cpp', 'sort.cpp', 'stream.cpp', 'stretch.cpp', 'tiled_convolution.cpp', 'tuning.cpp', 'unfolded.cpp', 'winograd.cpp',
 )
 
+# For files that use the primitives on the GPU. A card that is not listed compiles the PTX as it loads it.
+nvcc_arguments = ['-gencode=arch=compute_75,code=compute_75']
+foreach architecture : get_option('cuda-architectures')
+  nvcc_arguments += '-gencode=arch=compute_@0@,code=sm_@0@'.format(architecture)
+endforeach
+with_nvcc = generator(find_program('ccache', 'env'),
+  output: '@BASENAME@.o',
+  depfile: '@BASENAME@.d',
+  arguments: [
+    cuda_root / 'bin/nvcc', '-std=c++20', '-O2', '--extended-lambda', '--expt-relaxed-constexpr', '-DFMT_USE_CONSTEXPR=1', '-Xcompiler=-fPIC', nvcc_arguments,
+    '-I' + meson.project_source_root(), '-I' + fmt.get_variable('includedir', default_value: '/usr/include'),
+    '@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-x', 'cu', '-c', '@INPUT@', '-o', '@OUTPUT@',
+  ],
+)
+cuda_sources = [cuda_sources, with_nvcc.process('cumsum.cu')]
+
 cuda_options = configuration_data({'TRESTLE_CUDA_FAST_MATH': get_option('cuda-fast-math').to_string()})
 cuda_options.set_quoted('TRESTLE_CUDA_PTX_FOLDER', get_option('cuda-write-ptx') ? meson.project_build_root() / 'cuda-ptx' : '')
 configure_file(output: 'options.h', configuration: cuda_options)

@@ -3,6 +3,7 @@
 #include "contexts/codegen/generator.h"
 #include "contexts/common/ordering.h"
 #include "contexts/cuda/background.h"
+#include "contexts/cuda/cumsum.h"
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/nonzero.h"
 #include "contexts/cuda/products.h"
@@ -20,6 +21,7 @@
 #include "graph/ops/matmul.h"
 #include "graph/ops/recurrence.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/scan.h"
 #include "graph/ops/sort.h"
 
 namespace trestle::cuda {
@@ -60,6 +62,7 @@ void addRules(Context& context, const codegen::Target& target) {
     return whole ? createGenerated(*whole, static_cast<CudaStream&>(stream)) : stepped(call, stream);
   };
   for (const Op* op : {&recurrenceOp, &stagedRecurrenceOp}) factory.add(*op, recurrence);
+  factory.add(cumsumOp, cumsumRule());
   factory.add(stretchOp,
               {.claim =
                    [=](Call& call) {

@@ -130,7 +130,7 @@ struct Machine {
   }
 
   static Tensor alongAxes(const std::string& op, const Tensor& x, const json& settings) {
-    // if (op == "cumsum") return cumsum(x, settings[0]);
+    if (op == "cumsum") return cumsum(x, settings[0]);
     if (op == "argmax") return argmax(x, settings[0]);
     if (op == "argmin") return argmin(x, settings[0]);
     if (op == "sort") return sort(x, settings[0], settings[1]).values;

@@ -263,7 +263,7 @@ class Program:
 
     def order(self, x):
         need(x.ndim > 0 and x.numel() > 0)
-        name = self.random.choice(["softmax", "sort", "argsort", "topk", "argmax", "argmin"])
+        name = self.random.choice(["cumsum", "softmax", "sort", "argsort", "topk", "argmax", "argmin"])
         axis, descending = self.random.randrange(-x.ndim, x.ndim), self.random.random() < 0.5
         if name == "cumsum":
             return self.emit(name, [x], [axis], x.cumsum(axis))
