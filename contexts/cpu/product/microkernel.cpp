@@ -121,7 +121,8 @@ void multiply(const Block& block) {
     Block first = block;
     first.rows -= 8;
     multiplyRows<6, mostVectors>(first, 0);
-    return multiplyHalves(block);
+    multiplyHalves(block);
+    return;
   }
   int64_t row = multiplyRows<vectors == mostVectors ? 6 : 8, vectors>(block, 0);
   if (row < block.rows) row = multiplyRows<4, vectors>(block, row);
