@@ -168,6 +168,7 @@ outerUpdate(40, 301, 250),
 outerUpdate(130, 67, 1030),
 outerUpdate(2, 72, 1024),
     product({14, 70}, {70, 130}),
+    product({97, 20}, {20, 64}),
 convolution("planes", {3, 3, 17, 20}, 20, {.size = {3, 3}, .stride = {2, 2}, .padBefore = {1, 1}, .padAfter = {1, 0}}),
     // Past the sizes at which a GPU engine hands over to its libraries, or widens its own tiles.
     product({128, 104}, {104, 96}),

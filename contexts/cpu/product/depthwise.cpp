@@ -197,6 +197,7 @@ class DepthwiseKernel final : public Kernel {
       std::array scouts{Scout{work.source + (unread * sourceRow),
                               lanes * down_.sourceStep * across_.sourceStep / across_.targetStep},
                         Scout{work.target + ((line + 1) * across_.targetSize * channels), lanes}};
+      if (isCached_) scouts[0].pace = scouts[1].pace = 0;
       for (const Run& run : runs_[number]) {
         runPixels<8>(work, scouts,
                      {((line * across_.targetSize) + run.first) * channels, across_.targetStep * channels,
@@ -225,7 +226,10 @@ class DepthwiseKernel final : public Kernel {
     if constexpr (length > 1) runPixels<length / 2>(work, scouts, at, pixels, channels, taps);
   }
 
+  static constexpr int64_t cachedFloats = 1 << 19;
+
   Convolution conv_;
+  bool isCached_ = conv_.image.count() <= cachedFloats;
   bool makesFilter_;
   Axis down_;
   Axis across_;

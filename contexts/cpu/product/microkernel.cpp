@@ -51,7 +51,7 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
       if (block.ahead != nullptr) block.ahead->next<height * vectors>(stretch);
       const int64_t* const pause = offset + stretch.steps;
       do {
-        __builtin_prefetch(stretch.first, 0, 2);
+        if constexpr (height * vectors >= Lookahead::longStep) __builtin_prefetch(stretch.first, 0, 2);
         stretch.first += stretch.stride;
         Vector right[vectors];
         TRESTLE_UNROLL
@@ -85,9 +85,11 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
         }
       }
     };
-    // With a small depth the stores weigh as much as the sums, so the plain cases are free of branches.
-    const bool plain = finish.bias == nullptr && finish.addend == nullptr && !finish.relu && last == lanes;
-    if (!plain) {
+    // With a small depth the stores weigh as much as the sums, so the usual cases are free of branches.
+    const bool whole = finish.addend == nullptr && last == lanes;
+    if (whole && finish.bias != nullptr && finish.relu && !accumulate) {
+      storeAll({finish.bias, nullptr, true}, false, lanes);
+    } else if (!whole || finish.bias != nullptr || finish.relu) {
       storeAll(finish, accumulate, last);
     } else if (accumulate) {
       storeAll({}, true, lanes);
@@ -98,17 +100,17 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
   return row;
 }
 
-/// The last eight rows of a whole panel, as two tiles of half its width.
-void multiplyHalves(const Block& block) {
+/// The rows of a whole panel from `row` on, at most eight, as two tiles of half its width.
+void multiplyHalves(const Block& block, int64_t row) {
   constexpr int64_t half = panelWidth / 2;
   Block part = block;
   part.columns = half;
   part.bPitch = block.bPitch != 0 ? block.bPitch : panelWidth;
-  multiplyRows<8, mostVectors / 2>(part, block.rows - 8);
+  multiplyRows<8, mostVectors / 2>(part, row);
   part.b += half;
   part.c += half;
   part.finish = block.finish.at(half, half);
-  multiplyRows<8, mostVectors / 2>(part, block.rows - 8);
+  multiplyRows<8, mostVectors / 2>(part, row);
 }
 
 template <int vectors = mostVectors>
@@ -116,12 +118,12 @@ void multiply(const Block& block) {
   if constexpr (vectors > 1) {
     if (block.columns <= (vectors - 1) * lanes) return multiply<vectors - 1>(block);
   }
-  // A tile of two rows would wait for b, and take almost as long as one of six.
-  if (vectors == 4 && block.columns == panelWidth && block.rows % 6 == 2 && block.rows > 2) {
+  // A tile of one or two rows would wait for b, and take almost as long as one of six.
+  if (vectors == 4 && block.columns == panelWidth && block.rows > 6 && (block.rows - 1) % 6 < 2) {
     Block first = block;
-    first.rows -= 8;
+    first.rows -= 6 + (block.rows % 6);
     multiplyRows<6, mostVectors>(first, 0);
-    multiplyHalves(block);
+    multiplyHalves(block, first.rows);
     return;
   }
   int64_t row = multiplyRows<vectors == mostVectors ? 6 : 8, vectors>(block, 0);

@@ -50,6 +50,9 @@ class Lookahead {
     int64_t steps;
   };
 
+  /// Steps with fewer multiply-adds have no load to spare, and get short bursts instead.
+  static constexpr int64_t longStep = 16;
+
   /// Regions past the limit are left out.
   void add(const Region& region) {
     if (count_ < regions_.size() && region.length > 0 && region.runs > 0) regions_[count_++] = region;
@@ -64,32 +67,47 @@ class Lookahead {
   /// Says what the stretch fetches, if anything, and may shorten it. A step has `work` multiply-adds.
   template <int64_t work>
   [[gnu::always_inline]] void next(Stretch& stretch) {
-    if (urgent.runs <= 0 && next_ == count_) return;
+    if (isDone()) return;
     if (wait_ > 0) {
       wait_ -= stretch.steps * work;
       return;
     }
     constexpr int64_t stride = divideUp(work, workPerFloat);
-    Region& region = urgent.runs > 0 ? urgent : regions_[next_];
-    const float* const first = region.first + region.done;
-    stretch.steps = std::min(stretch.steps, divideUp(region.length - region.done, stride));
-    if (region.isWritten) {
-      // That takes another instruction, so these come in short bursts.
-      stretch.steps = std::min(stretch.steps, 2 * lineFloats);
-      for (int64_t i = 0; i < stretch.steps * stride; i += lineFloats) __builtin_prefetch(first + i, 1);
-    } else {
-      stretch = {first, stride, stretch.steps};
+    // Fetching for a write takes another instruction, so that comes in bursts too.
+    if (work >= longStep && !current().isWritten) {
+      const Region& region = current();
+      stretch = {region.first + region.done, stride,
+                 std::min(stretch.steps, divideUp(region.length - region.done, stride))};
+      pass(stretch.steps * stride);
+      return;
     }
-    region.done += stretch.steps * stride;
-    if (region.done < region.length) return;
-    region = {region.first + region.stride, region.length, region.runs - 1, region.stride, region.isWritten};
-    if (&region != &urgent && region.runs == 0) ++next_;
+    stretch.steps = std::min(stretch.steps, 16 * lineFloats / stride);
+    for (int64_t left = stretch.steps * stride; left > 0 && !isDone();) {
+      const Region& region = current();
+      const int64_t floats = roundUp(std::min(left, region.length - region.done), lineFloats);
+      for (const float *line = region.first + region.done, *end = line + floats; line < end;
+           line += lineFloats)
+        region.isWritten ? __builtin_prefetch(line, 1) : __builtin_prefetch(line, 0, 2);
+      left -= floats;
+      pass(floats);
+    }
   }
 
   /// Goes before those that were added.
   Region urgent;
 
  private:
+  bool isDone() const { return urgent.runs <= 0 && next_ == count_; }
+  Region& current() { return urgent.runs > 0 ? urgent : regions_[next_]; }
+
+  [[gnu::always_inline]] void pass(int64_t floats) {
+    Region& region = current();
+    region.done += floats;
+    if (region.done < region.length) return;
+    region = {region.first + region.stride, region.length, region.runs - 1, region.stride, region.isWritten};
+    if (&region != &urgent && region.runs == 0) ++next_;
+  }
+
   /// Memory can deliver a float in the time of this many multiply-adds of vectors.
   static constexpr int64_t workPerFloat = 3;
 

@@ -281,8 +281,11 @@ void Product::runBox(const Operands& operands, const Share& share, const Share& 
     return !packsA_ || part.columns.first == share.columns.first;
   };
   if (box.columns.first == share.columns.first) layout_.aDepth.list(box.depth, aDepth);
-  for (int64_t i = box.rows.first; i < box.rows.last; i += rowStep) {
-    const Range rows = box.rows.piece(i, rowStep);
+  for (int64_t i = box.rows.first, step = 0; i < box.rows.last; i += step) {
+    // One or two rows left over are better taken with some more.
+    const int64_t over = box.rows.last - i - rowStep;
+    step = !packsA_ && over > 0 && over <= 2 ? rowStep - rowGrain : rowStep;
+    const Range rows = box.rows.piece(i, step);
     float* const strips =
         strips_.in(operands.workspace, operands.worker) + (packsA_ ? (i - box.rows.first) * depthStep_ : 0);
     if (isFresh(box)) layout_.aRows.list(rows, aRows);
