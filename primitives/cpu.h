@@ -144,7 +144,9 @@ class Cpu {
     constexpr int64_t manyPacks = 16;
     constexpr int64_t partElements = 1 << 16;
     const bool splits = method != Method::plainly && job.lines.count < manyPacks;
-    job.parts = Parts::of(job.along.size, splits ? partElements / width : job.along.size);
+    // Lines that share cache lines are cut together, so that one worker takes all of them.
+    const int64_t together = job.linesAreAdjacent() ? std::min(inner, packWidth<T, From>) : 1;
+    job.parts = Parts::of(job.along.size, splits ? partElements / together : job.along.size);
     return job.totalCount();
   }
 
