@@ -66,6 +66,7 @@ Buffer<int64_t> argBest(const auto& x, std::optional<int64_t> axis) {
   const Buffer<Best> best =
       mapReduceOver(axes, Place(), Better<largest>(), Best{{}, nowhere}, x, positions(*x.engine, searched));
   Buffer<int64_t> found(*x.engine, best.shape);
+  if (found.shape.count() == 0) return found;
   View<const int64_t> places{&best.data->position, best.shape, best.strides, x.engine};
   for (int64_t& stride : places.strides) stride *= sizeof(Best) / sizeof(int64_t);
   copy(found, places);

@@ -270,6 +270,7 @@ TEST_P(Primitives, ArgmaxAndArgminTakeTheFirstOfTiesOrTheFirstNan) {
       ASSERT_EQ(found[i], expected(lines[i], largest)) << describe(x.view);
   }
   EXPECT_EQ(argmax(vector<float>({-INFINITY, -INFINITY})).item(), 0);
+  EXPECT_EQ(argmax(Buffer<float>(context(), {0, 5}), 1).shape, (Dims{0, 1}));
 }
 
 TEST_P(Primitives, CopiesOfEveryWidthWriteTheirViewAndNothingElse) {
