@@ -138,6 +138,18 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   const int64_t length = nest.count(true, tiling.tile);
   const int64_t repeats = repeatsFor(nest, tiling.tile);
 
+  // Memory gives long stretches of each row faster than single lines, and here splitting costs next to
+  // nothing.
+  constexpr int64_t huge = 1 << 26;
+  if (tiling.rowsAdjacent && nest.passes() == 1 && nest.shape.count() >= huge && rows >= 256 &&
+      length >= 1024) {
+    tiling.rows = 32;
+    tiling.lanes = 8;
+    tiling.repeats = static_cast<int>(repeats);
+    chooseSplits(nest, int64_t{target.processors} * 4, 4, tiling);
+    return tiling;
+  }
+
   // Neighbouring threads should cover whole lines of memory. A lone operand is quick to read, and half lines
   // leave half as many totals for the last block.
   const bool light = largeOperands(nest).size() < 2;
