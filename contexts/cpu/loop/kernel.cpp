@@ -291,7 +291,9 @@ struct Part {
     // The cut depends on the shape alone, so the sums are the same with any number of threads.
     constexpr int64_t enoughUnits = 64;
     constexpr int64_t shortestChunk = 16;
-    const int64_t wanted = std::min(enoughUnits / tiling.sweeps, tiling.sweepLength / shortestChunk);
+    // Starting and combining a chunk costs about three tiles, so past a few chunks they grow longer first.
+    const int64_t most = tiling.sweepLength / shortestChunk;
+    const int64_t wanted = std::min({enoughUnits / tiling.sweeps, most, std::max(enoughUnits / 4, most / 4)});
     chunks = loop.passes() > 1 ? 1 : std::max(wanted, divideUp(tiling.sweepLength, longestChunk));
     for (const Step& step : program.phases[0].eachTile) {
       if (chunks > 1 && step.kind == Kind::accumulate) totals.push_back(step);
