@@ -105,6 +105,7 @@ if with_ptx
   executable('ptx_kernels', 'benchmarks/ptx_kernels.cpp', dependencies: trestle, override_options: ['optimization=0'])
 endif
 subdir('benchmarks/primitives')
+executable('tensor_ops', 'benchmarks/tensor_ops.cpp', dependencies: trestle, override_options: ['optimization=1'])
 if get_option('enable-tests')
   subdir('test')
 endif
