@@ -51,7 +51,7 @@ class Lookahead {
   };
 
   /// Steps with fewer multiply-adds have no load to spare, and get short bursts instead.
-  static constexpr int64_t longStep = 16;
+  static constexpr int longStep = 16;
 
   /// Regions past the limit are left out.
   void add(const Region& region) {
