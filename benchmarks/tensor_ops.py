@@ -379,7 +379,11 @@ def main() -> None:
     add("--only", type=re.compile, default="", help="rows like 'add fp32 transposed 1e5' that match this")
     add("--family", choices=FAMILIES, nargs="+", default=list(FAMILIES), help="by default all")
     add("--by-op", action="store_true", help="print a line for each op, not each family")
-    add("--budget", type=float, help="the least seconds for each row; by default 0.03 on cpu and 0.004 on cuda")
+    add(
+        "--budget",
+        type=float,
+        help="the least seconds for each row; by default 0.03 on cpu and 0.004 on cuda",
+    )
     add("--output", type=Path, default=build / "tensor_ops.jsonl", help="where the rows are written")
     add("--show", type=Path, nargs="+", default=[], help="run nothing, and print these rows; the last counts")
     add("--program", type=Path, default=build / "tensor_ops")
