@@ -73,8 +73,10 @@ void checkClassIds(const SharedArray& source, const Field& field) {
   std::vector<double> ids(source.type.shape.count());
   copyStrided({std::ssize(ids)}, DType::f64, ids.data(), {1}, source.type.dtype, source.values.get(), {1});
   const int64_t classes = field.shape[-1];
-  const auto bad = std::ranges::find_if_not(
-      ids, [&](double id) { return id >= 0 && id < static_cast<double>(classes) && id == std::floor(id); });
+  const auto bad = std::ranges::find_if_not(ids, [&](double id) {
+    return id >= (field.skipsNegatives ? INT32_MIN : 0) && id < static_cast<double>(classes) &&
+           id == std::floor(id);
+  });
   if (bad == ids.end()) return;
   throw InputError("{}, of shape {}: sample {} has the class {}, but {}, takes whole numbers from 0 to {}",
                    source.name, toString(source.type.shape),

@@ -42,6 +42,8 @@ struct Field {
   /// Whether the ids only tell things apart, as lengths and positions do not, so that words can stand for
   /// them.
   bool takesWords = true;
+  /// Whether a label's class id may be negative, for a row that does not count.
+  bool skipsNegatives = false;
   /// From the data that the model was trained on. A data set follows them where it can, and must if they are
   /// kept.
   Names known;

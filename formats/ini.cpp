@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "formats/ini_repeat.h"
 #include "formats/ini_syntax.h"
 #include "graph/error.h"
 
@@ -81,18 +82,6 @@ fs::path locate(const Setting& backbone, const fs::path& includer) {
                    (backbone.origin.folder / name).string());
 }
 
-/// Rewrites the layer names in a list such as "a, b(1)".
-void redirect(Setting& setting, const std::unordered_map<std::string, std::string>& renamed) {
-  std::vector<std::string> items = split(setting.value, ',');
-  for (std::string& item : items) {
-    const size_t first = std::min(item.find_first_not_of("[ "), item.size());
-    const std::string name = toLower(trim(item.substr(first, item.find_first_of("(]", first) - first)));
-    if (const auto found = renamed.find(name); found != renamed.end())
-      item.replace(first, name.size(), found->second);
-  }
-  setting.value = join(items);
-}
-
 /// Keeps the layer names of one file distinct as backbones are spliced into it.
 class Names {
  public:
@@ -118,11 +107,11 @@ class Names {
         clashing.push_back(&layer);
     }
     if (clashing.empty()) return;
-    std::unordered_map<std::string, std::string> renamed;
+    Renaming renamed;
     for (Section* layer : clashing) layer->name = renamed[layer->name] = freshName(*layer);
     for (Section& layer : layers) {
       for (Setting& setting : layer.settings) {
-        if (setting.key == "input_layers" || setting.key == "shared_from") redirect(setting, renamed);
+        if (namesLayers(setting)) redirect(setting, renamed);
       }
     }
   }
@@ -190,7 +179,7 @@ class Splicer {
   int64_t survey(Description& sections, const fs::path& file) {
     int64_t count = 0;
     for (Section& section : sections) {
-      if (backboneOf(section) != nullptr) prepareBackbone(section);
+      if (backboneOf(section) != nullptr) prepareBackbone(section, sections);
       const Setting* backbone = backboneOf(section);
       count += backbone != nullptr ? load(*backbone, file).splicedCount : 1;
       if (count > layerLimit)
@@ -199,7 +188,11 @@ class Splicer {
     return count;
   }
 
-  void prepareBackbone(Section& section) {
+  void prepareBackbone(Section& section, const Description& all) {
+    const auto block = std::ranges::find(all, section.name.substr(0, section.name.find('/')), &Section::name);
+    if (section.name.find('/') != std::string::npos && block != all.end() && block->find("repeat") != nullptr)
+      throw InputError("{}a repeated block cannot hold a backbone; write its layers here",
+                       section.origin.prefix());
     backboneNames_.insert(section.name);
     for (const Setting& setting : section.settings) {
       if (!isBackboneKey(setting.key)) throw unknownBackboneKey(section.name, setting);
@@ -255,10 +248,25 @@ class Splicer {
 
 }  // namespace
 
+void redirect(Setting& setting, const Renaming& renamed) {
+  std::vector<std::string> items = split(setting.value, ',');
+  for (std::string& item : items) {
+    const size_t first = std::min(item.find_first_not_of("[ "), item.size());
+    const std::string name = toLower(trim(item.substr(first, item.find_first_of("(]", first) - first)));
+    if (const auto found = renamed.find(name); found != renamed.end())
+      item.replace(first, name.size(), found->second);
+  }
+  setting.value = join(items);
+}
+
+bool namesLayers(const Setting& setting) {
+  return setting.key == "input_layers" || setting.key == "shared_from";
+}
+
 bool isReservedSection(std::string_view name) {
   constexpr auto reserved = std::to_array<std::string_view>(
       {"model", "optimizer", "learningratescheduler", "train_set", "valid_set", "test_set", "dataset"});
-  return std::ranges::find(reserved, name) != reserved.end();
+  return std::ranges::find(reserved, name) != reserved.end() || name.starts_with("optimizer/");
 }
 
 Description readIni(const fs::path& path, const std::vector<std::string>& overrides) {
@@ -270,8 +278,8 @@ Description readIni(const fs::path& path, const std::vector<std::string>& overri
   Description description = splicer.splice(readIniSections(path, real.parent_path()));
   splicer.applyOverrides(description);
   // An override may have added a backbone section.
-  if (std::ranges::any_of(description, backboneOf)) return splicer.splice(std::move(description));
-  return description;
+  if (std::ranges::any_of(description, backboneOf)) description = splicer.splice(std::move(description));
+  return expandRepeats(description, layerLimit);
 }
 
 void applyOverride(Description& description, const std::string& text) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "formats/description.h"
@@ -17,6 +18,11 @@ inline constexpr const char* noForeignModels =
 
 /// Whether a lower-case section name is one of those that do not describe a layer.
 bool isReservedSection(std::string_view name);
+
+using Renaming = std::unordered_map<std::string, std::string>;
+/// Whether its value is a list of layers, such as "a, b(1)".
+bool namesLayers(const Setting& setting);
+void redirect(Setting& setting, const Renaming& renamed);
 
 /// The sections in file order, each `backbone = other.ini` replaced by that file's layers. A spliced layer
 /// whose name is taken gets `_2`, `_3`, ..., and the references within its copy follow it. Each `[]` is a

@@ -7,6 +7,8 @@ sources += files(
   'expr.cpp',
   'gradients.cpp',
   'ops/arithmetic.cpp',
+  'ops/attention.cpp',
+  'ops/classes.cpp',
   'ops/conv.cpp',
   'ops/elementwise.cpp',
   'ops/index.cpp',

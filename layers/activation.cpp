@@ -20,6 +20,7 @@ const std::map<std::string, Function>& functions() {
   static const std::map<std::string, Function> table{
       {"none", [](Scalar x) { return x; }},
       {"relu", relu},
+      {"squared_relu", [](Scalar x) { return relu(x) * relu(x); }},
       {"tanh", tanh},
       {"sigmoid", sigmoid},
       {"leaky_relu", [](Scalar x) { return select(x > 0, x, 0.01 * x); }},

@@ -1,3 +1,4 @@
+#include "graph/ops/attention.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
@@ -31,6 +32,8 @@ class Attention final : public Layer {
     if (*causal_ && query.size(2) != key.size(2))
       throw causal_.error(fmt::format("there are {} queries but {} keys", query.size(2), key.size(2)));
     const double scale = *scaled_ ? 1 / std::sqrt(static_cast<double>(query.size(3))) : 1;
+    if (key.size(1) == query.size(1) && inputs[1].size(1) == query.size(1))
+      return {attention(query, key, inputs[1], {.scale = scale, .causal = *causal_})};
     const auto score = [&](Scalar product) {
       return *causal_ ? select(indexAlong(-1) > indexAlong(-2), -HUGE_VAL, product * scale) : product * scale;
     };
@@ -58,15 +61,10 @@ class MultiHeadAttention final : public WeightedLayer {
 
   Arity inputCount() const override { return {3, 4}; }
 
-  Tensor project(Pass& pass, const std::string& role, const Tensor& x, int64_t width) const {
-    return addBias(pass, matmul(x, weight(pass, role + "_weight", {1, 1, x.size(3), width})),
-                   {1, 1, 1, width}, role + "_bias");
-  }
-
   /// B:1:T:W -> B:heads:T:width.
   Tensor perHead(Pass& pass, const std::string& role, const Tensor& x, int64_t width) const {
     if (x.size(1) != 1) throw InputError("needs its {} as 1:T:W, not {}", role, sampleText(x));
-    return permute(reshape(project(pass, role, x, *heads_ * width), {x.size(0), x.size(2), *heads_, width}),
+    return permute(reshape(dense(pass, role, x, *heads_ * width), {x.size(0), x.size(2), *heads_, width}),
                    {0, 2, 1, 3});
   }
 
@@ -81,15 +79,22 @@ class MultiHeadAttention final : public WeightedLayer {
     const Tensor key = perHead(pass, "key", inputs[1], keyWidth);
     const Tensor value = perHead(pass, "value", inputs[2], valueWidth_.valueOr(keyWidth));
 
-    Tensor scores = matmul(query, transpose(key)) * (1 / std::sqrt(static_cast<double>(keyWidth)));
+    const double scale = 1 / std::sqrt(static_cast<double>(keyWidth));
+    const auto output = [&](const Tensor& heads) {
+      const Tensor joined = reshape(permute(heads, {0, 2, 1, 3}), shape.with(3, *heads_ * value.size(3)));
+      return dense(pass, "output", joined, outputWidth_.valueOr(shape[3]));
+    };
+    if (inputs.size() == 3 && *returned_ == "none" && !dropsOut(pass, *dropoutRate_))
+      return {output(attention(query, key, value, {.scale = scale}))};
+
+    // These need the whole matrix of weights.
+    Tensor scores = matmul(query, transpose(key)) * scale;
     // In f32: in bf16 the usual mask, the lowest float, would round to minus infinity.
-    if (inputs.size() == 4) scores = mapAs({computeType(scores.dtype()), scores.shape()}, std::plus(), scores, inputs[3]);
+    if (inputs.size() == 4)
+      scores = mapAs({computeType(scores.dtype()), scores.shape()}, std::plus(), scores, inputs[3]);
     const Tensor before = softmax(scores);
     const Tensor after = dropout(pass, before, *dropoutRate_);
-    const Tensor joined =
-        reshape(permute(matmul(after, value), {0, 2, 1, 3}), shape.with(3, *heads_ * value.size(3)));
-
-    Tensors outputs{project(pass, "output", joined, outputWidth_.valueOr(shape[3]))};
+    Tensors outputs{output(matmul(after, value))};
     const Tensor& weights = *returned_ == "before" ? before : after;
     if (*returned_ != "none") outputs.push_back(*averaged_ ? mean(weights, {1}) : weights);
     return outputs;
@@ -113,7 +118,8 @@ class MixtureAttention final : public WeightedLayer {
     }
     const Tensor product = matmul(query, weight(pass, "fc_w", {1, 1, query.size(3), *unit_}));
     const Tensor hidden = map(tanh, plus(product, pass.weight(biasSpec("fc_bias", {1, 1, 1, *unit_}))));
-    const Tensor parts = cast(matmul(hidden, weight(pass, "fc_proj_w", {1, 1, *unit_, 3 * k})), computeType(hidden.dtype()));
+    const Tensor parts =
+        cast(matmul(hidden, weight(pass, "fc_proj_w", {1, 1, *unit_, 3 * k})), computeType(hidden.dtype()));
     const Tensor centre =
         map([](Scalar state, Scalar step) { return state + exp(step); }, inputs[2], slice(parts, 3, 0, k));
 
@@ -123,8 +129,8 @@ class MixtureAttention final : public WeightedLayer {
       return share * (sigmoid((indexAlong(-2) + 1.5 - centre) / scale) -
                       sigmoid((indexAlong(-2) + 0.5 - centre) / scale));
     };
-    Tensor scores = sum(mapAs({parts.dtype(), value.shape().with(3, k)}, mass, centre, slice(parts, 3, k, 2 * k),
-                              softmax(slice(parts, 3, 2 * k, 3 * k))),
+    Tensor scores = sum(mapAs({parts.dtype(), value.shape().with(3, k)}, mass, centre,
+                              slice(parts, 3, k, 2 * k), softmax(slice(parts, 3, 2 * k, 3 * k))),
                         {3});
     if (inputs.size() == 4)
       scores = mapAs(

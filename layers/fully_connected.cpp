@@ -27,6 +27,7 @@ class FullyConnected final : public WeightedLayer {
     WeightSpec up = weightSpec("lora_b", {1, 1, *loraRank_, *unit_});
     down.initializer = "zeros";
     up.initializer = "lecun_normal";
+    up.scale = 1;
     const Tensor narrow = matmul(x, pass.weight(down));
     const auto rank = static_cast<double>(*loraRank_);
     return {y + matmul(narrow, pass.weight(up)) * (loraAlpha_.valueOr(rank) / rank)};

@@ -8,6 +8,7 @@ namespace {
 
 /// The normal's variance is 1/in, 2/(in + out) or 2/in, with nntrainer's fans.
 double variance(const std::string& initializer, const Dims& shape) {
+  if (initializer == "normal") return 1;
   const bool isMatrix = shape[0] * shape[1] == 1;
   const int64_t rows = shape[2] == 1 ? shape[3] : shape[2];
   const auto in = static_cast<double>(isMatrix ? rows : shape.with(0, 1).count());
@@ -19,14 +20,14 @@ double variance(const std::string& initializer, const Dims& shape) {
 }  // namespace
 
 Kind<std::string> initializerKind() {
-  return kinds::oneOf({"zeros", "ones", "none", "lecun_normal", "lecun_uniform", "xavier_normal",
+  return kinds::oneOf({"zeros", "ones", "none", "normal", "lecun_normal", "lecun_uniform", "xavier_normal",
                        "xavier_uniform", "he_normal", "he_uniform"});
 }
 
 Tensor initialValues(const std::string& initializer, const Dims& shape, uint64_t seed,
                      const std::string& name) {
   const TensorType type{DType::f32, shape};
-  const bool normal = initializer.ends_with("_normal");
+  const bool normal = initializer.ends_with("normal");
   if (!normal && !initializer.ends_with("_uniform")) return full(type, initializer == "ones" ? 1 : 0);
   // A uniform with that variance reaches sqrt(3) deviations, but nntrainer's lecun_uniform stops at one.
   const double scale =

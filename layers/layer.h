@@ -92,6 +92,8 @@ class Layer : public Configurable {
   virtual Arity inputCount() const { return {}; }
   /// Whether `name(n)` gives its one output for every n.
   virtual bool repeatsOutput() const { return false; }
+  /// Whether `shared_from` may name that layer.
+  virtual bool sharesWith(const Layer& owner) const { return owner.getType() == getType(); }
 
   std::string getName() const { return name.valueOr(""); }
   std::string label() const override { return name.has() ? "[" + *name + "]" : Configurable::label(); }

@@ -14,6 +14,10 @@ class Loss : public Layer {
   virtual std::string link() const { return "none"; }
   /// Whether the label is one of W classes, whatever the link.
   virtual bool takesClasses() const { return false; }
+  /// Whether the loss is a mean over rows, and not over samples. A label's class id may then be negative.
+  virtual bool countsRows() const { return false; }
+  /// If so: how much each row counts, with a last axis of size 1.
+  virtual Tensor rowWeights(const Tensor& /*label*/) const { return {}; }
   /// In training: updates weights that follow the labels with no gradient. `input` is the layer's own.
   virtual void learn(Pass& /*pass*/, const Tensor& /*input*/, const Tensor& /*label*/) const {}
 

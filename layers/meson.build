@@ -12,6 +12,7 @@ sources += files(
   'conv2d.cpp',
   'dropout.cpp',
   'embedding.cpp',
+  'feed_forward.cpp',
   'flatten.cpp',
   'fully_connected.cpp',
   'initializer.cpp',
@@ -34,6 +35,8 @@ sources += files(
   'rmsnorm.cpp',
   'run_layer.cpp',
   'tensor_dim.cpp',
+  'tokens.cpp',
+  'transformer_attention.cpp',
   'upsample2d.cpp',
   'weight.cpp',
 )

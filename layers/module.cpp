@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "graph/lists.h"
+#include "graph/ops/classes.h"
 #include "graph/ops/shape.h"
 #include "graph/random.h"
 #include "layers/initializer.h"
@@ -63,6 +64,7 @@ struct Weights {
         cast(first, spec.hasGradient ? options.dtype : computeType(options.dtype)).on(engine);
     if (spec.hasGradient && *layer->trainable && !spec.frozen) {
       Parameter& parameter = trained.emplace_back(weight.requireGrad());
+      parameter.name = name + ":" + spec.name;
       parameter.decay = spec.decay;
       parameter.l2 = spec.l2;
       parameter.clipNorm = *layer->clipGradByNorm;
@@ -271,8 +273,9 @@ Tensor Module::loss(const Tensor& x, const Tensor& label) const {
     const Tensor scores = loss->link() == "none" ? runLayer(layer, pass, {input}).outputs[0] : input;
     Tensor target = withFourAxes(given[1]);
     if (!isFloat(label.dtype()) && label.count() * scores.size(3) == scores.count() && scores.size(3) > 1) {
-      const Tensor ids = pass.ids(reshape(given[1], scores.shape().with(3, 1)), scores.size(3));
-      target = mapAs(scores.type(), [](Scalar id) { return equal(id, indexAlong(-1)); }, ids);
+      const Tensor ids = reshape(given[1], scores.shape().with(3, 1));
+      pass.ids(loss->countsRows() ? map([](Scalar id) { return maximum(id, 0); }, ids) : ids, scores.size(3));
+      target = oneHot(ids, scores.size(3), scores.dtype());
     }
     if (target.shape() != scores.shape())
       throw InputError("the label {} does not fit {}", toString(label.type()), toString(x.type()));

@@ -10,6 +10,8 @@ struct Parameter {
   Parameter(Tensor value) : value(std::move(value)) {}  // NOLINT(*-explicit-*)
 
   Tensor value;
+  /// "layer:weight", by which an optimizer's groups choose it.
+  std::string name;
   /// As in WeightSpec.
   double decay = 0;
   double l2 = 0;

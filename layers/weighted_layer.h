@@ -1,6 +1,7 @@
 #pragma once
 
 #include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
 #include "layers/initializer.h"
 #include "layers/layer.h"
 
@@ -22,9 +23,10 @@ class WeightedLayer : public DecayingLayer {
     const double l2 = *regularizer_ == "l2norm" ? *regularizerConstant_ : 0;
     return {.name = weightName,
             .shape = shape,
-            .initializer = *weightInitializer_,
+            .initializer = weightStd_.has() ? "normal" : *weightInitializer_,
             .decay = *weightDecay,
-            .l2 = l2};
+            .l2 = l2,
+            .scale = weightStd_.valueOr(1)};
   }
   WeightSpec biasSpec(const std::string& biasName, const Dims& shape) const {
     return {.name = biasName, .shape = shape, .initializer = *biasInitializer_, .decay = *biasDecay};
@@ -41,10 +43,26 @@ class WeightedLayer : public DecayingLayer {
   Tensor addBias(Pass& pass, const Tensor& y, const Dims& shape, const std::string& biasName = "bias") const {
     return plus(y, bias(pass, biasSpec(biasName, shape)));
   }
+  /// x times "ROLE_weight", plus "ROLE_bias", along W. With a `deviation`, the weight starts with that one.
+  Tensor dense(Pass& pass, const std::string& role, const Tensor& x, int64_t width,
+               std::optional<double> deviation = {}) const {
+    WeightSpec spec = weightSpec(role + "_weight", {1, 1, x.size(3), width});
+    if (deviation) {
+      spec.initializer = "normal";
+      spec.scale = *deviation;
+    }
+    return addBias(pass, matmul(x, pass.weight(spec)), {1, 1, 1, width}, role + "_bias");
+  }
+  Tensor dense(Pass& pass, const std::string& role, const Tensor& x, int64_t width,
+               const Property<double>& deviation) const {
+    return dense(pass, role, x, width, deviation.has() ? std::optional(*deviation) : std::nullopt);
+  }
 
  private:
   Property<std::string> weightInitializer_{this, "weight_initializer", "xavier_uniform",
                                            "How the weight starts.", initializerKind()};
+  Property<double> weightStd_{this, "weight_std", unset,
+                              "If set, it starts normal with this deviation instead.", kinds::number(0)};
   Property<std::string> biasInitializer_{this, "bias_initializer", "zeros", "How the bias starts.",
                                          initializerKind()};
   Property<bool> disableBias_{this, "disable_bias", "false", "Leaves the bias out.", kinds::boolean()};

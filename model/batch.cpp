@@ -1,6 +1,7 @@
 #include "model/batch.h"
 
 #include "engine/variable.h"
+#include "graph/ops/classes.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/shape.h"
@@ -16,8 +17,7 @@ Tensor receive(Program& program, const BatchType& batch, const Field& field) {
   const TensorType type{DType::f32, batched(field.shape)};
   switch (column.encoding) {
     case Column::Encoding::pixels: return mapAs(type, [](Scalar x) { return x.to(DType::f32) / 255; }, raw);
-    case Column::Encoding::classIds:
-      return mapAs(type, [](Scalar id) { return equal(id, indexAlong(-1)); }, raw);
+    case Column::Encoding::classIds: return oneHot(raw, field.shape[2]);
     case Column::Encoding::plain: break;
   }
   return raw;

@@ -27,7 +27,8 @@ struct Loaded {
 };
 
 bool usesAdam(const Model& model) {
-  return model.optimizer() != nullptr && model.optimizer()->getType() == "adam";
+  return model.optimizer() != nullptr && model.optimizer()->getType() == "adam" &&
+         model.optimizer()->groups().empty();
 }
 int64_t stepOf(Runner& runner) { return runner.read(runner.network.step()).values<int64_t>()[0]; }
 

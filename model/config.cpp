@@ -9,6 +9,8 @@ namespace {
 
 constexpr std::array modes{DatasetMode::train, DatasetMode::valid, DatasetMode::test};
 
+constexpr std::string_view groupPrefix = "optimizer/";
+
 std::optional<Section> findSection(const Description& description, const std::string& name) {
   const auto found = std::ranges::find(description, name, &Section::name);
   return found == description.end() ? std::nullopt : std::optional(*found);
@@ -59,6 +61,22 @@ std::shared_ptr<Optimizer> takeOptimizer(Section& model, const Description& desc
   }
   if (optimizer && optimizer->scheduler() != nullptr && optimizer->learningRate.given() != nullptr) {
     warn(optimizer->learningRate.error("ignored, because [learningratescheduler] sets the rate").what());
+  }
+  for (const Section& group : description) {
+    if (!group.name.starts_with(groupPrefix)) continue;
+    if (!optimizer || !section)
+      throw InputError("{}[{}] is a group, and needs an [optimizer] for the other weights",
+                       group.origin.prefix(), group.name);
+    // One of the same type starts from the same settings.
+    Section merged = group;
+    if (group.find("type") == nullptr || toLower(group.find("type")->value) == optimizer->getType()) {
+      for (const Setting& setting : optimizer->describe().settings) {
+        const bool isOfRate = setting.key == "learning_rate" || setting.key == "warmup_steps" ||
+                              setting.key.starts_with("decay_");
+        if (!isOfRate && merged.find(setting.key) == nullptr) merged.set(setting);
+      }
+    }
+    optimizer->addGroup(group.name.substr(groupPrefix.size()), optimizerTypes().create(merged));
   }
   return optimizer;
 }
@@ -138,6 +156,10 @@ Description Model::description() const {
   };
   add("model", this);
   addTyped("optimizer", optimizer_.get());
+  if (optimizer_) {
+    for (const auto& [name, group] : optimizer_->groups())
+      addTyped(std::string(groupPrefix) + name, group.get());
+  }
   addTyped("learningratescheduler", optimizer_ ? optimizer_->scheduler() : nullptr);
   for (const DatasetMode mode : modes) addTyped(sectionName(mode), dataset(mode).get());
   for (const auto& layer : layers_)

@@ -45,7 +45,8 @@ struct Descent::State {
       widest = promote(widest, wide);
       if (kept.contains(weight.id())) continue;
       Kept& own = kept[weight.id()];
-      for (size_t i = 0; i < optimizer->slots().size(); ++i) own.slots.push_back(zeros(weight.shape(), wide));
+      for (size_t i = 0; i < optimizer->inChargeOf(parameter.name).slots().size(); ++i)
+        own.slots.push_back(zeros(weight.shape(), wide));
       if (wide != weight.dtype()) own.master = zeros(weight.shape(), wide);
     }
     if (count) return;
@@ -74,8 +75,8 @@ struct Descent::State {
       // The copy counts only while it still rounds to the weight, which its owner may have set since.
       const Tensor value =
           own.master ? where(cast(own.master, weight.dtype()) == weight, own.master, weight) : weight;
-      const Tensors updated =
-          descend(*optimizer, {value, slopes[i], own.slots, rate, count}, parameter.decay, parameter.l2);
+      const Tensors updated = descend(*optimizer, parameter.name, {value, slopes[i], own.slots, rate, count},
+                                      parameter.decay, parameter.l2);
       for (size_t k = 0; k < own.slots.size(); ++k) own.slots[k].assign(updated[k + 1]);
       if (own.master) own.master.assign(updated[0]);
       weight.assign(updated[0]);

@@ -14,6 +14,7 @@ sources += files(
   'lent_weights.cpp',
   'loss_scale.cpp',
   'model.cpp',
+  'muon.cpp',
   'network.cpp',
   'optimizer.cpp',
   'pointer_inference.cpp',

@@ -152,7 +152,11 @@ void Network::findHeads() {
     layers.push_back(number);
     heads.emplace(number, head);
   }
-  for (const int number : graph_.reorder(layers, settings_.labelLayers)) heads_.push_back(heads.at(number));
+  for (const int number : graph_.reorder(layers, settings_.labelLayers)) {
+    heads_.push_back(heads.at(number));
+    if (layers.size() > 1 && heads_.back().loss->countsRows())
+      throw heads_.back().loss->error("averages over rows, so it must be the model's only loss");
+  }
 }
 
 std::vector<Field> Network::labelFields() const {
@@ -162,6 +166,7 @@ std::vector<Field> Network::labelFields() const {
         fields.emplace_back(Field{sites_[head.layer]->layer, shapes_[head.layer], Field::Role::values});
     if (head.link == "softmax" || head.loss->takesClasses()) field.role = Field::Role::classes;
     if (head.link == "sigmoid") field.role = Field::Role::binary;
+    field.skipsNegatives = head.loss->countsRows();
   }
   return fields;
 }
@@ -173,7 +178,7 @@ int Network::ownerOfWeights(int layer) const {
     layer = graph_.find(*user.sharedFrom, user.sharedFrom);
     if (hops > graph_.vertices.size())
       throw user.sharedFrom.error("the layers share from each other in a circle");
-    if (graph_.vertices[layer].layer->getType() != user.getType())
+    if (!user.sharesWith(*graph_.vertices[layer].layer))
       throw user.sharedFrom.error("that layer is of another type");
   }
   return layer;

@@ -37,6 +37,17 @@ class Optimizer : public Configurable {
   const LearningRateScheduler* scheduler() const { return scheduler_.get(); }
   /// The same scheduler if the host works out its rate, and otherwise null.
   const HostScheduler* hostScheduler() const { return dynamic_cast<const HostScheduler*>(scheduler()); }
+  /// Has another optimizer update the weights that its `weights` key matches, unless an earlier group does.
+  void addGroup(const std::string& name, std::shared_ptr<Optimizer> group);
+  const std::vector<std::pair<std::string, std::shared_ptr<Optimizer>>>& groups() const { return groups_; }
+  /// The group that updates the weight "layer:weight", or else this one.
+  const Optimizer& inChargeOf(const std::string& weight) const;
+  /// Throws if a group is in charge of none of them.
+  void checkGroups(const std::vector<std::string>& trained) const;
+  /// What the rate is multiplied by for a group, so that it starts at its own and follows this one's
+  /// schedule.
+  double factorFor(const Optimizer& group) const;
+
   /// The rate at an i64 step, warm-up included. `given` is the host scheduler's rate, and 1 without one.
   Scalar rate(Scalar step, Scalar given) const;
   /// The same, worked out on the host.
@@ -52,8 +63,16 @@ class Optimizer : public Configurable {
       this, "warmup_steps", "0",
       "The rate rises in a straight line over this many steps, whatever the schedule.", kinds::integer(0)};
 
+  Property<std::vector<std::string>> weights{this, "weights", unset,
+                                             "In a group such as [optimizer/name]: the weights that it "
+                                             "updates, as layer:weight, where * stands for any text.",
+                                             patterns()};
+
  private:
+  static Kind<std::vector<std::string>> patterns();
+
   std::shared_ptr<LearningRateScheduler> scheduler_;
+  std::vector<std::pair<std::string, std::shared_ptr<Optimizer>>> groups_;
 };
 
 Registry<Optimizer>& optimizerTypes();

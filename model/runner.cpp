@@ -44,6 +44,7 @@ Plan& Runner::trainingPlan(const BatchType& batch, const Optimizer& optimizer, c
   // The optimizer's settings are constants in the plan, and may change between two calls of train().
   Description settings{optimizer.describe()};
   if (optimizer.scheduler() != nullptr) settings.push_back(optimizer.scheduler()->describe());
+  for (const auto& group : optimizer.groups()) settings.push_back(group.second->describe());
   const std::string key =
       fmt::format("train {} {} {} {}", kind.accumulates, kind.updates, kind.records, toJson(settings));
   return plan(key, batch, [&] { return trainingStep(network, state, optimizer, batch, kind); });
@@ -81,7 +82,7 @@ std::vector<Variable*> optimizerVariables(Model& model) {
   if (model.optimizer() == nullptr) return slots;
   for (const Weight* weight : model.runner().network.weights()) {
     if (!weight->trained) continue;
-    for (const std::string& name : model.optimizer()->slots())
+    for (const std::string& name : model.optimizer()->inChargeOf(weight->variable->name).slots())
       slots.push_back(model.runner().state.slot(*weight, name).get());
   }
   return slots;

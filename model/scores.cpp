@@ -20,13 +20,18 @@ void Sums::addMean(Program& program, Name name, const Tensor& terms, int64_t sam
                                                                    static_cast<double>(terms.count()))});
 }
 
-void Sums::addScores(Program& program, const Head& head, const Tensor& prediction,
-                     const Tensor& label) const {
+void Sums::addScores(Program& program, const Head& head, const Tensor& prediction, const Tensor& label,
+                     const Tensor& meanLoss) const {
+  const Tensor weights = head.loss->rowWeights(label);
+  if (weights) {
+    addMean(program, rowLoss, meanLoss * sumAll(weights), 1);
+    addMean(program, rows, sumAll(weights), 1);
+  }
   // A softmax is scored row by row, and anything else sample by sample.
   const int64_t samples = label.size(0);
-  const Dims rows = head.link == "softmax" ? label.shape() : Dims{samples, label.count() / samples};
-  const Tensor p = reshape(cast(prediction, DType::f32), rows);
-  const Tensor t = reshape(label, rows);
+  const Dims shape = head.link == "softmax" ? label.shape() : Dims{samples, label.count() / samples};
+  const Tensor p = reshape(cast(prediction, DType::f32), shape);
+  const Tensor t = reshape(weights ? label * weights : label, shape);
   const auto add = [&](Name name, const Tensor& terms) { addMean(program, name, terms, samples); };
   // A label of zeros, as pads a sequence, adds nothing to the loss and is not scored either.
   const Tensor present = map([](Scalar largest) { return largest > 0; }, max(t, {-1}));
@@ -46,6 +51,7 @@ void Sums::addScores(Program& program, const Head& head, const Tensor& predictio
 void score(RunStats& stats, const Network& network, const Sums::Values& sums) {
   const Head& head = network.heads().at(0);
   const auto mean = [&](Sums::Name name) { return sums[name] / static_cast<double>(stats.samples); };
+  if (sums[Sums::rows] > 0) stats.loss = sums[Sums::rowLoss] / sums[Sums::rows];
   const bool single = network.shape(head.layer).count() == 1;
   if (head.link == "softmax" || (!single && sums[Sums::notOneHot] == 0)) {
     if (sums[Sums::labelled] > 0) stats.accuracy = sums[Sums::topHits] / sums[Sums::labelled];

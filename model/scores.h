@@ -19,6 +19,9 @@ class Sums {
     notBinary,
     absoluteError,
     squaredError,
+    /// For a loss that is a mean over rows: its sum over them, and their number.
+    rowLoss,
+    rows,
     count
   };
   using Values = std::array<double, count>;
@@ -28,7 +31,8 @@ class Sums {
   /// Has the program add the mean of the terms, weighted by the batch's size.
   void addMean(Program& program, Name name, const Tensor& terms, int64_t samples) const;
   /// The same for all that the first head is scored by.
-  void addScores(Program& program, const Head& head, const Tensor& prediction, const Tensor& label) const;
+  void addScores(Program& program, const Head& head, const Tensor& prediction, const Tensor& label,
+                 const Tensor& meanLoss) const;
 
   std::vector<std::shared_ptr<Variable>> variables;
 };

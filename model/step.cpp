@@ -85,6 +85,8 @@ struct TrainingBatch {
   std::vector<const Weight*> weights;
   Tensors slopes;
   Tensor loss;
+  /// How many rows the loss is a mean over; no tensor if it is one over samples.
+  Tensor rows;
 
   Program write() {
     differentiate();
@@ -101,6 +103,8 @@ struct TrainingBatch {
     Trace trace = network.trace(receiveInputs(program, network, batch, true, first), true, first);
     const Objective objective = measure(program, network, state.training, batch, trace);
     loss = objective.withRegularizers;
+    if (network.heads()[0].loss->countsRows())
+      rows = sumAll(network.heads()[0].loss->rowWeights(objective.labels[0]));
     for (size_t i = 0; i < objective.labels.size(); ++i)
       network.learn(trace, network.heads()[i], objective.labels[i]);
     for (const auto& [name, update] : trace.updates)
@@ -109,7 +113,12 @@ struct TrainingBatch {
     weights = network.weights();
     std::erase_if(weights, [](const Weight* weight) { return !weight->trained; });
     Tensors values;
-    for (const Weight* weight : weights) values.push_back(weight->variable->tensor());
+    std::vector<std::string> names;
+    for (const Weight* weight : weights) {
+      values.push_back(weight->variable->tensor());
+      names.push_back(weight->variable->name);
+    }
+    optimizer.checkGroups(names);
     slopes = gradients({objective.loss}, {scaling ? scaling->scale->tensor() : full(loss.type(), 1)}, values);
   }
 
@@ -122,12 +131,20 @@ struct TrainingBatch {
     program.updates.push_back({state.groupSamples, kind.updates ? full(before.type(), 0) : after});
     // The first batch ignores what a sum holds, so nothing has to clear it.
     const Tensor goesOn = mapAs(loss.type(), [](Scalar before) { return before > 0; }, before);
-    const Tensor share = mapAs(loss.type(), [](Scalar after) { return 1 / after.to(DType::f32); }, after);
+    const Tensor weight = rows ? rows : full(loss.type(), size);
+    Tensor total = after;
+    if (rows) {
+      total = map([](Scalar sum, Scalar rows, Scalar goesOn) { return select(goesOn, sum, 0) + rows; },
+                  state.groupRows->tensor(), rows, goesOn);
+      program.updates.push_back({state.groupRows, total});
+    }
+    const Tensor share = mapAs(
+        loss.type(), [](Scalar total) { return select(total > 0, 1 / total.to(DType::f32), 0); }, total);
     const auto add = [&](const std::shared_ptr<Variable>& sum, Tensor& mean) {
       const SiteScope scope(sum->site);
-      const Tensor added =
-          map([&](Scalar sum, Scalar mean, Scalar goesOn) { return select(goesOn, sum, 0) + mean * size; },
-              sum->tensor(), mean, goesOn);
+      const Tensor added = map([](Scalar sum, Scalar mean, Scalar weight,
+                                  Scalar goesOn) { return select(goesOn, sum, 0) + mean * weight; },
+                               sum->tensor(), mean, weight, goesOn);
       if (kind.updates) {
         mean = added * share;
       } else {
@@ -172,9 +189,10 @@ struct TrainingBatch {
   void descend(const Weight& weight, Optimizer::Step step) {
     const SiteScope scope(weight.variable->site);
     std::vector<std::shared_ptr<Variable>> variables{weight.variable};
-    for (const std::string& name : optimizer.slots())
+    for (const std::string& name : optimizer.inChargeOf(weight.variable->name).slots())
       step.slots.push_back(variables.emplace_back(state.slot(weight, name))->tensor());
-    const Tensors updated = trestle::descend(optimizer, step, weight.spec.decay, weight.spec.l2);
+    const Tensors updated =
+        trestle::descend(optimizer, weight.variable->name, step, weight.spec.decay, weight.spec.l2);
     for (size_t k = 0; k < updated.size(); ++k) learnt.push_back({variables[k], updated[k]});
   }
 
@@ -218,7 +236,8 @@ Program evaluationStep(Network& network, TrainingState& state, const BatchType& 
   const Trace trace = infer(program, network, batch);
   const Objective objective = measure(program, network, state.evaluation, batch, trace);
   const Head& head = network.heads()[0];
-  state.evaluation.addScores(program, head, trace.outputs[head.layer][0], objective.labels[0]);
+  state.evaluation.addScores(program, head, trace.outputs[head.layer][0], objective.labels[0],
+                             objective.withRegularizers);
   return program;
 }
 

@@ -15,6 +15,7 @@ TrainingState::TrainingState(const Network& network)
   const SiteScope scope(home_);
   groupSamples = std::make_shared<Variable>("the samples of a step", TensorType{DType::i64, {}});
   groupLoss = std::make_shared<Variable>("the loss of a step", TensorType{DType::f32, {}});
+  groupRows = std::make_shared<Variable>("the rows of a step", TensorType{DType::f32, {}});
   history =
       std::make_shared<Variable>("the last steps", TensorType{DType::f32, {historyRows, historyColumns}});
 }

@@ -26,12 +26,14 @@ class TrainingState {
   Sums training;
   Sums evaluation;
 
-  // Of a step that accumulates. A run stops only between steps, so checkpoints need neither of these two, nor
+  // Of a step that accumulates. A run stops only between steps, so checkpoints need none of these, nor
   // the sums of gradients.
   /// i64: the samples in its batches so far.
   std::shared_ptr<Variable> groupSamples;
   /// f32: the sum of their losses.
   std::shared_ptr<Variable> groupLoss;
+  /// f32: their rows, if the loss is a mean over those.
+  std::shared_ptr<Variable> groupRows;
 
   /// f32 [historyRows, historyColumns].
   std::shared_ptr<Variable> history;

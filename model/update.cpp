@@ -16,11 +16,16 @@ Tensor clipFactor(double limit, const Tensor& squaredNorm) {
   return map([&](Scalar square) { return minimum(limit / (sqrt(square) + clipEpsilon), 1); }, squaredNorm);
 }
 
-Tensors descend(const Optimizer& optimizer, Optimizer::Step step, double decay, double l2) {
+Tensors descend(const Optimizer& all, const std::string& name, Optimizer::Step step, double decay,
+                double l2) {
+  const Optimizer& optimizer = all.inChargeOf(name);
+  if (&optimizer != &all) step.rate = step.rate * all.factorFor(optimizer);
   const double pull = l2 + (optimizer.decays() ? 0 : decay);
-  if (pull > 0) step.gradient = map([&](Scalar g, Scalar w) { return g + pull * w; }, step.gradient, step.weight);
+  if (pull > 0)
+    step.gradient = map([&](Scalar g, Scalar w) { return g + pull * w; }, step.gradient, step.weight);
   Tensors updated = optimizer.update(step);
-  if (updated.size() != step.slots.size() + 1) throw optimizer.error("must return the weight and then each of its slots");
+  if (updated.size() != step.slots.size() + 1)
+    throw optimizer.error("must return the weight and then each of its slots");
   return updated;
 }
 

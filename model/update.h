@@ -9,7 +9,8 @@ namespace trestle {
 bool isClipped(double limit);
 /// What brings gradients with this joint squared norm within the limit.
 Tensor clipFactor(double limit, const Tensor& squaredNorm);
-/// Optimizer::update, with WeightSpec's `decay` and `l2` added to the gradient.
-Tensors descend(const Optimizer& optimizer, Optimizer::Step step, double decay, double l2);
+/// Optimizer::update by the group in charge of the named weight, with WeightSpec's `decay` and `l2` added to
+/// the gradient.
+Tensors descend(const Optimizer& all, const std::string& name, Optimizer::Step step, double decay, double l2);
 
 }  // namespace trestle

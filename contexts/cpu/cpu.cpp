@@ -10,6 +10,7 @@
 #include "engine/planner/chains.h"
 #include "engine/planner/product_loops.h"
 #include "graph/error.h"
+#include "graph/ops/attention.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
@@ -76,6 +77,7 @@ class CpuContext final : public Context {
     for (const Op* op : {&recurrenceOp, &stagedRecurrenceOp}) factory.add(*op, recurrenceRule(*this));
     factory.add(productLoopOp, productLoopRule());
     factory.add(chainOp, chainRule(*this));
+    for (const Op* op : {&attentionOp, &attentionGradOp}) factory.add(*op, attentionRule());
     factory.add(assignOp, assignRule());
     factory.add(cumsumOp, cumsumRule());
     factory.add(gatherOp, gatherRule());

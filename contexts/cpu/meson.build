@@ -25,7 +25,7 @@ endif
 # none changes a result. The last allows prefetching for writes, which a processor without it ignores.
 cpu_context = static_library('trestle-cpu',
   files(
-    'bands.cpp', 'cpu.cpp', 'cumsum.cpp', 'double_matmul.cpp', 'index.cpp', 'keys.cpp', 'onednn.cpp', 'pool.cpp', 'sort.cpp', 'team.cpp', 'widen.cpp',
+    'attention.cpp', 'bands.cpp', 'cpu.cpp', 'cumsum.cpp', 'double_matmul.cpp', 'index.cpp', 'keys.cpp', 'onednn.cpp', 'pool.cpp', 'sort.cpp', 'team.cpp', 'widen.cpp',
     'loop/kernel.cpp', 'loop/primitives.cpp', 'loop/program.cpp', 'loop/tiling.cpp',
     'loop/relay.cpp',
     'product/convolution.cpp', 'product/depthwise.cpp', 'product/matmul.cpp', 'product/microkernel.cpp',

@@ -20,6 +20,8 @@ KernelRule poolingRule();
 KernelRule recurrenceRule(Context& context);
 KernelRule chainRule(Context& context);
 KernelRule cumsumRule();
+/// For attention and its gradient.
+KernelRule attentionRule();
 KernelRule gatherRule();
 KernelRule scatterAddRule();
 KernelRule assignRule();

@@ -101,6 +101,29 @@ const Op expandOp{
         },
 };
 
+Tensors defineSplit(const Tensors& in, const Attrs& attrs) {
+  Tensors parts;
+  int64_t start = 0;
+  for (const int64_t size : attrs.dims("sizes")) {
+    parts.push_back(slice(in[0], static_cast<int>(attrs.integer("axis")), start, start + size));
+    start += size;
+  }
+  if (start != in[0].shape()[attrs.integer("axis")])
+    throw InputError("the sizes {} do not add up to an axis of {}", toString(attrs.dims("sizes")),
+                     toString(in[0].type()));
+  return parts;
+}
+
+const Op splitOp{
+    .name = "split",
+    .definition = defineSplit,
+    .gradient = [](const Backward& b) -> Tensors {
+      Tensors parts = b.upstream;
+      for (size_t i = 0; i < parts.size(); ++i) parts[i] = parts[i] ? parts[i] : full(b.outputs[i].type(), 0);
+      return {concat(parts, static_cast<int>(b.attrs.integer("axis")))};
+    },
+};
+
 Tensor view(const Op& op, const Tensor& x, Attrs attrs, const Dims& shape) {
   if (x.hasValues()) return viewNow(op, x, std::move(attrs), shape);
   return makeNode(op, {x}, std::move(attrs), {{x.dtype(), shape}})[0];
@@ -231,6 +254,11 @@ Tensor concat(const Tensors& parts, int axis) {
   Tensors operands = parts;
   for (Tensor& part : operands) part = isEncoded(part.dtype()) ? cast(part, type.dtype) : part;
   return makeNode(concatOp, operands, {{"axis", int64_t{axis}}}, {type})[0];
+}
+
+Tensors split(const Tensor& x, const Dims& sizes, int axis) {
+  const Attrs attrs{{"sizes", sizes}, {"axis", int64_t{checkAxis("split", x, axis)}}};
+  return x.hasValues() ? defineSplit({x}, attrs) : apply(splitOp, {x}, attrs);
 }
 
 Tensor stack(const Tensors& parts, int axis) {

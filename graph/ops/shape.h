@@ -29,6 +29,8 @@ Tensor flip(const Tensor& x, int axis);
 /// Every `step`th element from `start` up to, but not including, `stop`.
 Tensor slice(const Tensor& x, int axis, int64_t start, int64_t stop, int64_t step = 1);
 Tensor concat(const Tensors& parts, int axis = 0);
+/// Consecutive slices of these sizes. Recorded, their gradients are joined instead of added up.
+Tensors split(const Tensor& x, const Dims& sizes, int axis);
 /// Along a new axis.
 Tensor stack(const Tensors& parts, int axis = 0);
 

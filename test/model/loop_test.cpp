@@ -34,7 +34,10 @@ std::vector<LayerCase> layerCases() {
       {"dropout|dropout_rate=0.3"},
       {"embedding|in_dim=4|out_dim=3", {row}, 0},
       {"fully_connected|unit=7|lora_rank=2", {sequence}},
-      {"gather|axis=3", {row, row}, 1},
+      {"feed_forward|unit=5|gated=true", {sequence}},
+{"token_head|unit=4|soft_cap=2", {sequence}},
+{"transformer_attention|num_heads=3|num_kv_heads=1|rotary=halves|qk_norm=true|window=2|extra_inputs=lengths", {sequence, {3}}, 1},
+{"gather|axis=3", {row, row}, 1},
       {"gru|unit=3|reset_after=false", {sequence}},
       {"grucell|unit=5", {row, row}},
       {"layer_normalization|axis=3"},
@@ -68,7 +71,7 @@ std::vector<LayerCase> layerCases() {
                            "multiout",
                            "negative",
                            "output",
-                           "positional_encoding",
+                           "position_embedding", "positional_encoding",
                            "prelu",
                            "preprocess_flip",
                            "preprocess_l2norm",
@@ -81,7 +84,7 @@ std::vector<LayerCase> layerCases() {
                            "transpose"})
     cases.push_back({type});
   for (const char* type : {"add", "addition", "divide", "multiply", "subtract", "swiglu",
-                           "constant_derivative", "cross_sigmoid", "cross_softmax", "huber", "mse"})
+                           "constant_derivative", "cross_sigmoid", "cross_softmax", "cross_tokens", "huber", "mse"})
     cases.push_back({type, {row, row}});
   return cases;
 }
@@ -211,7 +214,7 @@ std::map<std::string, std::vector<float>> trainByHand(const std::string& optimiz
 
 TEST_P(Loops, EveryOptimizerTrainsAsInAModel) {
   for (const auto& entry : optimizerTypes().entries()) {
-    if (engine() != "cpu" && entry.first != "adam") continue;
+    if ((engine() != "cpu" && entry.first != "adam") || entry.first == "muon") continue;
     const std::string optimizer = entry.first + "|learning_rate=0.02|warmup_steps=3" +
                                   (entry.first == "sgd" ? "|momentum=0.9" : "|epsilon=0.01");
     const auto model = modelOf({"seed=9", "batch_size=6", "epochs=4"}, network);

@@ -1,0 +1,43 @@
+#include "conformance/case.h"
+#include "graph/error.h"
+#include "graph/ops/attention.h"
+#include "graph/ops/classes.h"
+
+namespace trestle::conformance {
+namespace {
+
+/// `query` is [B, heads, Q, D], and `value` [B, groups, K, E].
+Case attending(const std::string& name, const Dims& query, const Dims& value, const Attending& how,
+               bool padded = false) {
+  std::vector<Input> inputs{{query}, {value.with(3, query[3])}, {value}};
+  if (padded) inputs.push_back({{query[0]}, 0, static_cast<double>(value[2]), 1, DType::i32});
+  return {"attention_" + name, inputs,
+          [=](const Tensors& x) -> Tensors {
+            return {attention(x[0], x[1], x[2], how, padded ? x[3] : Tensor())};
+          },
+          query.count() < 2000};
+}
+
+Case rotary(const std::string& name, int axis, Pairing pairing) {
+  return {"rotate_" + name, {{{2, 5, 3, 12}}}, [=](const Tensors& x) -> Tensors {
+            return {rotate(x[0], axis, pairing, 100)};
+          }};
+}
+
+const bool added = addCases({
+    attending("causal", {2, 3, 7, 8}, {2, 3, 7, 8}, {.scale = 0.5, .causal = true}),
+    attending("grouped_window", {1, 4, 150, 16}, {1, 2, 150, 16},
+              {.scale = 0.25, .causal = true, .window = 70}),
+    attending("cross_padded", {6, 2, 5, 3}, {6, 1, 4, 5}, {}, true),
+    attending("both_ways_padded", {3, 1, 131, 5}, {3, 1, 131, 67}, {.window = 9}, true),
+    attending("one_query", {2, 2, 1, 80}, {2, 1, 97, 1}, {.scale = -0.3, .causal = true, .window = 40}),
+    attending("more_queries_than_keys", {1, 1, 70, 4}, {1, 1, 3, 4}, {.causal = true}),
+    rotary("adjacent", 2, Pairing::adjacent),
+    rotary("halves", 1, Pairing::halves),
+    {"class_entropy",
+     {{{3, 7, 19}, -6, 6}, {{3, 7, 1}, -2, 18, 1, DType::i32}},
+     [](const Tensors& x) -> Tensors { return {classEntropy(x[0], x[1])}; }},
+});
+
+}  // namespace
+}  // namespace trestle::conformance

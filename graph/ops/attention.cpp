@@ -1,0 +1,190 @@
+#include "graph/ops/attention.h"
+
+#include "graph/error.h"
+#include "graph/lists.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
+
+namespace trestle {
+namespace {
+
+/// [B, heads, ...] as [B, groups, heads / groups, ...].
+Tensor grouped(const Tensor& x, int64_t groups) {
+  return reshape(x, {x.size(0), groups, x.size(1) / groups, x.size(2), x.size(3)});
+}
+
+/// The inputs of attentionOp by groups, and their scores: minus infinity where a key is hidden.
+struct Scores {
+  Scores(const Tensors& in, const Attrs& attrs)
+      : groups(in[1].size(1)),
+        query(grouped(in[0], groups)),
+        key(unsqueeze(in[1], 2)),
+        value(unsqueeze(in[2], 2)),
+        how(Attending::of(attrs)) {
+    const Tensor products = matmul(query, transpose(key));
+    const auto keys = static_cast<double>(key.size(3));
+    const auto score = [&](Scalar product, Scalar length) {
+      const Scalar ahead = indexAlong(-1) - indexAlong(-2) - (keys - static_cast<double>(query.size(3)));
+      Scalar result = product * how.scale;
+      if (how.causal) result = select(ahead > 0, -HUGE_VAL, result);
+      if (how.window > 0) result = select(abs(ahead) < static_cast<double>(how.window), result, -HUGE_VAL);
+      return in.size() > 3 ? select(indexAlong(-1) < length, result, -HUGE_VAL) : result;
+    };
+    all = mapAs({computeType(products.dtype()), products.shape()}, score, products,
+                in.size() > 3 ? reshape(in[3], {query.size(0), 1, 1, 1, 1}) : products);
+  }
+
+  Tensor weights(const Tensor& logTotal) const {
+    return map([](Scalar score, Scalar logTotal) { return exp(score - logTotal); }, all, logTotal);
+  }
+
+  int64_t groups;
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  Attending how;
+  Tensor all;
+};
+
+void check(const Tensors& in) {
+  const Tensor& query = in[0];
+  const Tensor& key = in[1];
+  const Tensor& value = in[2];
+  const bool fits = query.rank() == 4 && key.rank() == 4 && value.rank() == 4 && isFloat(query.dtype()) &&
+                    key.shape().slice(0, 3) == value.shape().slice(0, 3) && key.size(0) == query.size(0) &&
+                    key.size(3) == query.size(3) && key.size(1) > 0 && key.size(2) > 0 &&
+                    query.size(1) % key.size(1) == 0;
+  if (!fits) {
+    throw InputError(
+        "the query {}, key {} and value {} are not [B, heads, Q, D], [B, groups, K, D] and [B, groups, K, E]",
+        toString(query.type()), toString(key.type()), toString(value.type()));
+  }
+  if (in.size() > 3 && in[3].count() != query.size(0))
+    throw InputError("there are {} lengths for {} samples", in[3].count(), query.size(0));
+}
+
+Tensors defineAttention(const Tensors& in, const Attrs& attrs) {
+  check(in);
+  const Scores scores(in, attrs);
+  // Where a query sees nothing, both are 0, and so every weight is exp(-infinity).
+  const Tensor largest = map([](Scalar largest) { return select(equal(largest, -HUGE_VAL), 0, largest); },
+                             max(scores.all, {-1}));
+  const Tensor logTotal =
+      map([](Scalar largest, Scalar total) { return largest + log(select(equal(total, 0), 1, total)); },
+          largest, sum(scores.weights(largest), {-1}));
+  const Tensor y = matmul(cast(scores.weights(logTotal), in[2].dtype()), scores.value);
+  return {reshape(cast(y, in[0].dtype()), in[0].shape().with(3, in[2].size(3))),
+          reshape(logTotal, in[0].shape().with(3, 1))};
+}
+
+/// With p the weights: the scores' gradient is p * (dy x value - the row's sum of dy * y).
+Tensors defineAttentionGrad(const Tensors& in, const Attrs& attrs) {
+  const Tensors inputs = part(in, 3);
+  const Scores scores(inputs, attrs);
+  const DType dtype = inputs[0].dtype();
+  const Tensor dy = grouped(in[0], scores.groups);
+  const Tensor weights = scores.weights(grouped(in[2], scores.groups));
+  const Tensor inner =
+      sum(mapAs({weights.dtype(), dy.shape()}, std::multiplies(), dy, grouped(in[1], scores.groups)), {-1});
+  const auto formula = [&](Scalar p, Scalar pull, Scalar inner) {
+    return p * (pull - inner) * scores.how.scale;
+  };
+  const Tensor slopes =
+      mapAs({dtype, weights.shape()}, formula, weights, matmul(dy, transpose(scores.value)), inner);
+  // The heads of a group are one tall matrix, so the product sums over them.
+  const auto stacked = [&](const Tensor& x) {
+    return reshape(x, {x.size(0), scores.groups, x.size(2) * x.size(3), x.size(4)});
+  };
+  return {reshape(cast(matmul(slopes, scores.key), dtype), inputs[0].shape()),
+          cast(matmul(transpose(stacked(slopes)), stacked(scores.query)), dtype),
+          cast(matmul(transpose(stacked(cast(weights, dtype))), stacked(dy)), dtype)};
+}
+
+/// Attributes: `axis`, counted from the end; `halves`; `base`; and `sign`, of the angles.
+extern const Op rotateOp;
+
+Tensors defineRotate(const Tensors& in, const Attrs& attrs) {
+  const Tensor& x = in[0];
+  const int64_t width = x.size(-1);
+  if (!isFloat(x.dtype()) || width % 2 != 0)
+    throw InputError("needs floats with an even last axis, not {}", toString(x.type()));
+  const bool halves = attrs.integer("halves") != 0;
+  const auto axis = static_cast<int>(attrs.integer("axis"));
+  // The last axis becomes two: which pair, and which of its members.
+  const int memberAxis = halves ? -2 : -1;
+  const int pairAxis = halves ? -1 : -2;
+  Dims shape = x.shape();
+  shape.push_back(0);
+  shape = shape.with(memberAxis, 2).with(pairAxis, width / 2);
+  const Tensor pairs = reshape(x, shape);
+  const auto table = [&](Scalar (*function)(Scalar)) {
+    const TensorType type{computeType(x.dtype()),
+                          Dims::filled(1 - axis, 1).with(0, x.size(axis)).with(pairAxis, width / 2)};
+    return mapAs(type, [&] {
+      const Scalar pace = exp(indexAlong(pairAxis).to(type.dtype) *
+                              (-2 * std::log(attrs.real("base")) / static_cast<double>(width)));
+      return function(indexAlong(axis - 1) * pace * attrs.real("sign"));
+    });
+  };
+  const auto turned = [&](Scalar first, Scalar second, Scalar c, Scalar s) {
+    return select(indexAlong(memberAxis), first * s + second * c, first * c - second * s);
+  };
+  const Tensor y = mapAs(pairs.type(), turned, slice(pairs, memberAxis, 0, 1), slice(pairs, memberAxis, 1, 2),
+                         table(cos), table(sin));
+  return {reshape(y, x.shape())};
+}
+
+const Op rotateOp{
+    .name = "rotate",
+    .definition = defineRotate,
+    .gradient =
+        [](const Backward& b) {
+          return apply(rotateOp, {b.upstream[0]}, b.attrs.with("sign", -b.attrs.real("sign")));
+        },
+};
+
+}  // namespace
+
+const Op attentionOp{
+    .name = "attention",
+    .definition = defineAttention,
+    .gradient = [](const Backward& b) -> Tensors {
+      if (b.upstream[1]) return {};
+      return apply(attentionGradOp, joined(Tensors{b.upstream[0], b.outputs[0], b.outputs[1]}, b.inputs),
+                   b.attrs);
+    },
+};
+
+const Op attentionGradOp{.name = "attention_grad", .definition = defineAttentionGrad};
+
+Attending Attending::of(const Attrs& attrs) {
+  return {attrs.real("scale"), attrs.integer("causal") != 0, attrs.integer("window")};
+}
+
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const Attending& how,
+                 const Tensor& lengths) {
+  if (how.window < 0) throw InputError("attention: the window cannot be {}", how.window);
+  Tensors inputs{castForProduct(query), castForProduct(key), castForProduct(value)};
+  const DType dtype =
+      arithmeticType(promote(promote(inputs[0].dtype(), inputs[1].dtype()), inputs[2].dtype()));
+  for (Tensor& input : inputs) input = cast(input, dtype);
+  if (lengths) inputs.push_back(reshape(cast(lengths, DType::i64), {lengths.count()}));
+  return apply(
+      attentionOp, inputs,
+      {{"scale", how.scale}, {"causal", static_cast<int64_t>(how.causal)}, {"window", how.window}})[0];
+}
+
+Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base) {
+  axis = checkAxis("rotate", x, axis) - x.rank();
+  if (axis == -1 || !(base > 0))
+    throw InputError("rotate: needs an axis before the last, and a base above 0");
+  return apply(rotateOp, {x},
+               {{"axis", int64_t{axis}},
+                {"halves", static_cast<int64_t>(pairing == Pairing::halves)},
+                {"base", base},
+                {"sign", 1.0}})[0];
+}
+
+}  // namespace trestle
