@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "engine/planner/loops.h"
+#include "graph/ops/attention.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/recurrence.h"
@@ -18,10 +19,12 @@ constexpr size_t longestRecipe = 6;
 double costOf(const Task& task) {
   const Call& call = task.call;
   const auto bytes = static_cast<double>(bytesMoved(call));
-  if (call.op != &matmulOp && !isRecurrence(call.op) && withoutGroups(call.op) == nullptr) return bytes;
   const auto count = [](const Operand& x) { return static_cast<double>(x.shape.count()); };
-  const auto steps = static_cast<double>(isRecurrence(call.op) ? call.attrs.integer("steps") : 1);
   const double termsPerByte = task.context->isHost() ? 2 : 32;
+  if (call.op == &attentionOp)
+    return bytes + (2 * count(call.inputs[0]) * static_cast<double>(call.inputs[1].shape[2]) / termsPerByte);
+  if (call.op != &matmulOp && !isRecurrence(call.op) && withoutGroups(call.op) == nullptr) return bytes;
+  const auto steps = static_cast<double>(isRecurrence(call.op) ? call.attrs.integer("steps") : 1);
   return bytes +
          (std::sqrt(count(call.inputs[0]) * count(call.inputs[1]) * count(call.outputs.back()) * steps) /
           termsPerByte);

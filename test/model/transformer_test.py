@@ -38,7 +38,9 @@ def gpt2(w, ids):
     x = w["tokens:embedding"][ids] + w["positions:embedding"]
     for block in (f"block/{number}/" for number in range(DEPTH)):
         q, k, v = map(heads, dense(w, block + "attention:qkv", norm(block + "norm1", x)).chunk(3, -1))
-        x = x + dense(w, block + "attention:output", merged(F.scaled_dot_product_attention(q, k, v, is_causal=True)))
+        x = x + dense(
+            w, block + "attention:output", merged(F.scaled_dot_product_attention(q, k, v, is_causal=True))
+        )
         hidden = dense(w, block + "mlp:up", norm(block + "norm2", x))
         x = x + dense(w, block + "mlp:down", F.gelu(hidden, approximate="tanh"))
     return norm("norm", x) @ w["tokens:embedding"].T
@@ -47,7 +49,9 @@ def gpt2(w, ids):
 def rotated(x, halves):
     """As complex numbers."""
     pairs = x.chunk(2, -1) if halves else (x[..., ::2], x[..., 1::2])
-    angles = torch.arange(x.shape[-2])[:, None] / 10000 ** (torch.arange(0, x.shape[-1], 2).double() / x.shape[-1])
+    angles = torch.arange(x.shape[-2])[:, None] / 10000 ** (
+        torch.arange(0, x.shape[-1], 2).double() / x.shape[-1]
+    )
     turned = torch.complex(*pairs) * torch.polar(torch.ones_like(angles), angles)
     return torch.cat([turned.real, turned.imag], -1) if halves else torch.view_as_real(turned).flatten(-2)
 
@@ -79,7 +83,9 @@ class Muon(torch.optim.Optimizer):
     def step(self):
         (group,) = self.param_groups
         for weight in group["params"]:
-            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
+            velocity = (
+                self.state[weight].setdefault("velocity", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
+            )
             left, values, right = torch.linalg.svd(weight.grad.lerp(velocity, 0.95), full_matrices=False)
             values = values / values.norm()
             for _ in range(5):
@@ -102,7 +108,16 @@ def nanochat_optimizers(w):
 
 MODELS = {
     "gpt2": (gpt2, gpt2_optimizers, 1.0, []),
-    "nanochat": (nanochat, nanochat_optimizers, None, ["block/attention.window={9 | 0}", "optimizer/tokens.learning_rate=0.02", "optimizer/matrices.learning_rate=0.005"]),
+    "nanochat": (
+        nanochat,
+        nanochat_optimizers,
+        None,
+        [
+            "block/attention.window={9 | 0}",
+            "optimizer/tokens.learning_rate=0.02",
+            "optimizer/matrices.learning_rate=0.005",
+        ],
+    ),
 }
 
 
@@ -112,12 +127,20 @@ def options(settings):
 
 def random_weights(trestle, model, settings):
     """Writes start.safetensors, in which no weight is zero, and returns the weights without axes of size 1."""
-    trestle.run("train", model, *options([*settings, "train_set.type=random", "train_set.samples=1"]), "--save", "shapes.safetensors")
+    trestle.run(
+        "train",
+        model,
+        *options([*settings, "train_set.type=random", "train_set.samples=1"]),
+        "--save",
+        "shapes.safetensors",
+    )
     random, start = np.random.default_rng(1), {}
     for name, values in load_file(trestle.folder / "shapes.safetensors").items():
         if name.count(":") == 1:
             frozen = name.endswith("gamma") and "nanochat" in str(model)
-            start[name] = np.ones_like(values) if frozen else random.normal(0, 0.2, values.shape).astype(np.float32)
+            start[name] = (
+                np.ones_like(values) if frozen else random.normal(0, 0.2, values.shape).astype(np.float32)
+            )
     save_file(start, trestle.folder / "start.safetensors")
     return {name: torch.tensor(values).double().squeeze().requires_grad_() for name, values in start.items()}
 
@@ -138,17 +161,31 @@ def test_twenty_steps(trestle, source, engine, name, request):
     np.save(trestle.folder / "x.npy", ids)
     np.save(trestle.folder / "y.npy", labels)
     for section in "train_set", "valid_set":
-        settings += [f"{section}.{key}" for key in ("type=npy", "path=x.npy", "labels=y.npy", "shuffle=false")]
+        settings += [
+            f"{section}.{key}" for key in ("type=npy", "path=x.npy", "labels=y.npy", "shuffle=false")
+        ]
     settings += ["loss.ignore_id=22", "optimizer.warmup_steps=4", f"model.epochs={STEPS}"]
     settings += ["model.batch_size=2", "model.accumulate_batches=3"]
-    epochs = trestle.json("train", model, *options(settings), "--engine", engine, "--weights", "start.safetensors", "--save", "end.safetensors")
+    epochs = trestle.json(
+        "train",
+        model,
+        *options(settings),
+        "--engine",
+        engine,
+        "--weights",
+        "start.safetensors",
+        "--save",
+        "end.safetensors",
+    )
 
     def loss():
         targets = torch.tensor(np.where(labels == 22, -100, labels))
         return F.cross_entropy(forward(w, torch.tensor(ids)).flatten(0, 1), targets.flatten())
 
     optimizers = make_optimizers(w)
-    schedules = [torch.optim.lr_scheduler.LambdaLR(each, lambda step: min(1, (step + 1) / 4)) for each in optimizers]
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(each, lambda step: min(1, (step + 1) / 4)) for each in optimizers
+    ]
     assert len(epochs) == STEPS
     for epoch in epochs:
         for weight in w.values():
@@ -163,7 +200,9 @@ def test_twenty_steps(trestle, source, engine, name, request):
     for key, weight in w.items():
         np.testing.assert_allclose(end[key].squeeze(), weight.detach(), atol=5e-5, err_msg=key)
     # The checkpoint has the groups, and their state.
-    again = trestle.json("train", "end.safetensors", "--resume", "--save", "end.safetensors", f"--set=model.epochs={STEPS + 1}")
+    again = trestle.json(
+        "train", "end.safetensors", "--resume", "--save", "end.safetensors", f"--set=model.epochs={STEPS + 1}"
+    )
     assert [epoch["epoch"] for epoch in again] == [STEPS + 1]
 
 
@@ -176,15 +215,27 @@ def test_cross_attention_with_padding_and_swiglu(trestle, engine):
         [f]\ntype=feed_forward\nunit=11\ngated=true\nhidden_activation=swish"""
     )
     w = random_weights(trestle, "m.ini", [])
-    x, memory, lengths = torch.randn(3, 6, WIDTH).double(), torch.randn(3, 9, 5).double(), torch.tensor([9, 1, 4])
+    x, memory, lengths = (
+        torch.randn(3, 6, WIDTH).double(),
+        torch.randn(3, 9, 5).double(),
+        torch.tensor([9, 1, 4]),
+    )
     inputs = []
     for name, values in {"x": x, "memory": memory, "lengths": lengths}.items():
         np.save(trestle.folder / f"{name}.npy", values.numpy())
         inputs += ["--input", f"{name}.npy"]
-    trestle.run("predict", "m.ini", "--engine", engine, "--weights", "start.safetensors", *inputs, "--output", "y.npy")
+    trestle.run(
+        "predict", "m.ini", "--engine", engine, "--weights", "start.safetensors", *inputs, "--output", "y.npy"
+    )
     q, k = rotated(heads(dense(w, "a:query", x)), False), rotated(heads(dense(w, "a:key", memory)), False)
     visible = (torch.arange(9) < lengths[:, None])[:, None, None]
-    y = dense(w, "a:output", merged(F.scaled_dot_product_attention(q, k, heads(dense(w, "a:value", memory)), visible, enable_gqa=True)))
+    y = dense(
+        w,
+        "a:output",
+        merged(
+            F.scaled_dot_product_attention(q, k, heads(dense(w, "a:value", memory)), visible, enable_gqa=True)
+        ),
+    )
     y = dense(w, "f:down", F.silu(dense(w, "f:gate", y)) * dense(w, "f:up", y))
     np.testing.assert_allclose(np.load(trestle.folder / "y.npy").squeeze(), y.detach(), atol=1e-5)
 
@@ -198,7 +249,9 @@ def test_the_full_models_have_their_sizes(trestle, source, name, least, most):
 def test_memory_on_the_cpu_grows_with_the_length_and_not_its_square(trestle, source):
     def planned(length):
         settings = [*SMALL, f"tokens.input_shape={length}"]
-        return trestle.json("summary", source / "Applications/Transformer/gpt2.ini", *options(settings))[0]["memory_bytes"]
+        return trestle.json("summary", source / "Applications/Transformer/gpt2.ini", *options(settings))[0][
+            "memory_bytes"
+        ]
 
     assert planned(4096) < 4.2 * planned(1024)
 
