@@ -2,6 +2,7 @@
 #include "graph/error.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/classes.h"
+#include "graph/ops/elementwise.h"
 
 namespace trestle::conformance {
 namespace {
@@ -36,7 +37,7 @@ const bool added = addCases({
     rotary("halves", 1, Pairing::halves),
     {"class_entropy",
      {{{3, 7, 19}, -6, 6}, {{3, 7, 1}, -2, 18, 1, DType::i32}},
-     [](const Tensors& x) -> Tensors { return {classEntropy(x[0], x[1])}; }},
+     [](const Tensors& x) -> Tensors { return {classEntropy(x[0], x[1]), oneHot(x[1], 19) * x[0]}; }},
 });
 
 }  // namespace

@@ -141,6 +141,8 @@ std::vector<OpReport> surveyOps(const std::string& engine) {
       if (node.op == nullptr || node.op->view != nullptr || node.op == &concatOp || first.count() == 0 ||
           lackedBy(contextOf(node), {first}))
         continue;
+      // An engine sees these only as codes in u8.
+      if (isEncoded(first.dtype()) || std::ranges::any_of(node.inputs, isEncoded, &Tensor::dtype)) continue;
       auto& [report, largest] = ops[std::string(node.op->name)];
       ++report.uses;
       report.native += isClaimed(node) ? 1 : 0;

@@ -85,11 +85,12 @@ Scalar cbrtOf(Scalar a) {
   return select(equal(size, size), select(a < 0, -size, size), a);
 }
 
-/// Exact for whole powers of the base, wherever `pow` is.
+/// Exact for whole powers of the base, even if `pow` is off by a place or two.
 Scalar logOf(Scalar a, double base) {
   const Scalar estimate = log(a) * (1 / std::log(base));
   const Scalar whole = floorOf(estimate + 0.5);
-  return select(equal(pow(base, whole), a), whole, estimate);
+  const double slack = a.type() == DType::f64 ? 0x1p-51 : 0x1p-22;
+  return select(abs(pow(base, whole) - a) < slack * a * minimum(abs(whole), 1), whole, estimate);
 }
 
 }  // namespace

@@ -162,7 +162,10 @@ def test_the_minimal_engine_conforms(trestle, built, source):
         "permute",
         "slice",
         "concat",
+        "flip",
+        "expand",
     }
+    declared.add("detach")
     assert {op["op"] for op in report["ops"]} == declared
     assert declared <= set(re.findall(r"`(\w+)`", (source / "docs/plugins.md").read_text()))
 
