@@ -125,6 +125,7 @@ class KernelFactory {
   /// Replaces any rule that the op had. Plans made earlier keep their kernels.
   void add(std::string_view op, KernelRule rule);
   void add(const Op& op, KernelRule rule) { add(op.name, std::move(rule)); }
+  bool has(const Op& op) const { return find(&op) != nullptr; }
   bool claim(Call& call) const;
   bool takesAnyOutputLayout(const Op* op) const;
   std::unique_ptr<Kernel> create(const Call& call, Stream& stream) const;

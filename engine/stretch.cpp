@@ -65,7 +65,9 @@ void joinStretches(Schedule& schedule, int64_t samples) {
   const Uses uses(schedule);
   const size_t count = schedule.tasks.size();
   std::vector<bool> fits(count);
-  for (size_t i = 0; i < count; ++i) fits[i] = stretchOf(schedule, uses, i, i + 1, samples).has_value();
+  for (size_t i = 0; i < count; ++i)
+    fits[i] =
+        schedule.tasks[i].context->factory.has(stretchOp) && stretchOf(schedule, uses, i, i + 1, samples);
   std::vector<Task> tasks;
   for (size_t first = 0, last = 0; first < count; first = last) {
     while (last < count && last - first < longestStretch && fits[last]) ++last;

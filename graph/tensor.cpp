@@ -32,6 +32,8 @@ Tensors standInsFor(Tensors inputs) {
 
 void Tensor::throwUnset() { throw InputError("this Tensor was never given a value"); }
 
+void Tensor::throwNoAxis(int axis) const { throw InputError("{} has no axis {}", toString(type()), axis); }
+
 std::pair<uint64_t, int> Tensor::id() const { return {node().serial, index_}; }
 
 Tensors Tensor::siblings() const {

@@ -58,7 +58,10 @@ class Tensor {
   const TensorType& type() const;
   DType dtype() const { return type().dtype; }
   const Dims& shape() const { return type().shape; }
-  int64_t size(int axis) const { return shape()[axis]; }
+  int64_t size(int axis) const {
+    if (axis < -rank() || axis >= rank()) throwNoAxis(axis);
+    return shape()[axis];
+  }
   int rank() const { return shape().size(); }
   int64_t count() const { return shape().count(); }
 
@@ -127,6 +130,7 @@ class Tensor {
   friend struct Node;
   friend struct Held;
   [[noreturn]] static void throwUnset();
+  [[noreturn]] void throwNoAxis(int axis) const;
   void read(DType dtype, void* values) const;
   void readOne(DType dtype, void* value) const;
 

@@ -145,6 +145,9 @@ Tensors grad(const Tensors& outputs, const Tensors& inputs, const GradOptions& o
   for (const Tensor& x : inputs) {
     if (!x.requiresGrad())
       throw InputError("grad: input {} needs requireGrad() before the outputs are computed", targets.size());
+    if (const Held& held = Held::of(x); held.base && held.view->wasCaptured && Tracer::current() == nullptr)
+      throw InputError("grad: input {} is a view that a compiled function captured; pass it as an argument",
+                       targets.size());
     targets.push_back(historyOf(x));
   }
   Tensors found = propagate(roots.edges, roots.seeds, targets, !options.keepGraph && !options.createGraph);

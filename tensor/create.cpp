@@ -69,7 +69,10 @@ Tensor fullLike(const Tensor& x, const Term& value) {
 }
 
 Tensor zerosFrom(const Tensors& operands, const TensorType& type) {
-  if (!runsNow(operands)) return fullLike(operands[0], type, 0);
+  if (!runsNow(operands)) {
+    const SiteScope recording(SiteScope::current());
+    return full(type, 0);
+  }
   return apply(zerosFromOp, operands,
                {{"dtype", static_cast<int64_t>(type.dtype)}, {"shape", type.shape}})[0];
 }

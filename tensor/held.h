@@ -44,6 +44,9 @@ struct View {
   const Op* op;
   Attrs attrs;
   Placement placement;
+  /// Whether a compiled function has taken gradients past it.
+  bool wasCaptured = false;
+
   /// Its step on the tape, while some graph has it: outside a trace, and inside one.
   std::array<std::weak_ptr<Step>, 2> steps;
 };

@@ -175,14 +175,14 @@ class Picks {
 
 }  // namespace
 
-Selection select(const Tensor& x, std::span<const Index> indices) {
+Selection subscript(const Tensor& x, std::span<const Index> indices) {
   Picks picks(x, indices);
   return picks.isView() ? Selection(std::move(picks.view))
                         : Selection(picks.read(), x, {indices.begin(), indices.end()});
 }
 
-Selection Tensor::operator[](const Index& index) const { return select(*this, {&index, 1}); }
-Selection Tensor::operator[](std::initializer_list<Index> indices) const { return select(*this, indices); }
+Selection Tensor::operator[](const Index& index) const { return subscript(*this, {&index, 1}); }
+Selection Tensor::operator[](std::initializer_list<Index> indices) const { return subscript(*this, indices); }
 
 void assign(const Tensor& x, const std::vector<Index>& indices, const Term& value) {
   const Picks picks(x, indices);

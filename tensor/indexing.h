@@ -71,7 +71,7 @@ class Selection : public Tensor {
 };
 
 /// x[indices], for a list whose length is not known until it runs.
-Selection select(const Tensor& x, std::span<const Index> indices);
+Selection subscript(const Tensor& x, std::span<const Index> indices);
 /// `x[indices] = value`, without reading those elements first. Of repeated positions the last wins.
 void assign(const Tensor& x, const std::vector<Index>& indices, const Term& value);
 /// i64: the row-major positions of the elements that are not 0.

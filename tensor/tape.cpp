@@ -167,6 +167,7 @@ Edge historyOf(const Tensor& x) {
     const TensorType input{x.dtype(), (view->parent ? view->parent->placement : held.storage->whole).shape};
     edge = {std::make_shared<ViewStep>(std::move(edge), input, view, origin)};
     view->steps[slot] = edge.step;
+    view->wasCaptured = view->wasCaptured || trace != 0;
   }
   return edge;
 }

@@ -80,11 +80,6 @@ Tensor full(const TensorType& type, double value) {
   return mapAs(type, [&] { return Scalar(value); });
 }
 
-Tensor fullLike(const Tensor& x, const TensorType& type, double value) {
-  const Beside beside(x);
-  return full(type, value);
-}
-
 Tensor cast(const Tensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
   return makeNode(mapOp, {x}, copyAttrs(x.dtype()), {{dtype, x.shape()}})[0];

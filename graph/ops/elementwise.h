@@ -34,8 +34,6 @@ Tensor map(const F& formula, const T&... inputs) {
 }
 
 Tensor full(const TensorType& type, double value);
-/// On the engine of x.
-Tensor fullLike(const Tensor& x, const TensorType& type, double value);
 /// x itself if it has that dtype.
 Tensor cast(const Tensor& x, DType dtype);
 bool isCast(const Node& node);

@@ -1,5 +1,6 @@
 #include "graph/ops/reduce.h"
 
+#include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/shape.h"
@@ -58,7 +59,7 @@ Tensor reduce(Prim combine, const Tensor& x, const Dims& axes) {
       throw InputError("reduce: {} has no {} along {}", toString(x.type()), info(combine).name,
                        toString(axes));
     }
-    return fullLike(x, type, 0);
+    return zerosFrom({x}, type);
   }
   Dims reduced;
   for (int axis = 0; axis < x.rank(); ++axis) {

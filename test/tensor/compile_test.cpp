@@ -132,6 +132,9 @@ TEST(Compile, MistakesAreNamed) {
   EXPECT_TRUE(
       refuses([&] { compile([](const Tensor& x) -> Tensor { return x[x > 0]; })(x); }, {"mask", "where()"}));
   EXPECT_TRUE(refuses([&] { compile([&](const Tensor& y) { x += y; })(x); }, {"another way"}));
+  const Tensor row = ones({2, 3}).requireGrad()[0];
+  EXPECT_TRUE(
+      refuses([&] { grad({compile([&] { return row.sum(); })()}, {row}); }, {"captured", "argument"}));
   Tensor escaped;
   compile([&](const Tensor& y) { escaped = y + 1; })(x);
   EXPECT_TRUE(refuses([&] { return escaped + 1; }, {"made inside compile()"}));

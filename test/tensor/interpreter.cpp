@@ -161,7 +161,7 @@ struct Machine {
     if (op == "cast") return cast(x, dtypeNamed(settings[0]));
     if (op == "squeeze") return squeeze(x);
     if (op == "detach") return x.detach();
-    if (op == "index") return select(x, indices(settings));
+    if (op == "index") return subscript(x, indices(settings));
     return in.size() == 2 ? change(op, x, term(in[1]), settings) : alongAxes(op, x, settings);
   }
 };

@@ -228,6 +228,7 @@ TEST(Values, MistakesAreNamed) {
   EXPECT_TRUE(refuses([&] { return x[2]; }, {"is 2", "-2 to 1"}));
   EXPECT_TRUE(refuses([&] { return x[{0, tensor({1, -4})}]; }, {"is -4", "-3 to 2"}));
   EXPECT_TRUE(refuses([&] { return x[{0, 0, 0}]; }, {"has 2 axes"}));
+  EXPECT_TRUE(refuses([&] { return x.size(2); }, {"f32[2, 3] has no axis 2"}));
   EXPECT_TRUE(refuses([&] { return x[x]; }, {"integers or bool"}));
   EXPECT_TRUE(refuses([&] { return x[arange(3) > 0]; }, {"a mask of [3]"}));
   EXPECT_TRUE(refuses([&] { return x[Slice{.step = 0}]; }, {"step of 0"}));
