@@ -4,7 +4,6 @@
 #include "graph/ops/elementwise.h"
 #include "tensor/create.h"
 #include "tensor/tape.h"
-#include "tensor/trace.h"
 
 namespace trestle {
 namespace {
@@ -145,7 +144,8 @@ Tensors grad(const Tensors& outputs, const Tensors& inputs, const GradOptions& o
   for (const Tensor& x : inputs) {
     if (!x.requiresGrad())
       throw InputError("grad: input {} needs requireGrad() before the outputs are computed", targets.size());
-    if (const Held& held = Held::of(x); held.base && held.view->wasCaptured && Tracer::current() == nullptr)
+    if (const Held& held = Held::of(x);
+        held.base && held.view->wasCaptured && !frontier(roots.edges, &Step::skipsViews).empty())
       throw InputError("grad: input {} is a view that a compiled function captured; pass it as an argument",
                        targets.size());
     targets.push_back(historyOf(x));

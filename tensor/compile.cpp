@@ -29,6 +29,8 @@ class CompiledStep final : public Step {
     }
   }
 
+  bool skipsViews() const override { return true; }
+
   Tensors propagate(const Tensors& upstream, const std::vector<bool>& /*wanted*/) override {
     if (isRecording())
       throw InputError("to differentiate a compiled function twice, take the first gradient inside it");

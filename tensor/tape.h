@@ -24,6 +24,8 @@ class Step : public std::enable_shared_from_this<Step> {
   virtual Tensors propagate(const Tensors& upstream, const std::vector<bool>& wanted) = 0;
   /// Frees what was saved. A step that saved nothing is never spent.
   void spend();
+  /// Whether it takes the gradient of a view that it captured straight to the base.
+  virtual bool skipsViews() const { return false; }
   bool isSpent() const { return spent_; }
 
   std::vector<Edge> inputs;
