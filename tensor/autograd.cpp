@@ -4,6 +4,7 @@
 #include "graph/ops/elementwise.h"
 #include "tensor/create.h"
 #include "tensor/tape.h"
+#include "tensor/trace.h"
 
 namespace trestle {
 namespace {
