@@ -45,7 +45,8 @@ std::span<const ElementFormat> elementFormats() { return formats; }
 const ElementFormat& elementFormat(DType dtype) {
   const auto* format = std::ranges::find(formats, dtype, &ElementFormat::dtype);
   if (format != formats.end()) return *format;
-  throw InputError("files cannot hold {}; cast it to {} first", toString(dtype), toString(arithmeticType(dtype)));
+  throw InputError("files cannot hold {}; cast it to {} first", toString(dtype),
+                   toString(arithmeticType(dtype)));
 }
 
 Array decodeElements(std::span<const std::byte> bytes, const ElementFormat& format, const Dims& shape,

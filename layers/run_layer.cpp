@@ -28,7 +28,8 @@ LayerResult runLayer(const Layer& layer, Pass& pass, const Tensors& inputs) {
   if (!inputs.empty()) checkInputShapes(layer, inputs);
   Tensors outputs = *layer.distribute ? distributed(layer, pass, inputs) : layer.forward(pass, inputs);
   const auto isBatch = [&](const Tensor& y) { return y.rank() == 4 && y.size(0) == pass.batchSize(); };
-  if (outputs.empty() || !std::ranges::all_of(outputs, isBatch)) throw InputError("must give B:C:H:W outputs");
+  if (outputs.empty() || !std::ranges::all_of(outputs, isBatch))
+    throw InputError("must give B:C:H:W outputs");
   const Tensor raw = outputs[0];
   for (Tensor& y : outputs) {
     y = activate(layer.activation.valueOr("none"), y);

@@ -10,7 +10,8 @@ struct LayerResult {
   Tensor raw;
 };
 
-/// The layer's `forward`, with what every layer's keys add to it: input_shape, distribute, activation and flatten.
+/// The layer's `forward`, with what every layer's keys add to it: input_shape, distribute, activation and
+/// flatten.
 LayerResult runLayer(const Layer& layer, Pass& pass, const Tensors& inputs);
 
 /// "C:H:W" as numbers.

@@ -29,10 +29,12 @@ class Adam : public Optimizer {
   }
 
   Tensors update(const Step& step) const override {
-    const Tensor root =
-        mapAs(step.rate.type(), [&](Scalar count) { return sqrt(correction(*beta2_, count, step.rate.dtype())); }, step.count);
+    const Tensor root = mapAs(
+        step.rate.type(), [&](Scalar count) { return sqrt(correction(*beta2_, count, step.rate.dtype())); },
+        step.count);
     const Tensor size =
-        map([&](Scalar rate, Scalar root, Scalar count) { return rate * root / correction(*beta1_, count, rate.type()); },
+        map([&](Scalar rate, Scalar root,
+                Scalar count) { return rate * root / correction(*beta1_, count, rate.type()); },
             step.rate, root, step.count);
     const Tensor m = map([&](Scalar m, Scalar g) { return *beta1_ * m + (1 - *beta1_) * g; }, step.slots[0],
                          step.gradient);

@@ -264,7 +264,10 @@ class AttentionKernel final : public Kernel {
               ? 0
               : HWY_DYNAMIC_DISPATCH(toWeights)(row + own.first, own.size(), static_cast<float>(how_.scale));
     }
-    if (seen.size() == 0) return clear(results_[0], out[0], place, place.head, place.queries);
+    if (seen.size() == 0) {
+      clear(results_[0], out[0], place, place.head, place.queries);
+      return;
+    }
     multiply(rowsOf(results_[0], out[0], place), scores, steps_.data(), rows, panels(place, 1), seen,
              {0, value_.width});
   }
@@ -273,7 +276,10 @@ class AttentionKernel final : public Kernel {
     const std::vector<void*>& in = place.launch.inputs;
     const std::vector<void*>& out = place.launch.outputs;
     const Range seen = seenBy(place);
-    if (seen.size() == 0) return clear(gradients_[0], out[0], place, place.head, place.queries);
+    if (seen.size() == 0) {
+      clear(gradients_[0], out[0], place, place.head, place.queries);
+      return;
+    }
     const int64_t rows = place.queries.size();
     const Matrix weights{scores_.in(place.launch.workspace, place.worker), scoreRows_.data()};
     const Matrix slopes{weights.first + (blockRows * pitch_), scoreRows_.data()};

@@ -40,7 +40,8 @@ TEST(Npy, WidensTypesItDoesNotHave) {
   EXPECT_EQ(npyFrom(npy("'>u2'", "(2,)", "\xff\xfe\x00\x01"s)).toVector<int64_t>(), (Numbers{65534, 1}));
   EXPECT_EQ(npyFrom(npy("'<u8'", "()", bytesOf<uint64_t>({INT64_MAX}))).toVector<int64_t>(),
             Numbers{INT64_MAX});
-  EXPECT_TRUE(identical(npyFrom(npy("'|b1'", "(2,)", "\7\0"s)), Array({2}, std::vector<int8_t>{1, 0}).to(DType::boolean)));
+  EXPECT_TRUE(identical(npyFrom(npy("'|b1'", "(2,)", "\7\0"s)),
+                        Array({2}, std::vector<int8_t>{1, 0}).to(DType::boolean)));
   EXPECT_TRUE(refuses([] { npyFrom(npy("'<u8'", "()", bytesOf<uint64_t>({UINT64_MAX}))); },
                       {"18446744073709551615"}));
 }

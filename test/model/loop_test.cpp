@@ -35,9 +35,12 @@ std::vector<LayerCase> layerCases() {
       {"embedding|in_dim=4|out_dim=3", {row}, 0},
       {"fully_connected|unit=7|lora_rank=2", {sequence}},
       {"feed_forward|unit=5|gated=true", {sequence}},
-{"token_head|unit=4|soft_cap=2", {sequence}},
-{"transformer_attention|num_heads=3|num_kv_heads=1|rotary=halves|qk_norm=true|window=2|extra_inputs=lengths", {sequence, {3}}, 1},
-{"gather|axis=3", {row, row}, 1},
+      {"token_head|unit=4|soft_cap=2", {sequence}},
+      {"transformer_attention|num_heads=3|num_kv_heads=1|rotary=halves|qk_norm=true|window=2|extra_inputs="
+       "lengths",
+       {sequence, {3}},
+       1},
+      {"gather|axis=3", {row, row}, 1},
       {"gru|unit=3|reset_after=false", {sequence}},
       {"grucell|unit=5", {row, row}},
       {"layer_normalization|axis=3"},
@@ -71,7 +74,8 @@ std::vector<LayerCase> layerCases() {
                            "multiout",
                            "negative",
                            "output",
-                           "position_embedding", "positional_encoding",
+                           "position_embedding",
+                           "positional_encoding",
                            "prelu",
                            "preprocess_flip",
                            "preprocess_l2norm",
@@ -83,8 +87,9 @@ std::vector<LayerCase> layerCases() {
                            "tan",
                            "transpose"})
     cases.push_back({type});
-  for (const char* type : {"add", "addition", "divide", "multiply", "subtract", "swiglu",
-                           "constant_derivative", "cross_sigmoid", "cross_softmax", "cross_tokens", "huber", "mse"})
+  for (const char* type :
+       {"add", "addition", "divide", "multiply", "subtract", "swiglu", "constant_derivative", "cross_sigmoid",
+        "cross_softmax", "cross_tokens", "huber", "mse"})
     cases.push_back({type, {row, row}});
   return cases;
 }

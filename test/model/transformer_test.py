@@ -126,7 +126,7 @@ def options(settings):
 
 
 def random_weights(trestle, model, settings):
-    """Writes start.safetensors, in which no weight is zero, and returns the weights without axes of size 1."""
+    """Writes start.safetensors, with no weight at zero. Returns the weights without their axes of size 1."""
     trestle.run(
         "train",
         model,
