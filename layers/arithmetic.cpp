@@ -28,8 +28,8 @@ class Unary final : public Hinted {
 
 class Binary final : public Hinted {
  public:
-  using Function = std::function<Tensor(const Tensor&, const Tensor&)>;
-  explicit Binary(Function function) : function_(std::move(function)) {}
+  using Function = Tensor (*)(const Tensor&, const Tensor&);
+  explicit Binary(Function function) : function_(function) {}
 
  private:
   Arity inputCount() const override { return {2, 2}; }
@@ -74,8 +74,13 @@ class Reduction final : public Layer {
 bool addUnary(const std::string& type, const std::string& help, Unary::Function function) {
   return layerTypes().add<Unary>(type, help, function);
 }
-bool addBinary(const std::string& type, const std::string& help, const Binary::Function& function) {
+bool addBinary(const std::string& type, const std::string& help, Binary::Function function) {
   return layerTypes().add<Binary>(type, help, function);
+}
+
+template <class Operator>
+Tensor combined(const Tensor& a, const Tensor& b) {
+  return Operator()(a, b);
 }
 
 Tensor swiglu(const Tensor& gate, const Tensor& x) {
@@ -86,11 +91,13 @@ const bool registered =
     addUnary("sqrt", "The square root.", sqrt) && addUnary("sin", "The sine.", sin) &&
     addUnary("cos", "The cosine.", cos) && addUnary("tan", "The tangent.", tan) &&
     addUnary("negative", "Minus its input.", operator-) &&
-    addBinary("add", "The sum of two inputs. Axes of size 1 are stretched.", std::plus()) &&
-    addBinary("subtract", "The first input minus the second. Axes of size 1 are stretched.", std::minus()) &&
+    addBinary("add", "The sum of two inputs. Axes of size 1 are stretched.", combined<std::plus<>>) &&
+    addBinary("subtract", "The first input minus the second. Axes of size 1 are stretched.",
+              combined<std::minus<>>) &&
     addBinary("multiply", "The product of two inputs, value by value. Axes of size 1 are stretched.",
-              std::multiplies()) &&
-    addBinary("divide", "The first input over the second. Axes of size 1 are stretched.", std::divides()) &&
+              combined<std::multiplies<>>) &&
+    addBinary("divide", "The first input over the second. Axes of size 1 are stretched.",
+              combined<std::divides<>>) &&
     addBinary("matmul", "C:H:K times C:K:N gives C:H:N.", matmul) &&
     addBinary("swiglu", "The swish of the first input, times the second.", swiglu) &&
     layerTypes().add<Power>("pow", "Raises each value to a power.") &&
