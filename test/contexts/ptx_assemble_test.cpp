@@ -30,6 +30,7 @@ struct Planning final : Context {
     }
   }
   std::string detail() const override { return "for plans only"; }
+  bool hasDerivedPrimitives() const override { return false; }
 };
 
 /// The modules of the whole conformance table, by the name of their kernel.

@@ -187,8 +187,11 @@ template <class T, Formula<T> combine>
 struct Reduction {
   static constexpr hn::ScalableTag<T> tag{};
   static constexpr int64_t span = hn::MaxLanes(tag);
-  static constexpr bool adds = combine == primitives::add<T>;
-  static constexpr bool maximises = combine == primitives::maximum<T>;
+  // As types, because under UBSan GCC does not compare the addresses of functions while it compiles.
+  template <Formula<T> other>
+  static constexpr bool is = std::is_same_v<Reduction, Reduction<T, other>>;
+  static constexpr bool adds = is<primitives::add<T>>;
+  static constexpr bool maximises = is<primitives::maximum<T>>;
   using Lanes = hn::Vec<hn::ScalableTag<T>>;
 
   static HWY_INLINE void into(T* totals, const T* values, int64_t count) {
