@@ -26,20 +26,23 @@ constexpr int64_t grain = Held::size() * lanes;
 template <int>
 using Numbered = Vector;
 
-/// An argument of a leg, from a block of the tile on.
+/// An argument of a leg, from a block of the tile on. One that the leg does not read may have no valid
+/// address.
 class Operand {
  public:
   HWY_INLINE Operand(const Leg& leg, int number, std::byte* const* values, int64_t block)
       : step_(leg.steps[number]),
-        first_(reinterpret_cast<float*>(values[leg.values[number]]) + (block * step_)) {}
+        start_(block * step_),
+        tile_(reinterpret_cast<float*>(values[leg.values[number]])) {}
 
   HWY_INLINE float* at(int64_t vector) const {
-    return first_ + (vector * lanes / blockLength * step_) + (vector * lanes % blockLength);
+    return tile_ + start_ + (vector * lanes / blockLength * step_) + (vector * lanes % blockLength);
   }
 
  private:
   int64_t step_;
-  float* first_;
+  int64_t start_;
+  float* tile_;
 };
 
 template <class Sequence>
