@@ -65,7 +65,8 @@ class Lowering {
       last.push_back(assignTask(value.node(), valueOf(*variable)));
     for (const auto& [from, to] : assignments) {
       layer_ = schedule.buffers[to.place.buffer].variable->site->layer;
-      if (to.operand.bytes() > 0) schedule.tasks.push_back(copyTask(from, to));
+      const bool stays = from.place == to.place && satisfies(from.operand, to.operand);
+      if (to.operand.bytes() > 0 && !stays) schedule.tasks.push_back(copyTask(from, to));
     }
     schedule.tasks.insert(schedule.tasks.end(), last.begin(), last.end());
   }
