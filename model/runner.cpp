@@ -45,8 +45,8 @@ Plan& Runner::trainingPlan(const BatchType& batch, const Optimizer& optimizer, c
   Description settings{optimizer.describe()};
   if (optimizer.scheduler() != nullptr) settings.push_back(optimizer.scheduler()->describe());
   for (const auto& group : optimizer.groups()) settings.push_back(group.second->describe());
-  const std::string key =
-      fmt::format("train {} {} {} {}", kind.accumulates, kind.updates, kind.records, toJson(settings));
+  const std::string key = fmt::format("train {} {} {} {} {}", kind.accumulates, kind.updates, kind.records,
+                                      kind.loss != nullptr ? kind.loss->key : "", toJson(settings));
   return plan(key, batch, [&] { return trainingStep(network, state, optimizer, batch, kind); });
 }
 

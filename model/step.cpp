@@ -98,12 +98,19 @@ struct TrainingBatch {
     return program;
   }
 
+  Objective measureOwn(const Trace& trace) {
+    const OwnLoss::Mean mean = kind.loss->write(program, trace);
+    rows = mean.rows;
+    return {{}, mean.loss, mean.loss};
+  }
+
   void differentiate() {
     const Tensor first = kind.accumulates ? state.groupSamples->tensor() : Tensor();
     Trace trace = network.trace(receiveInputs(program, network, batch, true, first), true, first);
-    const Objective objective = measure(program, network, state.training, batch, trace);
+    const Objective objective =
+        kind.loss != nullptr ? measureOwn(trace) : measure(program, network, state.training, batch, trace);
     loss = objective.withRegularizers;
-    if (network.heads()[0].loss->countsRows())
+    if (!rows && network.heads()[0].loss->countsRows())
       rows = sumAll(network.heads()[0].loss->rowWeights(objective.labels[0]));
     for (size_t i = 0; i < objective.labels.size(); ++i)
       network.learn(trace, network.heads()[i], objective.labels[i]);

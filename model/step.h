@@ -7,6 +7,19 @@
 
 namespace trestle {
 
+/// A loss in place of the heads'. It may add inputs to the program, which come after the model's.
+struct OwnLoss {
+  struct Mean {
+    Tensor loss;
+    /// How many rows it is the mean of.
+    Tensor rows;
+  };
+
+  /// Differs between losses that need different plans.
+  std::string key;
+  std::function<Mean(Program&, const Trace&)> write;
+};
+
 /// The part that a batch plays in a training step.
 struct StepKind {
   /// Whether the step has several batches, and if so whether this is its last.
@@ -14,6 +27,7 @@ struct StepKind {
   bool updates = true;
   /// Whether the step writes a row of the state's history.
   bool records = false;
+  const OwnLoss* loss = nullptr;
 };
 
 Program inferenceStep(Network& network, const BatchType& batch);

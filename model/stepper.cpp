@@ -12,11 +12,12 @@ HostScheduler::State readScheduleState(Model& model) {
 
 }  // namespace
 
-Stepper::Stepper(Model& model, std::vector<Column> columns, bool records)
+Stepper::Stepper(Model& model, std::vector<Column> columns, bool records, const OwnLoss* loss)
     : runner_(model.runner()),
       optimizer_(*model.optimizer()),
       columns_(std::move(columns)),
       records_(records),
+      loss_(loss),
       batchesPerStep_(*model.accumulate),
       scheduleState_(readScheduleState(model)),
       step_(runner_.read(runner_.network.step()).values<int64_t>()[0]),
@@ -27,7 +28,8 @@ Stepper::Stepper(Model& model, std::vector<Column> columns, bool records)
 Plan& Stepper::planFor(int64_t batchSize, bool updates) {
   Cached& cached = plans_[updates ? 1 : 0];
   if (cached.batchSize != batchSize) {
-    const StepKind kind{.accumulates = batchesPerStep_ > 1, .updates = updates, .records = records_};
+    const StepKind kind{
+        .accumulates = batchesPerStep_ > 1, .updates = updates, .records = records_, .loss = loss_};
     cached = {&runner_.trainingPlan({batchSize, columns_}, optimizer_, kind), batchSize};
   }
   const HostScheduler* scheduler = optimizer_.hostScheduler();

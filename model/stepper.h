@@ -9,7 +9,7 @@ namespace trestle {
 class Stepper {
  public:
   /// `records` keeps each step's figures for takeHistory().
-  Stepper(Model& model, std::vector<Column> columns, bool records = false);
+  Stepper(Model& model, std::vector<Column> columns, bool records = false, const OwnLoss* loss = nullptr);
 
   /// Queues a batch. Returns whether that ends a step, which the last batch always does.
   bool run(const Batch& batch);
@@ -36,6 +36,7 @@ class Stepper {
   const Optimizer& optimizer_;
   std::vector<Column> columns_;
   bool records_;
+  const OwnLoss* loss_;
   int64_t batchesPerStep_;
   HostScheduler::State scheduleState_;
   float hostRate_ = 1;
