@@ -8,6 +8,8 @@
 
 namespace trestle {
 
+class Decoding;
+
 struct WeightSpec {
   std::string name;
   /// B:C:H:W, as in weight files.
@@ -48,6 +50,8 @@ class Pass {
   /// x as i64 ids, with fractions dropped. If one is negative or not below `count`, the run stops with an
   /// error. A model input that is used this way is never scaled like pixels.
   virtual Tensor ids(const Tensor& x, int64_t count) = 0;
+  /// Null unless text is being generated, when H is only the newest rows; see layers/decoding.h.
+  virtual Decoding* decoding() const { return nullptr; }
 };
 
 /// "C:H:W", for messages.

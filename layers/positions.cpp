@@ -1,6 +1,8 @@
 // The layers that tell a row its place in the sequence.
 #include "graph/ops/attention.h"
 #include "graph/ops/elementwise.h"
+#include "graph/ops/shape.h"
+#include "layers/decoding.h"
 #include "layers/layer.h"
 
 namespace trestle {
@@ -10,17 +12,22 @@ class PositionalEncoding final : public Layer {
   Property<int64_t> longest_{this, "max_timestep", unset, "If given, H may not be larger.",
                              kinds::integer(1)};
 
-  Tensors forward(Pass& /*pass*/, const Tensors& inputs) const override {
+  Tensors forward(Pass& pass, const Tensors& inputs) const override {
     const Tensor& x = inputs[0];
-    if (x.size(2) > longest_.valueOr(x.size(2)))
+    const Decoding* decoding = pass.decoding();
+    if (decoding == nullptr && x.size(2) > longest_.valueOr(x.size(2)))
       throw longest_.error(fmt::format("the input has {} rows", x.size(2)));
-    const auto wave = [&] {
+    const auto wave = [&](Scalar place) {
       const Scalar pace = exp((indexAlong(-1) / 2).to(DType::f32) *
                               (-2 * std::log(10000.0) / static_cast<double>(x.size(3))));
-      return select(indexAlong(-1) % 2, cos(indexAlong(-2) * pace), sin(indexAlong(-2) * pace));
+      return select(indexAlong(-1) % 2, cos(place * pace), sin(place * pace));
     };
-    // The whole batch shares the table.
-    return {mapAs(x.type(), std::plus(), x, mapAs({DType::f32, {x.size(2), x.size(3)}}, wave))};
+    // In training the whole batch shares the table.
+    const Tensor table = decoding != nullptr ? mapAs({DType::f32, x.shape().with(1, 1)}, wave,
+                                                     reshape(decoding->places, {x.size(0), 1, x.size(2), 1}))
+                                             : mapAs({DType::f32, {x.size(2), x.size(3)}},
+                                                     [&] { return wave(indexAlong(-2)); });
+    return {mapAs(x.type(), std::plus(), x, table)};
   }
 };
 
@@ -29,10 +36,11 @@ class RotaryEmbedding final : public Layer {
                                  kinds::oneOf({"adjacent", "halves"})};
   Property<double> base_{this, "base", "10000", "Of the angles.", kinds::number(1)};
 
-  Tensors forward(Pass& /*pass*/, const Tensors& inputs) const override {
+  Tensors forward(Pass& pass, const Tensors& inputs) const override {
     const Tensor& x = inputs[0];
     if (x.size(3) % 2 != 0) throw InputError("needs an even W, not {}", sampleText(x));
-    return {rotate(x, 2, *pairing_ == "halves" ? Pairing::halves : Pairing::adjacent, *base_)};
+    return {rotate(x, 2, *pairing_ == "halves" ? Pairing::halves : Pairing::adjacent, *base_,
+                   pass.decoding() != nullptr ? pass.decoding()->places : Tensor())};
   }
 };
 

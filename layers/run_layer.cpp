@@ -25,7 +25,7 @@ Tensors distributed(const Layer& layer, Pass& pass, const Tensors& inputs) {
 }  // namespace
 
 LayerResult runLayer(const Layer& layer, Pass& pass, const Tensors& inputs) {
-  if (!inputs.empty()) checkInputShapes(layer, inputs);
+  if (!inputs.empty() && pass.decoding() == nullptr) checkInputShapes(layer, inputs);
   Tensors outputs = *layer.distribute ? distributed(layer, pass, inputs) : layer.forward(pass, inputs);
   const auto isBatch = [&](const Tensor& y) { return y.rank() == 4 && y.size(0) == pass.batchSize(); };
   if (outputs.empty() || !std::ranges::all_of(outputs, isBatch))

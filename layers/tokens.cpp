@@ -1,9 +1,11 @@
 // The two ends of a language model.
 #include "graph/ops/classes.h"
+#include "graph/ops/index.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 #include "graph/ops/softmax.h"
+#include "layers/decoding.h"
 #include "layers/loss.h"
 #include "layers/weighted_layer.h"
 
@@ -16,9 +18,12 @@ class PositionEmbedding final : public WeightedLayer {
 
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
     const Tensor& x = inputs[0];
-    const int64_t rows = longest_.valueOr(x.size(2));
-    if (x.size(2) > rows) throw longest_.error(fmt::format("the input has {} rows", x.size(2)));
-    return {x + slice(weight(pass, "embedding", {1, 1, rows, x.size(3)}), 2, 0, x.size(2))};
+    const Decoding* decoding = pass.decoding();
+    const int64_t rows = decoding != nullptr ? decoding->context : x.size(2);
+    if (rows > longest_.valueOr(rows)) throw longest_.error(fmt::format("the input has {} rows", rows));
+    const Tensor table = weight(pass, "embedding", {1, 1, longest_.valueOr(rows), x.size(3)});
+    if (decoding == nullptr) return {x + slice(table, 2, 0, rows)};
+    return {x + reshape(gather(table, reshape(decoding->places, {-1}), 2), x.shape().with(1, 1))};
   }
 };
 

@@ -2,6 +2,7 @@
 #include "graph/ops/matmul.h"
 #include "graph/ops/norm.h"
 #include "graph/ops/shape.h"
+#include "layers/decoding.h"
 #include "layers/weighted_layer.h"
 
 namespace trestle {
@@ -64,10 +65,10 @@ class TransformerAttention final : public WeightedLayer {
   }
 
   /// B:1:T:width -> B:heads:T:head_dim.
-  Tensor perHead(const Tensor& x, int64_t width, bool isValue) const {
+  Tensor perHead(const Tensor& x, int64_t width, bool isValue, const Tensor& places) const {
     Tensor y = reshape(x, {x.size(0), x.size(2), x.size(3) / width, width});
     if (!isValue && *rotary_ != "none")
-      y = rotate(y, 1, *rotary_ == "halves" ? Pairing::halves : Pairing::adjacent, *rotaryBase_);
+      y = rotate(y, 1, *rotary_ == "halves" ? Pairing::halves : Pairing::adjacent, *rotaryBase_, places);
     if (!isValue && *qkNorm_) y = rmsNorm(y, full({DType::f32, {width}}, 1), 1e-6);
     return transpose(y, 1, 2);
   }
@@ -100,8 +101,13 @@ class TransformerAttention final : public WeightedLayer {
     Tensor lengths = extra(inputs, "lengths");
     if (lengths) lengths = pass.ids(lengths, values.size(2) + 1);
     const Attending how{1 / std::sqrt(static_cast<double>(width)), causal_.valueOr(!memory), *window_};
-    const Tensor y = attention(perHead(parts[0], width, false), perHead(parts[1], width, false),
-                               perHead(values, width, true), how, lengths);
+    Decoding* const decoding = how.causal && !memory && !lengths ? pass.decoding() : nullptr;
+    const Tensor places = decoding != nullptr ? decoding->places : Tensor();
+    const Tensor query = perHead(parts[0], width, false, places);
+    const Tensor key = perHead(parts[1], width, false, places);
+    const Tensor value = perHead(values, width, true, places);
+    const Tensor y = decoding != nullptr ? decoding->attend(query, key, value, how)
+                                         : attention(query, key, value, how, lengths);
     return {dense(pass, "output", reshape(transpose(y, 1, 2), parts[0].shape()), x.size(3), outputStd_),
             parts[2]};
   }

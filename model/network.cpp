@@ -28,6 +28,10 @@ class Network::LayerPass final : public Pass {
   LayerPass(Network& network, int layer, Trace& trace) : network_(network), layer_(layer), trace_(trace) {}
 
   bool training() const override { return trace_.training; }
+  /// A distributed layer takes each row for a whole sequence.
+  Decoding* decoding() const override {
+    return *network_.graph_.vertices[layer_].layer->distribute ? nullptr : trace_.decoding;
+  }
   int64_t batchSize() const override { return trace_.inputs.at(0).size(0); }
   Tensor weight(const WeightSpec& spec) override { return network_.declare(layer_, spec).variable->tensor(); }
 
@@ -265,9 +269,9 @@ void Network::traceLayer(int layer, Tensors inputs, Trace& trace) {
   trace.outputs[layer] = std::move(outputs);
 }
 
-Trace Network::trace(const Tensors& inputs, bool training, const Tensor& firstSample) {
+Trace Network::trace(const Tensors& inputs, bool training, const Tensor& firstSample, Decoding* decoding) {
   const size_t count = graph_.vertices.size();
-  Trace trace{training, inputs, firstSample, std::vector<Tensors>(count), Tensors(count)};
+  Trace trace{training, inputs, firstSample, std::vector<Tensors>(count), Tensors(count), {}, decoding};
   std::vector<Tensors> fed(count);
   for (size_t i = 0; i < inputs.size(); ++i) fed[inputLayers_[i]].push_back(inputs[i]);
   for (const int layer : graph_.order) {

@@ -39,6 +39,7 @@ struct Trace {
   Tensors raw;
   /// By the variable's name.
   std::map<std::string, Update> updates;
+  Decoding* decoding = nullptr;
 };
 
 class Network {
@@ -50,7 +51,8 @@ class Network {
   ~Network() = default;
 
   /// `inputs` are f32, as inputFields() lists them.
-  Trace trace(const Tensors& inputs, bool training, const Tensor& firstSample = {});
+  Trace trace(const Tensors& inputs, bool training, const Tensor& firstSample = {},
+              Decoding* decoding = nullptr);
   /// Adds to the trace the updates that a head makes from its label.
   void learn(Trace& trace, const Head& head, const Tensor& label);
   /// The mean loss at a head.

@@ -102,7 +102,8 @@ Tensors defineAttentionGrad(const Tensors& in, const Attrs& attrs) {
           cast(matmul(transpose(stacked(cast(weights, dtype))), stacked(dy)), dtype)};
 }
 
-/// Attributes: `axis`, counted from the end; `halves`; `base`; and `sign`, of the angles.
+/// Inputs: x, and perhaps places. Attributes: `axis`, counted from the end; `halves`; `base`; and `sign`, of
+/// the angles.
 extern const Op rotateOp;
 
 Tensors defineRotate(const Tensors& in, const Attrs& attrs) {
@@ -120,13 +121,18 @@ Tensors defineRotate(const Tensors& in, const Attrs& attrs) {
   shape = shape.with(memberAxis, 2).with(pairAxis, width / 2);
   const Tensor pairs = reshape(x, shape);
   const auto table = [&](Scalar (*function)(Scalar)) {
-    const TensorType type{computeType(x.dtype()),
-                          Dims::filled(1 - axis, 1).with(0, x.size(axis)).with(pairAxis, width / 2)};
-    return mapAs(type, [&] {
-      const Scalar pace = exp(indexAlong(pairAxis).to(type.dtype) *
+    const DType dtype = computeType(x.dtype());
+    const auto entry = [&](Scalar place) {
+      const Scalar pace = exp(indexAlong(pairAxis).to(dtype) *
                               (-2 * std::log(attrs.real("base")) / static_cast<double>(width)));
-      return function(indexAlong(axis - 1) * pace * attrs.real("sign"));
-    });
+      return function(place * pace * attrs.real("sign"));
+    };
+    const Dims rows = in.size() > 1
+                          ? Dims::filled(shape.size(), 1).with(0, x.size(0)).with(axis - 1, x.size(axis))
+                          : Dims::filled(1 - axis, 1).with(0, x.size(axis));
+    const TensorType type{dtype, rows.with(pairAxis, width / 2)};
+    return in.size() > 1 ? mapAs(type, entry, reshape(in[1], rows))
+                         : mapAs(type, [&] { return entry(indexAlong(axis - 1)); });
   };
   const auto turned = [&](Scalar first, Scalar second, Scalar c, Scalar s) {
     return select(indexAlong(memberAxis), first * s + second * c, first * c - second * s);
@@ -141,7 +147,8 @@ const Op rotateOp{
     .definition = defineRotate,
     .gradient =
         [](const Backward& b) {
-          return apply(rotateOp, {b.upstream[0]}, b.attrs.with("sign", -b.attrs.real("sign")));
+          return apply(rotateOp, joined(Tensors{b.upstream[0]}, part(b.inputs, 1)),
+                       b.attrs.with("sign", -b.attrs.real("sign")));
         },
 };
 
@@ -176,11 +183,11 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
       {{"scale", how.scale}, {"causal", static_cast<int64_t>(how.causal)}, {"window", how.window}})[0];
 }
 
-Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base) {
+Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base, const Tensor& places) {
   axis = checkAxis("rotate", x, axis) - x.rank();
   if (axis == -1 || !(base > 0))
     throw InputError("rotate: needs an axis before the last, and a base above 0");
-  return apply(rotateOp, {x},
+  return apply(rotateOp, places ? Tensors{x, places} : Tensors{x},
                {{"axis", int64_t{axis}},
                 {"halves", static_cast<int64_t>(pairing == Pairing::halves)},
                 {"base", base},

@@ -34,6 +34,7 @@ enum class Pairing : uint8_t {
   halves,    ///< Columns i and i + D / 2.
 };
 /// Rotary embedding: turns pair i of the last axis by t / base^(2i / D), where t is the place along `axis`.
-Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base);
+/// If there are `places`, i64 [samples, size of that axis], they give t instead.
+Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base, const Tensor& places = {});
 
 }  // namespace trestle
