@@ -33,6 +33,7 @@ subdir('formats')
 subdir('layers')
 subdir('data')
 subdir('model')
+subdir('language')
 subdir('api')
 subdir('conformance')
 

@@ -62,6 +62,7 @@ class Parser {
     command->add_option("--trace", options_.trace, "Write those times as a timeline that Perfetto opens")
         ->type_name("FILE");
 
+    addGenerate();
     addTokenize();
 
     withJson(add("engines", engines, "List the engines, and whether each can be used here"));
@@ -109,6 +110,31 @@ class Parser {
         ->type_name("LIBRARY")
         ->allow_extra_args(false);
     return command;
+  }
+
+  void addGenerate() {
+    GenerateOptions& own = options_.generate;
+    CLI::App* command =
+        withWeights(withModel("generate", generate, "Have a language model go on with a text, or answer it"));
+    const auto option = [&](const char* name, auto& value, const char* type, const char* help) {
+      return command->add_option(name, value, help)->type_name(type);
+    };
+    CLI::App* source = command->add_option_group("Prompt")->require_option(1)->footer("");
+    source->add_option("--prompt", own.prompt, "The text to go on with");
+    source->add_option("--prompt-file", own.promptFile, "The same from a UTF-8 file")->type_name("FILE");
+    command->add_flag("--chat", own.chats, "Make the prompt a user's turn, and print the assistant's");
+    option("--system", own.system, "TEXT", "The same after this system turn");
+    option("--max-tokens", own.maxTokens, "N", "256 by default");
+    option("--temperature", own.sampling.temperature, "T",
+           "1 by default; 0 always takes the likeliest token");
+    option("--top-k", own.sampling.topK, "K", "Draw only from the K likeliest tokens");
+    option("--top-p", own.sampling.topP, "P",
+           "Draw only from the likeliest that together have this probability");
+    option("--repetition-penalty", own.sampling.repetitionPenalty, "R",
+           "Above 1, tokens that have come are less likely");
+    option("--stop", own.stopStrings, "TEXT", "End before this text; repeatable")->allow_extra_args(false);
+    command->add_flag("--ignore-end", own.ignoresEnd, "Go on after the token that ends a document or a turn");
+    option("--tokenizer", own.tokenizer, "FILE", "For weights that came without one");
   }
 
   void addTokenize() {
@@ -166,7 +192,8 @@ class Parser {
     command->add_option("--precision", options_.precision, "fp32, tf32, bf16 or fp16")->type_name("P");
     command->add_option("--threads", options_.threads, "For the cpu engine; by default all cores")
         ->type_name("N");
-    command->add_option("--seed", options_.seed, "For first weights, shuffling and dropout")->type_name("N");
+    command->add_option("--seed", options_.seed, "For first weights, shuffling, dropout and sampling")
+        ->type_name("N");
     command->add_option("--set", options_.overrides, "Change or add a setting; repeatable")
         ->type_name("SECTION.KEY=VALUE")
         ->allow_extra_args(false);

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "language/sampling.h"
+
 namespace trestle::cli {
 
 struct TokenizeOptions {
@@ -17,6 +19,18 @@ struct TokenizeOptions {
   std::string field = "text";
   bool readsSpecials = false;
   bool counts = false;
+};
+
+struct GenerateOptions {
+  std::string prompt;
+  std::string promptFile;
+  std::string tokenizer;
+  bool chats = false;
+  std::optional<std::string> system;
+  int64_t maxTokens = 256;
+  Sampling sampling;
+  std::vector<std::string> stopStrings;
+  bool ignoresEnd = false;
 };
 
 /// The command line. Text that is empty was not given.
@@ -46,11 +60,13 @@ struct Options {
   bool profile = false;
   bool dot = false;
   TokenizeOptions tokenize;
+  GenerateOptions generate;
 };
 
 void train(const Options& options);
 void eval(const Options& options);
 void predict(const Options& options);
+void generate(const Options& options);
 void summary(const Options& options);
 void bench(const Options& options);
 void engines(const Options& options);

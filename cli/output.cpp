@@ -38,9 +38,11 @@ void showProgress(const std::string& before, double fraction, const std::vector<
   progressShown = true;
 }
 
-void print(const std::string& line) {
+void print(const std::string& line) { printPart(line + '\n'); }
+
+void printPart(std::string_view text) {
   clearProgress();
-  fmt::print("{}\n", line);
+  fmt::print("{}", text);
   if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
 }
 

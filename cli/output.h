@@ -13,6 +13,8 @@ using Json = nlohmann::ordered_json;
 
 /// Each prints a line at once, and throws if it cannot be written.
 void print(const std::string& line);
+/// The same with no end of line.
+void printPart(std::string_view text);
 void printJson(const Json& object);
 /// The first row is the heading. `alignments` has an l or an r for each column.
 void printTable(std::string_view alignments, const std::vector<std::vector<std::string>>& rows);

@@ -15,8 +15,9 @@ void writeTokens(std::ostream& out, std::span<const TokenId> tokens) {
   writeBytes(out, std::as_bytes(tokens));
 }
 
+/// If it is `open`, the last message is only begun.
 void appendConversation(const std::vector<Message>& messages, const Tokenizer& tokenizer,
-                        Tokenizer::Encoder& encoder, Tokens& tokens) {
+                        Tokenizer::Encoder& encoder, Tokens& tokens, bool open = false) {
   const std::optional<TokenId> start = tokenizer.find(turnStartToken);
   const std::optional<TokenId> end = tokenizer.find(turnEndToken);
   if (!start || !end) {
@@ -39,6 +40,7 @@ void appendConversation(const std::vector<Message>& messages, const Tokenizer& t
     encoder.append(role + '\n' + (learnt ? "" : content), tokens);
     exclude();
     if (learnt) encoder.append(content, tokens);
+    if (open && &role == &messages.back().role) break;
     tokens.push_back(*end);
     if (learnt) settled = tokens.size();
     encoder.append("\n", tokens);
@@ -156,6 +158,16 @@ void appendDocument(const Document& document, const Tokenizer& tokenizer, Tokeni
   } else {
     appendConversation(document.messages, tokenizer, encoder, tokens);
   }
+}
+
+Tokens conversationPrompt(std::vector<Message> messages, const Tokenizer& tokenizer) {
+  Tokenizer::Encoder encoder(tokenizer);
+  Tokens tokens;
+  appendDocument({}, tokenizer, encoder, tokens);
+  messages.push_back({"assistant", ""});
+  appendConversation(messages, tokenizer, encoder, tokens, true);
+  for (TokenId& token : tokens) token &= ~noLoss;
+  return tokens;
 }
 
 Packed packDocuments(const std::vector<std::unique_ptr<TextFile>>& files, const Tokenizer& tokenizer,

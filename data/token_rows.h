@@ -16,6 +16,9 @@ constexpr TokenId noLoss = 1 << 30;
 void appendDocument(const Document& document, const Tokenizer& tokenizer, Tokenizer::Encoder& encoder,
                     std::vector<TokenId>& tokens);
 
+/// What a model was trained to go on from with the assistant's next content.
+std::vector<TokenId> conversationPrompt(std::vector<Message> messages, const Tokenizer& tokenizer);
+
 struct Packed {
   int64_t documents = 0;
   /// Conversations that did not fit in a row.

@@ -13,6 +13,7 @@ FOLDERS = [
     "layers",
     "data",
     "model",
+    "language",
     "api",
     "conformance",
     "cli",

@@ -14,6 +14,7 @@ subdir('formats')
 subdir('layers')
 subdir('data')
 subdir('model')
+subdir('language')
 subdir('api')
 
 foreach name, suite_sources : suites

@@ -11,6 +11,7 @@
 #include "engine/planner/product_loops.h"
 #include "graph/error.h"
 #include "graph/ops/attention.h"
+#include "graph/ops/cached_attention.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
@@ -78,6 +79,7 @@ class CpuContext final : public Context {
     factory.add(productLoopOp, productLoopRule());
     factory.add(chainOp, chainRule(*this));
     for (const Op* op : {&attentionOp, &attentionGradOp}) factory.add(*op, attentionRule());
+    factory.add(cachedAttentionOp, cachedAttentionRule());
     factory.add(assignOp, assignRule());
     factory.add(cumsumOp, cumsumRule());
     factory.add(gatherOp, gatherRule());

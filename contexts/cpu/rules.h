@@ -22,6 +22,7 @@ KernelRule chainRule(Context& context);
 KernelRule cumsumRule();
 /// For attention and its gradient.
 KernelRule attentionRule();
+KernelRule cachedAttentionRule();
 KernelRule gatherRule();
 KernelRule scatterAddRule();
 KernelRule assignRule();

@@ -3,6 +3,7 @@
 #include "contexts/codegen/generator.h"
 #include "contexts/common/ordering.h"
 #include "contexts/cuda/background.h"
+#include "contexts/cuda/cached_attention.h"
 #include "contexts/cuda/cumsum.h"
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/nonzero.h"
@@ -16,6 +17,7 @@
 #include "engine/steps.h"
 #include "engine/stretch.h"
 #include "graph/lists.h"
+#include "graph/ops/cached_attention.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
@@ -77,6 +79,10 @@ void addRules(Context& context, const codegen::Target& target) {
                             return createGenerated(generateNonzero(call, target),
                                                    static_cast<CudaStream&>(stream));
                           }});
+  factory.add(cachedAttentionOp, {claimCachedAttention, [](const Call& call, Stream& stream) {
+                                    return createGenerated(generateCachedAttention(call),
+                                                           static_cast<CudaStream&>(stream));
+                                  }});
   factory.add(sortOp, {Sorting::claim, [=](const Call& call, Stream& stream) {
                          return createGenerated(generateSort(call, target), static_cast<CudaStream&>(stream));
                        }});
@@ -110,6 +116,7 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
   }
   std::vector<codegen::Routine> routines;
   if (call.op == &nonzeroOp) return {generateNonzero(call, target)};
+  if (call.op == &cachedAttentionOp) return {generateCachedAttention(call)};
   if (call.op == &sortOp) return {generateSort(call, target)};
   if (call.op == &stretchOp)
     return {generateStretch(call, target, false).value(), generateStretch(call, target, true).value()};

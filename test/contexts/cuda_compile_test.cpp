@@ -97,6 +97,7 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "gather",
                            "scatter_add",
                            "nonzero",
+                           "cached_attention",
                            "sort_network",
                            "sort_selection",
                            "sort_radix",

@@ -1,0 +1,106 @@
+#include "language/language_model.h"
+
+#include "data/token_rows.h"
+#include "graph/ops/attention.h"
+#include "graph/ops/elementwise.h"
+#include "graph/ops/shape.h"
+#include "language/row_mixing.h"
+#include "model/datasets.h"
+#include "model/runner.h"
+
+namespace trestle {
+namespace {
+
+/// The layer that gives the scores.
+int findLastLayer(const Network& network) {
+  const Field& input = network.inputFields()[0];
+  if (network.inputFields().size() != 1 || network.resultShapes().size() != 1)
+    throw InputError("a language model has one input and one output, and this has {} and {}",
+                     network.inputFields().size(), network.resultShapes().size());
+  if (input.idCount == 0 || input.partlyIds || input.shape.count() != input.shape[2])
+    throw InputError("this is no language model: {}, must be 1:1:T and go to an embedding", toString(input));
+  const std::vector<LayerGraph::Vertex>& vertices = network.graph().vertices;
+  const auto last =
+      std::ranges::find_if(vertices, [](const auto& vertex) { return vertex.consumers.empty(); });
+  const Dims& shape = network.resultShapes()[0];
+  if (shape[0] != 1 || shape[1] != input.shape[2]) {
+    throw last->layer->error(
+        fmt::format("gives {}, and a language model has scores for the token after each, 1:{}:V",
+                    toColonString(shape), input.shape[2]));
+  }
+  return static_cast<int>(last - vertices.begin());
+}
+
+Tokenizer tokenizerOf(Model& model, int64_t ids) {
+  const Field& input = model.runner().network.inputFields()[0];
+  const std::string json = profileOf(model, true).of(input).names.tokenizer;
+  if (!json.empty()) return Tokenizer(tokenizerFromJson(json));
+  if (ids > Tokenizer::bytes().size())
+    warn(fmt::format("the model has {} tokens but no tokenizer, so it reads and writes bytes", ids));
+  return Tokenizer::bytes(ids >= Tokenizer::bytes().size());
+}
+
+int64_t idCount(const Network& network) {
+  return std::min(network.inputFields()[0].idCount, network.resultShapes()[0][2]);
+}
+
+void checkCausal(Network& network, int64_t context) {
+  const SiteScope scope(network.home());
+  const Trace trace = network.trace({placeholder({DType::f32, {1, 1, 1, context}})}, false);
+  for (const Tensor& first : sortedNodes(network.results(trace))) {
+    const Node& node = first.node();
+    if (node.op == &attentionOp && !Attending::of(node.attrs).causal && node.inputs[1].size(2) == context &&
+        context > 1)
+      throw InputError(
+          "[{}] looks at later tokens, so the model cannot write text; it needs causal attention",
+          node.site->layer);
+  }
+}
+
+}  // namespace
+
+LanguageModel::LanguageModel(Model& model, std::optional<Tokenizer> tokenizer)
+    : model_(&model),
+      lastLayer_(findLastLayer(model.runner().network)),
+      context_(model.runner().network.inputFields()[0].shape[2]),
+      tokenizer_(tokenizer ? *std::move(tokenizer) : tokenizerOf(model, idCount(model.runner().network))) {
+  Network& network = model.runner().network;
+  if (tokenizer_.size() > idCount(network)) {
+    throw InputError(
+        "the tokenizer has {} tokens, but the model only {}; give the one that it was trained with",
+        tokenizer_.size(), idCount(network));
+  }
+  uncachedLayer_ = findRowMixing(network);
+  if (!uncachedLayer_.empty()) checkCausal(network, context_);
+}
+
+Tokens LanguageModel::prompt(std::string_view text) const {
+  Tokenizer::Encoder encoder(tokenizer_);
+  Tokens tokens;
+  appendDocument({std::string(text)}, tokenizer_, encoder, tokens);
+  return tokens;
+}
+
+Tokens LanguageModel::chatPrompt(const std::vector<Message>& messages) const {
+  return conversationPrompt(messages, tokenizer_);
+}
+
+Tokens LanguageModel::endTokens() const {
+  Tokens tokens;
+  for (const std::optional<TokenId> id :
+       {tokenizer_.bos(), tokenizer_.find(documentToken), tokenizer_.find(turnEndToken)}) {
+    if (id && std::ranges::count(tokens, *id) == 0) tokens.push_back(*id);
+  }
+  return tokens;
+}
+
+Tensor LanguageModel::scores(const Trace& trace) const {
+  const Layer& layer = *model_->runner().network.graph().vertices[lastLayer_].layer;
+  const bool isNormalized =
+      dynamic_cast<const Loss*>(&layer) != nullptr || layer.activation.valueOr("") == "softmax";
+  Tensor all = isNormalized ? trace.raw[lastLayer_] : trace.outputs[lastLayer_][0];
+  // A model's vocabulary is often rounded up.
+  return cast(slice(reshape(all, {-1, all.size(3)}), 1, 0, tokenizer_.size()), DType::f32);
+}
+
+}  // namespace trestle
