@@ -38,7 +38,9 @@ class TokenHead final : public WeightedLayer {
 
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
     const Tensor& x = inputs[0];
-    const Tensor scores = matmul(x, transpose(weight(pass, "embedding", {1, 1, *unit_, x.size(3)})));
+    // A cast of the weight itself is kept from step to step, and one of a view is not.
+    const Tensor table = castForProduct(weight(pass, "embedding", {1, 1, *unit_, x.size(3)}));
+    const Tensor scores = matmul(x, transpose(table));
     if (*softCap_ == 0) return {scores};
     return {map([&](Scalar score) { return *softCap_ * tanh(score * (1 / *softCap_)); }, scores)};
   }

@@ -2,6 +2,7 @@
 
 #include "engine/engine.h"
 #include "engine/variable.h"
+#include "graph/ops/classes.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
@@ -290,8 +291,10 @@ void Network::learn(Trace& trace, const Head& head, const Tensor& label) {
 Tensor Network::loss(const Trace& trace, const Head& head, const Tensor& label) const {
   const SiteScope scope(sites_[head.layer]);
   const Tensor& x = head.loss->link() == "none" ? trace.outputs[head.layer][0] : trace.raw[head.layer];
-  return inLayer(*graph_.vertices[head.layer].layer,
-                 [&] { return head.loss->loss(cast(x, DType::f32), label); });
+  const Tensor loss = inLayer(*graph_.vertices[head.layer].layer,
+                              [&] { return head.loss->loss(cast(x, DType::f32), label); });
+  // An evaluation reads the logits for its accuracy too, and would compute them twice.
+  return trace.training ? classifyInChunks(loss) : loss;
 }
 
 Tensors Network::results(const Trace& trace) const {

@@ -12,6 +12,7 @@ namespace {
 /// pass. Tasks on large buffers fill the device anyway.
 int overlapSlack(int64_t bytes) {
   if (bytes <= int64_t{64} << 10) return 256;
+  if (bytes >= int64_t{256} << 20) return 0;
   return bytes < int64_t{4} << 20 ? 8 : 2;
 }
 

@@ -37,6 +37,7 @@ class Fusion {
       if (!groupOf(task).isUpdate) place(task);
     }
     std::vector<Task> tasks = sortedGroups();
+    delayLarge(tasks);
     addUpdates(tasks);
     schedule_.tasks = std::move(tasks);
   }
@@ -156,6 +157,26 @@ class Fusion {
       }
     }
     return tasks;
+  }
+
+  /// A loop stands where its last member did, perhaps far behind a task that it reads. If that task makes
+  /// much out of little, as a product does with a chunk of logits, it moves up to its reader.
+  void delayLarge(std::vector<Task>& tasks) const {
+    constexpr int64_t large = int64_t{32} << 20;
+    for (size_t number = tasks.size(); number-- > 0;) {
+      const auto task = tasks.begin() + static_cast<int64_t>(number);
+      const int buffer = task->outputs[0].buffer;
+      int64_t held = 0;
+      for (size_t i = 0; i < task->inputs.size(); ++i)
+        held += schedule_.buffers[task->inputs[i].buffer].isTemporary() ? task->call.inputs[i].bytes() : 0;
+      if (task->outputs.size() > 1 || uses_.writers[buffer].size() != 1 ||
+          schedule_.buffers[buffer].bytes < std::max(large, 4 * held))
+        continue;
+      const auto reader = std::find_if(task, tasks.end(), [&](const Task& other) {
+        return std::ranges::count(other.inputs, buffer, &Place::buffer) > 0;
+      });
+      if (reader != tasks.end()) std::rotate(task, task + 1, reader);
+    }
   }
 
   /// An update may read a variable that is being written only at the element that it writes itself.

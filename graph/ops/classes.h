@@ -16,4 +16,8 @@ Tensor idsBehind(const Tensor& rows);
 /// gradient.
 Tensor classEntropy(const Tensor& logits, const Tensor& ids);
 
+/// The same recorded value, in which each classEntropy of a large product with one matrix works on a few rows
+/// at a time. Its gradient then needs only the logits of those rows at once, `fewest` or more of them.
+Tensor classifyInChunks(const Tensor& value, int64_t fewest = int64_t{1} << 25);
+
 }  // namespace trestle
