@@ -14,7 +14,11 @@ class Addition final : public Layer {
         throw error(
             fmt::format("cannot add {} to its first input, {}", sampleText(inputs[i]), sampleText(total)));
       }
-      total = total + inputs[i];
+      // Adding a product's result leaves the sum as narrow as that. Otherwise a residual stream that starts
+      // wide, as an embedding does, would double the traffic of every norm.
+      const DType narrow = SiteScope::current()->productType;
+      const bool narrows = narrow != DType::f32 && (total.dtype() == narrow || inputs[i].dtype() == narrow);
+      total = narrows ? mapAs({narrow, total.shape()}, std::plus(), total, inputs[i]) : total + inputs[i];
     }
     return {total};
   }
