@@ -56,11 +56,25 @@ void simplifyAxes(Loop& loop, const Dims& domain, const Dims& axes, const Dims& 
   }
 }
 
+std::string tallyKey(size_t output) { return "tally" + std::to_string(output); }
+
 }  // namespace
 
+const Op talliedLoopOp{.name = "tallied_loop"};
+
+std::optional<Prim> tallyOf(const Call& call, size_t output) {
+  if (!call.attrs.has(tallyKey(output))) return std::nullopt;
+  return static_cast<Prim>(call.attrs.integer(tallyKey(output)));
+}
+
+Attrs withTally(const Attrs& attrs, size_t output, Prim combine) {
+  return attrs.with(tallyKey(output), static_cast<int64_t>(combine));
+}
+
 Loop::Loop(const Call& call) : body(call.op == &reduceOp ? reductionBody(call) : call.attrs.expr("body")) {
-  const Dims& domain = call.op == &loopOp ? call.attrs.dims("domain")
-                                          : (call.op == &reduceOp ? call.inputs : call.outputs)[0].shape;
+  const Dims& domain = call.attrs.has("domain")
+                           ? call.attrs.dims("domain")
+                           : (call.op == &reduceOp ? call.inputs : call.outputs)[0].shape;
   const auto access = [&](const Operand& operand) {
     return Access{operand.dtype, broadcastStrides(operand.shape, operand.strides, domain), operand.alignment};
   };

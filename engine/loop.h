@@ -5,9 +5,19 @@
 // feeds the reductions that the next stage reads. Softmax has three stages; a plain map has one.
 #pragma once
 
+#include <optional>
+
 #include "engine/call.h"
 
 namespace trestle {
+
+/// A loop that also reduces across its rows, as a norm's gradient does for its weights. It is optional, and
+/// has the attributes of loopOp, whose `axes` may be empty. Some outputs are tallies: the body gives a term
+/// for each element, and those that the output's shape broadcasts over are combined. The body reads no tally.
+extern const Op talliedLoopOp;
+/// How the terms of a call's output are combined, if it is a tally.
+std::optional<Prim> tallyOf(const Call& call, size_t output);
+Attrs withTally(const Attrs& attrs, size_t output, Prim combine);
 
 struct Loop {
   /// How often a value changes: never, with the row, or with the element.
@@ -21,7 +31,7 @@ struct Loop {
     int64_t alignment;
   };
 
-  /// Takes a call to mapOp, reduceOp or loopOp.
+  /// Takes a call to mapOp, reduceOp, loopOp or talliedLoopOp.
   explicit Loop(const Call& call);
 
   /// At least one axis, in the memory order of most of the data, outermost first. Axes of size 1 are gone,

@@ -1,9 +1,19 @@
 #include "engine/planner/loops.h"
 
+#include "engine/loop.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 
 namespace trestle {
+namespace {
+
+/// Whether it reduces its last axis and not all the others.
+bool hasRows(const Domain& domain) {
+  return domain.axes.contains(domain.shape.size() - 1) &&
+         reducedCount(domain.shape, domain.axes) < domain.shape.count();
+}
+
+}  // namespace
 
 Uses::Uses(const Schedule& schedule) : writers(schedule.buffers.size()), readers(schedule.buffers.size()) {
   const auto count = static_cast<int>(schedule.tasks.size());
@@ -23,12 +33,17 @@ std::optional<Domain> Domain::of(const Schedule& schedule, const Task& task) {
 }
 
 std::optional<Domain> Domain::joinedWith(const Domain& other) const {
-  if (axes.empty() && !other.axes.empty()) return other.joinedWith(*this);
-  Dims kept = shape;
-  for (const int64_t axis : axes) kept[axis] = 1;
-  const bool fits = other.axes.empty() ? other.shape == shape || other.shape == kept
-                                       : other.shape == shape && other.axes == axes;
-  return fits ? std::optional(*this) : std::nullopt;
+  const auto isMap = [](const Domain& domain) { return domain.axes.empty() && !domain.tallied; };
+  if (isMap(other)) {
+    Dims kept = shape;
+    for (const int64_t axis : axes) kept[axis] = 1;
+    return other.shape == shape || other.shape == kept ? std::optional(*this) : std::nullopt;
+  }
+  if (isMap(*this)) return other.joinedWith(*this);
+  if (other.shape != shape) return std::nullopt;
+  if (other.axes == axes) return Domain{shape, axes, tallied || other.tallied};
+  if (hasRows(*this)) return hasRows(other) ? std::nullopt : std::optional(Domain{shape, axes, true});
+  return Domain{shape, hasRows(other) ? other.axes : Dims{}, true};
 }
 
 bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB) {
@@ -46,7 +61,7 @@ Scalar Loads::read(ExprBuilder& builder, const Operand& operand, Place place) {
 
 void Loads::finish(ExprBuilder& builder, const Scalars& results, const Domain& domain, Task& task) const {
   auto [body, used] = builder.finish(results);
-  task.call.op = &loopOp;
+  task.call.op = domain.tallied ? &talliedLoopOp : &loopOp;
   task.call.attrs = {{"body", std::make_shared<const Expr>(std::move(body))},
                      {"domain", domain.shape},
                      {"axes", domain.axes}};
@@ -61,19 +76,26 @@ void Loads::finish(ExprBuilder& builder, const Scalars& results, const Domain& d
 std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const std::vector<int>& members,
                               const Domain& domain) {
   if (members.size() == 1) return schedule.tasks[members[0]];
+  Context& context = *schedule.tasks[members[0]].context;
+  if (domain.tallied && !context.factory.has(talliedLoopOp)) return std::nullopt;
+  const auto isTally = [&](const Call& call) {
+    return call.op == &reduceOp && call.attrs.dims("axes") != domain.axes;
+  };
   ExprBuilder builder;
   Loads loads;
   std::map<int, std::pair<const Task*, Scalar>> computed;  // By buffer.
   const auto read = [&](const Operand& operand, Place place) -> std::optional<Scalar> {
     if (const auto found = computed.find(place.buffer); found != computed.end()) {
       const auto& [writer, value] = found->second;
-      if (!sameElements(operand, place, writer->call.outputs[0], writer->outputs[0])) return std::nullopt;
+      if (isTally(writer->call) || !sameElements(operand, place, writer->call.outputs[0], writer->outputs[0]))
+        return std::nullopt;
       return value.to(operand.dtype);  // Rounded as if it had been stored: fusing never changes a value.
     }
     return loads.read(builder, operand, place);
   };
 
-  Task joined{{&loopOp}, schedule.tasks[members[0]].context};
+  Task joined{{&loopOp}, &context};
+  std::map<size_t, Prim> tallies;  // By output.
   Scalars results;
   for (const int member : members) {
     const Task& task = schedule.tasks[member];
@@ -84,15 +106,20 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
       if (!argument) return std::nullopt;
       arguments.push_back(*argument);
     }
-    const Scalar value =
-        call.op == &reduceOp
-            ? builder.reduce(static_cast<Prim>(call.attrs.integer("combine")), arguments[0])
-            : builder.splice(call.attrs.expr("body"), arguments)[call.attrs.expr("body").results[0]];
+    Scalar value;
+    if (call.op != &reduceOp) {
+      value = builder.splice(call.attrs.expr("body"), arguments)[call.attrs.expr("body").results[0]];
+    } else if (const auto combine = static_cast<Prim>(call.attrs.integer("combine")); isTally(call)) {
+      value = arguments[0];
+      tallies.emplace(results.size(), combine);
+    } else {
+      value = builder.reduce(combine, arguments[0]);
+    }
     const int buffer = task.outputs[0].buffer;
     const bool temporary = schedule.buffers[buffer].isTemporary();
     if (temporary) computed.emplace(buffer, std::pair(&task, value));
     const auto isMember = [&](int reader) { return std::ranges::binary_search(members, reader); };
-    if (!temporary || !std::ranges::all_of(uses.readers[buffer], isMember)) {
+    if (!temporary || isTally(call) || !std::ranges::all_of(uses.readers[buffer], isMember)) {
       results.push_back(value);
       joined.call.outputs.push_back(call.outputs[0]);
       joined.outputs.push_back(task.outputs[0]);
@@ -101,7 +128,9 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
   }
 
   loads.finish(builder, results, domain, joined);
-  if (!joined.context->factory.claim(joined.call)) return std::nullopt;
+  for (const auto& [output, combine] : tallies)
+    joined.call.attrs = withTally(joined.call.attrs, output, combine);
+  if (!context.factory.claim(joined.call)) return std::nullopt;
   return joined;
 }
 

@@ -21,6 +21,8 @@ struct Uses {
 struct Domain {
   Dims shape;
   Dims axes;
+  /// Whether it also has reductions over other axes; see talliedLoopOp.
+  bool tallied = false;
 
   /// Nothing unless the task is a map or a reduction that writes a whole buffer.
   static std::optional<Domain> of(const Schedule& schedule, const Task& task);
@@ -43,7 +45,8 @@ class Loads {
 };
 
 /// One task that does the work of `members`, which are in ascending order, and stores only what others read.
-/// Nothing if a member reads another's result through a view, or if the context declines the loop.
+/// Nothing if a member reads a tally, or another's result through a view, or if the context declines the
+/// loop.
 std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const std::vector<int>& members,
                               const Domain& domain);
 
