@@ -3,6 +3,8 @@
 #include "graph/ops/cached_attention.h"
 #include "graph/ops/classes.h"
 #include "graph/ops/elementwise.h"
+#include "graph/ops/matmul.h"
+#include "graph/ops/shape.h"
 
 namespace trestle::conformance {
 namespace {
@@ -39,6 +41,21 @@ Case cached(const std::string& name, const Dims& query, const Dims& cache, int64
           false};
 }
 
+/// As a layer has it: the three parts side by side in each position, and so too their gradients.
+Case joinedHeads(int64_t samples, int64_t heads, int64_t groups) {
+  constexpr int64_t length = 72;
+  constexpr int64_t width = 16;
+  return {fmt::format("attention_joined_{}:{}:{}", samples, heads, groups),
+          {{{samples, length, (heads + (2 * groups)) * width}}},
+          [=](const Tensors& x) -> Tensors {
+            Tensors parts = split(x[0], {heads * width, groups * width, groups * width}, 2);
+            for (Tensor& part : parts) part = transpose(reshape(part, {samples, length, -1, width}), 1, 2);
+            const Tensor y = attention(parts[0], parts[1], parts[2], {.scale = 1, .causal = true});
+            return {reshape(transpose(y, 1, 2), {samples, length, -1})};
+          },
+          false};
+}
+
 Case rotary(const std::string& name, int axis, Pairing pairing) {
   return {"rotate_" + name, {{{2, 5, 3, 12}}}, [=](const Tensors& x) -> Tensors {
             return {rotate(x[0], axis, pairing, 100)};
@@ -55,11 +72,31 @@ const bool added = addCases({
     attending("more_queries_than_keys", {1, 1, 70, 4}, {1, 1, 3, 4}, {.causal = true}),
     cached("step", {5, 3, 1, 64}, {9, 3, 16, 72}, 40, 0),
     cached("chunk", {4, 6, 7, 5}, {6, 2, 3, 19}, 5, 6),
+    attending("cached", {2, 2, 40, 32}, {2, 1, 104, 32}, {.scale = 1, .causal = true}),
+    attending("cached_window", {1, 2, 40, 32}, {1, 2, 104, 32}, {.scale = 1, .causal = true, .window = 3}),
+    attending("cached_padded", {4, 1, 20, 32}, {4, 1, 40, 32}, {.scale = 1, .causal = true}, true),
+    attending("long_cross_padded", {40, 1, 33, 8}, {40, 1, 18, 8}, {}, true),
+    attending("window_padded", {5, 2, 70, 16}, {5, 2, 70, 16}, {.causal = true, .window = 5}, true),
+    attending("both_ways", {1, 2, 90, 16}, {1, 2, 90, 16}, {.window = 4}),
+    attending("wide_heads", {1, 2, 66, 144}, {1, 1, 66, 144}, {.scale = 0.2, .causal = true}),
+    attending("blind_queries", {1, 1, 100, 8}, {1, 1, 20, 8}, {.scale = -1, .causal = true}),
+    joinedHeads(2, 4, 2),
+    joinedHeads(1, 1, 1),
     rotary("adjacent", 2, Pairing::adjacent),
     rotary("halves", 1, Pairing::halves),
     {"class_entropy",
      {{{3, 7, 19}, -6, 6}, {{3, 7, 1}, -2, 18, 1, DType::i32}},
      [](const Tensors& x) -> Tensors { return {classEntropy(x[0], x[1]), oneHot(x[1], 19) * x[0]}; }},
+    {"class_entropy_long_rows",
+     {{{133, 8264}, -6, 6}, {{133, 1}, -300, 8263, 1, DType::i32}},
+     [](const Tensors& x) -> Tensors { return {classEntropy(x[0], x[1])}; },
+     false},
+    {"class_entropy_in_chunks",
+     {{{3, 7, 2}}, {{19, 2}}, {{3, 7, 1}, -2, 18, 1, DType::i32}},
+     [](const Tensors& x) -> Tensors {
+       const Tensor capped = map([](Scalar s) { return 3 * tanh(s); }, matmul(x[0], transpose(x[1])));
+       return {classifyInChunks(classEntropy(capped, x[2]), 1)};
+     }},
 });
 
 }  // namespace

@@ -44,6 +44,19 @@ Case rms(int64_t rows, int64_t width, double epsilon) {
           [=](const Tensors& x) -> Tensors { return {rmsNorm(x[0], x[1], epsilon)}; }};
 }
 
+/// A norm as a block has it, with sums along the rows and across them.
+Case residualNorm(int64_t rows, int64_t width) {
+  const Dims shape{2, rows / 2, width};
+  return {fmt::format("residual_norm_{}:{}", rows, width),
+          {{shape}, {{1, 1, width}}, {{1, 1, width}, 0.5, 2}, {{1, 1, width}}},
+          [](const Tensors& x) -> Tensors {
+            const Tensor stream = x[0] + x[1];
+            const Tensor y = layerNorm(stream, x[2], x[3], {2}, 1e-3);
+            return {stream, y};
+          },
+          false};
+}
+
 Case classifier(int64_t rows, int64_t classes, double range) {
   return {fmt::format("cross_entropy_{}:{}", rows, classes),
           {{{rows, 1, classes}, -range, range},
@@ -121,6 +134,15 @@ const bool added =
         layerNormalization({70, 768}, {1}),
         layerNormalization({2, 4, 3, 5}, {1}),
         layerNormalization({2, 4, 3, 5}, {1, 3}),
+        residualNorm(342, 768),
+        residualNorm(6602, 40),
+        residualNorm(262, 1001),
+        {"tallies_without_rows",
+         {{{300, 904}, -1, 1, 1.0 / 64}},
+         [](const Tensors& x) -> Tensors {
+           return {sum(x[0], {0}), max(x[0], {0, 1}), min(x[0], {0}), x[0] * 3};
+         },
+         false},
         {"softmax",
          {{{9, 10}, -5, 5}, {{3, 3001}, -5, 5}, {{4, 1}}},
          [](const Tensors& x) -> Tensors { return {softmax(x[0]), softmax(x[1]) * 100, softmax(x[2])}; }},

@@ -2,8 +2,10 @@
 #include <cudnn_frontend.h>
 
 #include "contexts/common/epilogue.h"
+#include "contexts/cuda/attention.h"
 #include "contexts/cuda/libraries.h"
 #include "graph/error.h"
+#include "graph/ops/attention.h"
 #include "graph/ops/conv.h"
 
 namespace trestle::cuda {
@@ -13,7 +15,7 @@ namespace fe = cudnn_frontend;
 using Graph = fe::graph::Graph;
 using Value = std::shared_ptr<fe::graph::Tensor_attributes>;
 
-/// Inputs are numbered from 1, in the call's order.
+/// Inputs are numbered from 1, in the call's order, and outputs from here.
 constexpr int64_t resultId = 100;
 
 fe::DataType_t typeOf(DType dtype) {
@@ -79,6 +81,65 @@ std::shared_ptr<Graph> graphOf(const Call& call, const Dims& order, const Epilog
   return graph;
 }
 
+/// Null if cuDNN would give the call another meaning.
+std::shared_ptr<Graph> attentionGraphOf(const Call& call, bool deterministic) {
+  const size_t query = queryOf(call);
+  const Dims& shape = call.inputs[query].shape;
+  const int64_t keys = call.inputs[query + 1].shape[2];
+  const Attending how = Attending::of(call.attrs);
+  const bool padded = call.inputs.size() > query + 3;
+  const bool banded = how.window > 0 && how.window < std::max(keys, shape[2]);
+  // It puts the last query at the last key that is not padding.
+  const bool shifted = (how.causal || banded) && keys != shape[2];
+  if (how.scale <= 0 || (shifted && (padded || keys < shape[2]))) return nullptr;
+
+  auto graph = std::make_shared<Graph>();
+  graph->set_io_data_type(typeOf(call.outputs[0].dtype))
+      .set_intermediate_data_type(fe::DataType_t::FLOAT)
+      .set_compute_data_type(fe::DataType_t::FLOAT);
+  const auto place = [](fe::graph::Tensor_attributes& tensor, const Operand& x, size_t id) {
+    Dims strides = x.strides;
+    for (int axis = 0; axis < 3; ++axis) {
+      if (x.shape[axis] == 1)
+        strides[axis] = x.shape[3] == 1 ? denseStrides(x.shape)[axis] : extent(x.shape, x.strides);
+    }
+    tensor.set_uid(static_cast<int64_t>(id))
+        .set_data_type(x.dtype == DType::i32 ? fe::DataType_t::INT32 : typeOf(x.dtype))
+        .set_dim(list(x.shape))
+        .set_stride(list(strides));
+  };
+  const auto input = [&](size_t number) {
+    fe::graph::Tensor_attributes tensor;
+    place(tensor,
+          number < query + 3 ? call.inputs[number] : Operand::dense({DType::i32, {shape[0], 1, 1, 1}}),
+          number + 1);
+    return graph->tensor(tensor);
+  };
+  const auto masked = [&](auto attributes) {
+    attributes.set_attn_scale(static_cast<float>(how.scale));
+    if (shifted) attributes.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT);
+    if (banded) attributes.set_diagonal_band_left_bound(static_cast<int>(how.window));
+    if (banded || how.causal)
+      attributes.set_diagonal_band_right_bound(how.causal ? 0 : static_cast<int>(how.window) - 1);
+    if (padded)
+      attributes.set_padding_mask(true).set_seq_len_q(input(query + 3)).set_seq_len_kv(input(query + 4));
+    return attributes;
+  };
+  const auto finish = [&](const auto& results) {
+    for (size_t i = 0; i < results.size(); ++i)
+      place(results[i]->set_output(true), call.outputs[i], resultId + i);
+  };
+  if (call.op == &attentionOp) {
+    finish(graph->sdpa(input(0), input(1), input(2),
+                       masked(fe::graph::SDPA_attributes().set_generate_stats(true))));
+  } else {
+    finish(graph->sdpa_backward(
+        input(3), input(4), input(5), input(1), input(0), input(2),
+        masked(fe::graph::SDPA_backward_attributes().set_deterministic_algorithm(deterministic))));
+  }
+  return graph;
+}
+
 std::vector<fe::NumericalNote_t> unacceptable(DType dtype, const RunOptions& options) {
   using Note = fe::NumericalNote_t;
   std::vector notes{Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION};
@@ -96,7 +157,9 @@ class CudnnKernel final : public Kernel {
   }
 
   void run(const Launch& launch) override {
-    std::unordered_map<int64_t, void*> addresses{{resultId, launch.outputs[0]}};
+    std::unordered_map<int64_t, void*> addresses;
+    for (size_t i = 0; i < launch.outputs.size(); ++i)
+      addresses[resultId + static_cast<int64_t>(i)] = launch.outputs[i];
     for (size_t i = 0; i < launch.inputs.size(); ++i)
       addresses[static_cast<int64_t>(i) + 1] = launch.inputs[i];
     fe::error_t status = graph_->execute_plan_at_index(stream_.cudnn(), addresses, launch.workspace, plan_);
@@ -110,6 +173,29 @@ class CudnnKernel final : public Kernel {
 };
 
 }  // namespace
+
+std::unique_ptr<Kernel> createCudnnAttention(const Call& call, CudaStream& stream) {
+  if (byteSize(call.outputs[0].dtype, 1) != 2 || stream.device.architecture < 80) return nullptr;
+  // A plan takes about a second to build, so the layers of a model share theirs.
+  static std::mutex mutex;
+  static std::map<std::pair<const Stream*, std::string>, std::weak_ptr<Graph>> built;
+  const std::scoped_lock lock(mutex);
+  std::erase_if(built, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<Graph>& known = built[{&stream, toString(call)}];
+  std::shared_ptr<Graph> graph = known.lock();
+  if (!graph) {
+    graph = attentionGraphOf(call, stream.options.deterministic);
+    if (!graph || graph->validate().is_bad() || graph->build_operation_graph(stream.cudnn()).is_bad() ||
+        graph->create_execution_plans({fe::HeurMode_t::A}).is_bad() ||
+        graph->build_plan_at_index(0).is_bad()) {
+      return nullptr;
+    }
+    known = graph;
+  }
+  // Its deterministic gradient may keep all the scores.
+  if (graph->get_workspace_size_plan_at_index(0) > 2 * workspaceLimit(call)) return nullptr;
+  return std::make_unique<CudnnKernel>(*call.op, graph, 0, stream);
+}
 
 Candidates cudnnCandidates(const Call& call, const Dims& order, CudaStream& stream) {
   Candidates candidates{.source = fmt::format("cuDNN {}", cudnnGetVersion())};

@@ -2,6 +2,7 @@
 
 #include "contexts/codegen/generator.h"
 #include "contexts/common/ordering.h"
+#include "contexts/cuda/attention.h"
 #include "contexts/cuda/background.h"
 #include "contexts/cuda/cached_attention.h"
 #include "contexts/cuda/cumsum.h"
@@ -9,18 +10,22 @@
 #include "contexts/cuda/nonzero.h"
 #include "contexts/cuda/products.h"
 #include "contexts/cuda/recurrence.h"
+#include "contexts/cuda/rows.h"
 #include "contexts/cuda/sort.h"
 #include "contexts/cuda/stretch.h"
 #include "contexts/cuda/tiled_convolution.h"
 #include "contexts/cuda/unfolded.h"
 #include "contexts/cuda/winograd.h"
+#include "engine/loop.h"
 #include "engine/steps.h"
 #include "engine/stretch.h"
 #include "graph/lists.h"
+#include "graph/ops/attention.h"
 #include "graph/ops/cached_attention.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
+#include "graph/ops/norm.h"
 #include "graph/ops/recurrence.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/scan.h"
@@ -37,12 +42,21 @@ constexpr std::array productOps{&matmulOp,
                                 &groupedConv2dGradInputOp,
                                 &groupedConv2dGradFilterOp};
 
+/// The definition of a large norm is one loop too, and takes in the sums and casts around it.
+bool isBetterFused(const Call& call, const codegen::Target& target) {
+  const Dims& shape = call.outputs[0].shape;
+  return (call.op == &rmsNormOp || call.op == &rmsNormGradOp) &&
+         areManyRows(shape.count() / shape[-1], shape[-1], target);
+}
+
 /// A loop that is bound by memory gets several tilings to be timed, as if for larger and smaller devices.
 std::vector<codegen::Routine> tilingsOf(const codegen::Generator& generator, const Call& call,
                                         const codegen::Target& target, bool deterministic) {
   constexpr int64_t large = int64_t{12} << 20;
   if (call.attrs.has("background")) return {generateInBackground(call, target)};
-  std::vector routines{generator.generate(call, target, deterministic)};
+  std::vector routines = call.op == &loopOp ? generateRows(call, target) : std::vector<codegen::Routine>{};
+  if (!routines.empty()) return routines;
+  routines.push_back(generator.generate(call, target, deterministic));
   const bool isLoop =
       call.op == &mapOp || call.op == &reduceOp || call.op == &loopOp || call.op == &argExtremeOp;
   if (!isLoop || bytesMoved(call) < large) return routines;
@@ -65,6 +79,14 @@ void addRules(Context& context, const codegen::Target& target) {
   };
   for (const Op* op : {&recurrenceOp, &stagedRecurrenceOp}) factory.add(*op, recurrence);
   factory.add(cumsumOp, cumsumRule());
+  for (const Op* op : {&attentionOp, &attentionGradOp}) factory.add(*op, attentionRule(target));
+  factory.add(talliedLoopOp,
+              {.claim = [=](Call& call) { return claimRows(call, target); },
+               .create =
+                   [=](const Call& call, Stream& any) {
+                     auto& stream = static_cast<CudaStream&>(any);
+                     return choose(call, generatedCandidates(generateRows(call, target), stream), stream);
+                   }});
   factory.add(stretchOp,
               {.claim =
                    [=](Call& call) {
@@ -88,7 +110,11 @@ void addRules(Context& context, const codegen::Target& target) {
                        }});
   for (const codegen::Generator& generator : codegen::generators()) {
     factory.add(*generator.op,
-                {.claim = [=](Call& call) { return generator.claim(call, target); },
+                {.claim =
+                     [=](Call& call) {
+                       if (call.op == &loopOp && claimRows(call, target)) return true;
+                       return !isBetterFused(call, target) && generator.claim(call, target);
+                     },
                  .create =
                      [=](const Call& call, Stream& any) {
                        auto& stream = static_cast<CudaStream&>(any);
@@ -117,6 +143,8 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
   std::vector<codegen::Routine> routines;
   if (call.op == &nonzeroOp) return {generateNonzero(call, target)};
   if (call.op == &cachedAttentionOp) return {generateCachedAttention(call)};
+  if (call.op == &attentionOp || call.op == &attentionGradOp) return {generateAttention(call, target)};
+  if (call.op == &talliedLoopOp) return generateRows(call, target);
   if (call.op == &sortOp) return {generateSort(call, target)};
   if (call.op == &stretchOp)
     return {generateStretch(call, target, false).value(), generateStretch(call, target, true).value()};

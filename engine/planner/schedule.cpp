@@ -4,6 +4,7 @@
 #include <set>
 
 #include "engine/planner/chains.h"
+#include "engine/planner/copies.h"
 #include "engine/planner/legalize.h"
 #include "engine/planner/product_loops.h"
 #include "engine/planner/rewrites.h"
@@ -83,6 +84,7 @@ Schedules makeSchedules(const Program& program) {
   // The step goes first: its kernels should pick the layouts of the variables that both use.
   Schedules schedules{lower(attachEpilogues(hoisted.step)), lower(hoisted.prologue)};
   foldCopies(schedules.step);
+  foldConcats(schedules.step);
   fuse(schedules.step);
   recompute(schedules.step);
   joinProductLoops(schedules.step);
@@ -92,6 +94,7 @@ Schedules makeSchedules(const Program& program) {
   shrink(schedules.step, program.savesMemory);
   joinChains(schedules.step);
   joinOpeningMaps(schedules.step);
+  reuseInputs(schedules.step);
 
   fuse(schedules.prologue);
   placeUpdates(schedules.prologue);
