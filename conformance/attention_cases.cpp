@@ -58,7 +58,7 @@ Case joinedHeads(int64_t samples, int64_t heads, int64_t groups) {
 
 Case rotary(const std::string& name, int axis, Pairing pairing) {
   return {"rotate_" + name, {{{2, 5, 3, 12}}}, [=](const Tensors& x) -> Tensors {
-            return {rotate(x[0], axis, pairing, 100)};
+            return {rotate(x[0], axis, pairing, 100), rotate(x[0], axis, pairing, 100, {}, 0.1)};
           }};
 }
 

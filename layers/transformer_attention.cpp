@@ -67,9 +67,13 @@ class TransformerAttention final : public WeightedLayer {
   /// B:1:T:width -> B:heads:T:head_dim.
   Tensor perHead(const Tensor& x, int64_t width, bool isValue, const Tensor& places) const {
     Tensor y = reshape(x, {x.size(0), x.size(2), x.size(3) / width, width});
-    if (!isValue && *rotary_ != "none")
-      y = rotate(y, 1, *rotary_ == "halves" ? Pairing::halves : Pairing::adjacent, *rotaryBase_, places);
-    if (!isValue && *qkNorm_) y = rmsNorm(y, full({DType::f32, {width}}, 1), 1e-6);
+    const std::optional<double> epsilon = *qkNorm_ ? std::optional(1e-6) : std::nullopt;
+    if (!isValue && *rotary_ != "none") {
+      y = rotate(y, 1, *rotary_ == "halves" ? Pairing::halves : Pairing::adjacent, *rotaryBase_, places,
+                 epsilon);
+    } else if (!isValue && epsilon) {
+      y = rmsNorm(y, full({DType::f32, {width}}, 1), *epsilon);
+    }
     return transpose(y, 1, 2);
   }
 

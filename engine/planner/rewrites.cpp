@@ -21,6 +21,15 @@ bool isCheap(const Node& node) {
   return bytesRead < node.types[0].bytes();
 }
 
+/// Whether a map's result is sines or cosines that the reader broadcasts. Each is worth working out just
+/// once.
+bool isTable(const Tensor& x, const Node& reader) {
+  return x.count() < reader.types[0].shape.count() &&
+         std::ranges::any_of(
+             x.node().attrs.expr("body").code,
+             [](const Instr& instr) { return instr.prim == Prim::sin || instr.prim == Prim::cos; });
+}
+
 /// A map's result, as the next op would load it.
 Scalar spliceMap(const Expr& body, const Scalars& inputs, DType dtype) {
   return ExprBuilder::current().splice(body, inputs)[body.results[0]].to(dtype);
@@ -28,7 +37,7 @@ Scalar spliceMap(const Expr& body, const Scalars& inputs, DType dtype) {
 
 Tensor absorbCheapInputs(const Node& node, const Tensors& inputs) {
   const auto absorbs = [&](const Tensor& input) {
-    return isCheap(input.node()) &&
+    return isCheap(input.node()) && !isTable(input, node) &&
            (input.node().inputs.empty() || &contextOf(input.node()) == &contextOf(node));
   };
   Tensors operands;

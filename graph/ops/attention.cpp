@@ -102,54 +102,105 @@ Tensors defineAttentionGrad(const Tensors& in, const Attrs& attrs) {
           cast(matmul(transpose(stacked(cast(weights, dtype))), stacked(dy)), dtype)};
 }
 
-/// Inputs: x, and perhaps places. Attributes: `axis`, counted from the end; `halves`; `base`; and `sign`, of
-/// the angles.
-extern const Op rotateOp;
-
-Tensors defineRotate(const Tensors& in, const Attrs& attrs) {
-  const Tensor& x = in[0];
-  const int64_t width = x.size(-1);
-  if (!isFloat(x.dtype()) || width % 2 != 0)
-    throw InputError("needs floats with an even last axis, not {}", toString(x.type()));
-  const bool halves = attrs.integer("halves") != 0;
-  const auto axis = static_cast<int>(attrs.integer("axis"));
-  // The last axis becomes two: which pair, and which of its members.
-  const int memberAxis = halves ? -2 : -1;
-  const int pairAxis = halves ? -1 : -2;
-  Dims shape = x.shape();
-  shape.push_back(0);
-  shape = shape.with(memberAxis, 2).with(pairAxis, width / 2);
-  const Tensor pairs = reshape(x, shape);
-  const auto table = [&](Scalar (*function)(Scalar)) {
-    const DType dtype = computeType(x.dtype());
-    const auto entry = [&](Scalar place) {
-      const Scalar pace = exp(indexAlong(pairAxis).to(dtype) *
-                              (-2 * std::log(attrs.real("base")) / static_cast<double>(width)));
-      return function(place * pace * attrs.real("sign"));
+/// The operands of a rotation, with the last axis as two: which pair, and which of its members. The inputs
+/// are x and perhaps places. Attributes: `axis`, counted from the end; `halves`; `base`; and `sign`, of the
+/// angles.
+struct Rotation {
+  Rotation(const Tensors& in, const Attrs& attrs)
+      : memberAxis(attrs.integer("halves") != 0 ? -2 : -1), shape(in[0].shape()) {
+    const Tensor& x = in[0];
+    const int64_t width = x.size(-1);
+    if (!isFloat(x.dtype()) || width % 2 != 0)
+      throw InputError("needs floats with an even last axis, not {}", toString(x.type()));
+    const auto axis = static_cast<int>(attrs.integer("axis"));
+    const int pairAxis = -3 - memberAxis;
+    shape.push_back(0);
+    shape = shape.with(memberAxis, 2).with(pairAxis, width / 2);
+    const auto table = [&](Scalar (*function)(Scalar)) {
+      const DType dtype = computeType(x.dtype());
+      const auto entry = [&](Scalar place) {
+        const Scalar pace = exp(indexAlong(pairAxis).to(dtype) *
+                                (-2 * std::log(attrs.real("base")) / static_cast<double>(width)));
+        return function(place * pace * attrs.real("sign"));
+      };
+      const Dims rows = in.size() > 1
+                            ? Dims::filled(shape.size(), 1).with(0, x.size(0)).with(axis - 1, x.size(axis))
+                            : Dims::filled(1 - axis, 1).with(0, x.size(axis));
+      const TensorType type{dtype, rows.with(pairAxis, width / 2)};
+      return in.size() > 1 ? mapAs(type, entry, reshape(in[1], rows))
+                           : mapAs(type, [&] { return entry(indexAlong(axis - 1)); });
     };
-    const Dims rows = in.size() > 1
-                          ? Dims::filled(shape.size(), 1).with(0, x.size(0)).with(axis - 1, x.size(axis))
-                          : Dims::filled(1 - axis, 1).with(0, x.size(axis));
-    const TensorType type{dtype, rows.with(pairAxis, width / 2)};
-    return in.size() > 1 ? mapAs(type, entry, reshape(in[1], rows))
-                         : mapAs(type, [&] { return entry(indexAlong(axis - 1)); });
-  };
-  const auto turned = [&](Scalar first, Scalar second, Scalar c, Scalar s) {
+    cosines = table(cos);
+    sines = table(sin);
+  }
+
+  Tensor member(const Tensor& x, int which) const {
+    return slice(reshape(x, shape), memberAxis, which, which + 1);
+  }
+  Scalar turned(Scalar first, Scalar second, Scalar c, Scalar s) const {
     return select(indexAlong(memberAxis), first * s + second * c, first * c - second * s);
-  };
-  const Tensor y = mapAs(pairs.type(), turned, slice(pairs, memberAxis, 0, 1), slice(pairs, memberAxis, 1, 2),
-                         table(cos), table(sin));
-  return {reshape(y, x.shape())};
-}
+  }
+  /// Of a * b along the last axis. It has the rotation's domain and operands, and so joins its loop.
+  Tensor meanProduct(const Tensor& a, const Tensor& b) const {
+    const auto term = [](Scalar a0, Scalar a1, Scalar b0, Scalar b1) { return 0.5 * (a0 * b0 + a1 * b1); };
+    return mean(mapAs({cosines.dtype(), shape}, term, member(a, 0), member(a, 1), member(b, 0), member(b, 1)),
+                {-2, -1});
+  }
+
+  int memberAxis;
+  Dims shape;
+  Tensor cosines;
+  Tensor sines;
+};
+
+Attrs reversed(const Attrs& attrs) { return attrs.with("sign", -attrs.real("sign")); }
 
 const Op rotateOp{
     .name = "rotate",
-    .definition = defineRotate,
+    .definition = [](const Tensors& in, const Attrs& attrs) -> Tensors {
+      const Tensor& x = in[0];
+      const Rotation r(in, attrs);
+      const auto formula = [&](Scalar x0, Scalar x1, Scalar c, Scalar s) { return r.turned(x0, x1, c, s); };
+      return {
+          reshape(mapAs({x.dtype(), r.shape}, formula, r.member(x, 0), r.member(x, 1), r.cosines, r.sines),
+                  x.shape())};
+    },
     .gradient =
         [](const Backward& b) {
-          return apply(rotateOp, joined(Tensors{b.upstream[0]}, part(b.inputs, 1)),
-                       b.attrs.with("sign", -b.attrs.real("sign")));
+          return apply(rotateOp, joined(Tensors{b.upstream[0]}, part(b.inputs, 1)), reversed(b.attrs));
         },
+};
+
+/// Also has `epsilon`, and a second output: 1 over the root mean square, which a rotation leaves as it is.
+/// The gradient reads y, which attention keeps anyway, and not x.
+const Op rotateAndNormOp{
+    .name = "rotate_and_norm",
+    .definition = [](const Tensors& in, const Attrs& attrs) -> Tensors {
+      const Tensor& x = in[0];
+      const Rotation r(in, attrs);
+      const Tensor scale =
+          map([&](Scalar square) { return 1 / sqrt(square + attrs.real("epsilon")); }, r.meanProduct(x, x));
+      const auto formula = [&](Scalar x0, Scalar x1, Scalar c, Scalar s, Scalar scale) {
+        return r.turned(x0, x1, c, s) * scale;
+      };
+      return {reshape(mapAs({x.dtype(), r.shape}, formula, r.member(x, 0), r.member(x, 1), r.cosines, r.sines,
+                            scale),
+                      x.shape()),
+              scale};
+    },
+    .gradient = [](const Backward& b) -> Tensors {
+      if (b.upstream[1]) return {};
+      const Tensor& dy = b.upstream[0];
+      const Tensor& y = b.outputs[0];
+      const Rotation r(b.inputs, reversed(b.attrs));
+      const auto formula = [&](Scalar g0, Scalar g1, Scalar y0, Scalar y1, Scalar c, Scalar s, Scalar slope,
+                               Scalar scale) {
+        return r.turned(g0 - y0 * slope, g1 - y1 * slope, c, s) * scale;
+      };
+      return {reshape(mapAs({y.dtype(), r.shape}, formula, r.member(dy, 0), r.member(dy, 1), r.member(y, 0),
+                            r.member(y, 1), r.cosines, r.sines, r.meanProduct(dy, y), b.outputs[1]),
+                      y.shape())};
+    },
 };
 
 }  // namespace
@@ -183,15 +234,18 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
       {{"scale", how.scale}, {"causal", static_cast<int64_t>(how.causal)}, {"window", how.window}})[0];
 }
 
-Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base, const Tensor& places) {
+Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base, const Tensor& places,
+              std::optional<double> normEpsilon) {
   axis = checkAxis("rotate", x, axis) - x.rank();
   if (axis == -1 || !(base > 0))
     throw InputError("rotate: needs an axis before the last, and a base above 0");
-  return apply(rotateOp, places ? Tensors{x, places} : Tensors{x},
-               {{"axis", int64_t{axis}},
-                {"halves", static_cast<int64_t>(pairing == Pairing::halves)},
-                {"base", base},
-                {"sign", 1.0}})[0];
+  const Tensors inputs = places ? Tensors{x, places} : Tensors{x};
+  const Attrs attrs{{"axis", int64_t{axis}},
+                    {"halves", static_cast<int64_t>(pairing == Pairing::halves)},
+                    {"base", base},
+                    {"sign", 1.0}};
+  return normEpsilon ? apply(rotateAndNormOp, inputs, attrs.with("epsilon", *normEpsilon))[0]
+                     : apply(rotateOp, inputs, attrs)[0];
 }
 
 }  // namespace trestle

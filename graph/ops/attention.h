@@ -35,6 +35,8 @@ enum class Pairing : uint8_t {
 };
 /// Rotary embedding: turns pair i of the last axis by t / base^(2i / D), where t is the place along `axis`.
 /// If there are `places`, i64 [samples, size of that axis], they give t instead.
-Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base, const Tensor& places = {});
+/// With a `normEpsilon`, the same pass divides by the root of that plus the mean square along the last axis.
+Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base, const Tensor& places = {},
+              std::optional<double> normEpsilon = {});
 
 }  // namespace trestle
