@@ -25,21 +25,21 @@ class Muon final : public Optimizer {
   std::vector<std::string> slots() const override { return {"velocity"}; }
   bool decays() const override { return true; }
 
-  /// Brings every singular value near 1. The coefficients are Keller Jordan's, which trade accuracy for
-  /// speed.
-  Tensor orthogonalize(const Tensor& matrix) const {
-    const bool tall = matrix.size(0) > matrix.size(1);
-    const auto scaled = [](Scalar x, Scalar squares) { return x / maximum(sqrt(squares), 1e-7); };
-    Tensor x = castForProduct(map(scaled, matrix, sumAll(matrix * matrix)));
-    if (tall) x = transpose(x);
+  /// Brings every singular value, of at most 1, near 1. The coefficients are Keller Jordan's, which trade
+  /// accuracy for speed.
+  Tensor orthogonalize(Tensor x) const {
+    const bool tall = x.size(0) > x.size(1);
+    // With its constant term on the diagonal, no pass over x is left outside the products.
+    const auto polynomial = [](Scalar first, Scalar second) {
+      const Scalar rest = (-4.775 * first) + (2.0315 * second);
+      return select(equal(indexAlong(-1), indexAlong(-2)), rest + 3.4445, rest);
+    };
     for (int64_t round = 0; round < *rounds_; ++round) {
-      const Tensor gram = matmul(x, transpose(x));
-      const Tensor polynomial =
-          map([](Scalar first, Scalar second) { return (-4.775 * first) + (2.0315 * second); }, gram,
-              matmul(gram, gram));
-      x = map([](Scalar x, Scalar rest) { return (3.4445 * x) + rest; }, x, matmul(polynomial, x));
+      const Tensor gram = tall ? matmul(transpose(x), x) : matmul(x, transpose(x));
+      const Tensor factor = map(polynomial, gram, matmul(gram, transpose(gram)));
+      x = tall ? matmul(x, factor) : matmul(factor, x);
     }
-    return tall ? transpose(x) : x;
+    return x;
   }
 
   Tensors update(const Step& step) const override {
@@ -52,13 +52,19 @@ class Muon final : public Optimizer {
     }
     const auto blend = [&](Scalar old, Scalar g) { return (*momentum_ * old) + ((1 - *momentum_) * g); };
     const Tensor velocity = map(blend, step.slots[0], step.gradient);
-    const Tensor direction = *nesterov_ ? map(blend, velocity, step.gradient) : velocity;
+    // From the old velocity, so that the new one is stored only where it is kept.
+    const auto ahead = [&](Scalar old, Scalar g) {
+      return *nesterov_ ? blend(blend(old, g), g) : blend(old, g);
+    };
+    const Tensor direction = map(ahead, step.slots[0], step.gradient);
+    const auto scaled = [](Scalar x, Scalar squares) { return x * (1 / maximum(sqrt(squares), 1e-7)); };
+    const Tensor unit = castForProduct(map(scaled, direction, sumAll(direction * direction)));
     // A filter has its outputs first, and any other weight has them last.
     const bool isFilter = shape.size() > 2 && shape[0] > 1;
     const int64_t outputs = isFilter ? shape[0] : shape[-1];
     const int64_t inputs = shape.count() / outputs;
     const Tensor change = reshape(
-        orthogonalize(reshape(direction, isFilter ? Dims{outputs, inputs} : Dims{inputs, outputs})), shape);
+        orthogonalize(reshape(unit, isFilter ? Dims{outputs, inputs} : Dims{inputs, outputs})), shape);
     const double gain = std::sqrt(std::max(1.0, static_cast<double>(outputs) / static_cast<double>(inputs)));
     const auto descend = [&](Scalar w, Scalar change, Scalar rate) {
       return w - rate * ((gain * change) + (*weightDecay_ * w));
