@@ -100,14 +100,24 @@ std::vector<std::vector<int>> findDependencies(const Schedule& schedule, const A
     order(uses.readers[id], uses.writers[id]);
     if (layout.offsets[id] >= 0) packed.push_back(id);
   }
-  for (const size_t a : packed) {
-    for (const size_t b : packed) {
-      const bool overlap = layout.offsets[a] < layout.offsets[b] + schedule.buffers[b].bytes &&
-                           layout.offsets[b] < layout.offsets[a] + schedule.buffers[a].bytes;
-      if (!overlap || a == b || schedule.buffers[a].context != schedule.buffers[b].context) continue;
-      order(uses.readers[a], uses.writers[b]);
-      order(uses.writers[a], uses.writers[b]);
+  // A buffer waits only for those that last had its bytes, since they have waited for the ones before.
+  std::ranges::stable_sort(packed, {}, [&](size_t id) { return uses.writers[id].front(); });
+  std::map<const Context*, std::map<int64_t, std::optional<size_t>>> tenants;  // Each up to the next offset.
+  for (const size_t id : packed) {
+    auto& arena = tenants[schedule.buffers[id].context];
+    arena.try_emplace(0);
+    const auto cut = [&](int64_t at) {
+      return arena.try_emplace(at, std::prev(arena.upper_bound(at))->second).first;
+    };
+    const auto first = cut(layout.offsets[id]);
+    const auto last = cut(layout.offsets[id] + schedule.buffers[id].bytes);
+    for (auto part = first; part != last; ++part) {
+      if (const std::optional<size_t> earlier = std::exchange(part->second, id)) {
+        order(uses.readers[*earlier], uses.writers[id]);
+        order(uses.writers[*earlier], uses.writers[id]);
+      }
     }
+    if (first != last) arena.erase(std::next(first), last);
   }
   return withoutImplied(all);
 }
