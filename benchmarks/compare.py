@@ -20,6 +20,7 @@ PEERS = {"torch": "PyTorch", "jax": "JAX", "onnx": "ONNX Runtime"}
 # Of a time limit, the seconds that are kept for real training, which runs last.
 REAL_SECONDS = {"cuda": 35, "cpu": 5}
 MEMORY_GIB = {"cuda": 40, "cpu": 8}
+EVERY_NETWORK = tables.NETWORKS + tables.TRANSFORMERS
 
 
 def parse() -> argparse.Namespace:
@@ -27,7 +28,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=tables.PRECISIONS, help="by default cuda if it is present")
     add("--table", choices=tables.NAMES, nargs="+", default=tables.NAMES, help="by default all")
-    add("--network", choices=[*tables.NETWORKS, "all"], nargs="+", default=[], help="by default the usual")
+    add("--network", choices=[*EVERY_NETWORK, "all"], nargs="+", default=[], help="by default the usual")
     add("--only", type=re.compile, default="", help="rows like 'training mlp (7) bf16' that match this")
     add("--peer", choices=PEERS, nargs="+", default=list(PEERS), help="by default all")
     add("--minutes", type=float, help="stop after this long, and print what there is")
@@ -48,7 +49,7 @@ def parse() -> argparse.Namespace:
     if not options.show and not options.output.parent.is_dir():
         parser.error(f"there is no folder {options.output.parent} for --output")
     options.jax_python = options.jax_python or options.python
-    options.network = tables.NETWORKS if "all" in options.network else options.network
+    options.network = EVERY_NETWORK if "all" in options.network else options.network
     return options
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import jax_blocks
 import worker
 from networks import RECURRENT, Layer, Network
 from tables import Row
@@ -30,6 +31,8 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 def weight_shapes(layer: Layer, source: Layer) -> dict[str, tuple[int, ...]]:
     channels, _, width = source.shape
     filters, _, units = layer.shape
+    if layer.type in jax_blocks.TYPES:
+        return jax_blocks.weight_shapes(layer, width)
     if layer.type == "conv":
         kernel = (*layer.window, channels // layer.groups, filters)
         return {"w": kernel, "b": (filters,)} if layer.bias else {"w": kernel}
@@ -86,6 +89,8 @@ def normalise(w: Tree, moving: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.
 
 
 def apply(layer: Layer, w: Tree, inputs: list[jax.Array], device: str) -> jax.Array:
+    if layer.type in jax_blocks.TYPES:
+        return jax_blocks.apply(layer, w, inputs[0], device)
     x, padding = inputs[0], [(size, size) for size in layer.padding]
     pool = (1, *layer.window, 1), (1, *layer.stride, 1), [(0, 0), *padding, (0, 0)]
 
@@ -127,7 +132,8 @@ def forward(network: Network, row: Row, weights: Tree, moving: Tree, inputs: Tre
         elif layer.type == "batch_normalization":
             y, moved[name] = normalise(weights[name], moving[name], operands[0])
         else:
-            y = apply(layer, {key: w.astype(dtype) for key, w in weights[name].items()}, operands, row.device)
+            own = {key: w.astype(dtype) for key, w in weights[layer.tied_to or name].items()}
+            y = apply(layer, own, operands, row.device)
         values[name] = ACTIVATIONS[layer.activation](y)
     return y.astype(jnp.float32), moved
 
@@ -156,14 +162,15 @@ def train(network: Network, row: Row, state: Tree, batch: Tree) -> Tree:
 def random_batch(network: Network, batch: int, random: np.random.Generator) -> Tree:
     def make(layer: Layer) -> np.ndarray:
         if layer.ids:
-            return random.integers(layer.ids, size=batch, dtype=np.int32)
+            rows = layer.shape[2:] if network.is_transformer() else ()
+            return random.integers(layer.ids, size=(batch, *rows), dtype=np.int32)
         c, h, w = layer.shape
         shape = (h, w, c) if network.has("conv") else [size for size in layer.shape if size > 1]
         return random.random((batch, *shape), np.float32)
 
-    width = network.output().shape[2]
+    _, rows, width = network.output().shape
     if network.head == "softmax":
-        labels = random.integers(width, size=batch, dtype=np.int32)
+        labels = random.integers(width, size=batch * rows, dtype=np.int32)
     else:
         labels = random.random((batch, width), np.float32).round()
     return {layer.name: make(layer) for layer in network.inputs()}, labels

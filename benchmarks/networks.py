@@ -7,12 +7,14 @@ a different network.
 import configparser
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SETTINGS = {"model", "optimizer", "learningratescheduler", "train_set", "valid_set", "test_set"}
 RECURRENT = {"lstm", "gru"}
+NORMS = {"layer_normalization", "rmsnorm"}
 
 Pair = tuple[int, int]
 
@@ -31,6 +33,15 @@ class Layer:
     bias: bool = True
     ids: int = 0  # An embedding's rows; also set on the input that feeds it.
     sequences: bool = False
+    # Of a transformer's layers.
+    epsilon: float = 0
+    heads: int = 1  # `groups` is then how many have keys and values.
+    joined: bool = True
+    rotary: bool = False
+    qk_norm: bool = False
+    hidden_activation: str = ""
+    tied_to: str = ""
+    soft_cap: float = 0
 
 
 @dataclass
@@ -50,6 +61,10 @@ class Network:
 
     def has(self, *types: str) -> bool:
         return any(layer.type in types for layer in self.layers.values())
+
+    def is_transformer(self) -> bool:
+        """It then has a label for each row of its output."""
+        return self.has("token_head")
 
     def values_per_sample(self) -> int:
         return sum(math.prod(layer.shape) for layer in self.layers.values())
@@ -81,9 +96,32 @@ def slide(layer: Layer, keys: dict[str, str], size_key: str, channels: int) -> N
     layer.shape = (channels, height, width)
 
 
+def read_transformer_layer(layer: Layer, keys: dict[str, str]) -> bool:
+    """Returns False for a layer of another kind."""
+    if layer.type in NORMS and keys.pop("axis", "3") == "3":
+        layer.epsilon = float(keys.pop("epsilon"))
+    elif layer.type == "transformer_attention":
+        layer.heads = int(keys.pop("num_heads"))
+        layer.groups = int(keys.pop("num_kv_heads", layer.heads))
+        layer.joined = keys.pop("joined_weights", "true") == "true"
+        layer.qk_norm = keys.pop("qk_norm", "false") == "true"
+        layer.rotary = keys.get("rotary") == "halves" and bool(keys.pop("rotary"))
+        layer.bias = keys.pop("disable_bias", "false") == "false"
+    elif layer.type == "feed_forward":
+        layer.hidden_activation = keys.pop("hidden_activation")
+        layer.bias = keys.pop("disable_bias", "false") == "false"
+    elif layer.type == "token_head":
+        layer.shape = (1, layer.shape[1], int(keys.pop("unit")))
+        layer.tied_to, layer.soft_cap = keys.pop("shared_from", ""), float(keys.pop("soft_cap", "0"))
+    else:
+        return layer.type == "position_embedding"
+    return True
+
+
 def read_layer(name: str, keys: dict[str, str], earlier: dict[str, Layer]) -> Layer:
     """Takes what it understands out of `keys`."""
     kind = keys.pop("type")
+    keys.pop("weight_std", None)  # It does not change the work.
     if kind == "input":
         c, h, w = map(int, keys.pop("input_shape").split(":"))
         return Layer(name, kind, [], (c, h, w))
@@ -114,7 +152,7 @@ def read_layer(name: str, keys: dict[str, str], earlier: dict[str, Layer]) -> La
         layer.shape = (1, 1, c * h * w)
     elif kind == "concat" and keys.pop("axis") == "3":
         layer.shape = (c, h, sum(earlier[each].shape[2] for each in inputs))
-    elif kind != "addition":
+    elif kind != "addition" and not read_transformer_layer(layer, keys):
         raise ValueError(f"[{name}] is a {kind}, which the peers do not build")
     return layer
 
@@ -123,17 +161,40 @@ def path_of(name: str) -> Path:
     return HERE / "ini" / f"{name}.ini"
 
 
+def sections(file: configparser.ConfigParser) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each layer's name and keys, with repeated blocks written out and implicit inputs added."""
+    last = ""
+    for section in file.sections():
+        keys = dict(file[section])
+        if "input_shape" in keys and keys["type"] != "input":
+            yield "in", {"type": "input", "input_shape": keys.pop("input_shape")}
+        if "repeat" in keys:
+            members = [name for name in file.sections() if name.startswith(f"{section}/")]
+            for number in range(int(keys["repeat"])):
+                names = {section: last} | {name: name.replace("/", f"/{number}/") for name in members}
+                for member in members:
+                    last, keys = names[member], dict(file[member])
+                    if "input_layers" in keys:
+                        keys["input_layers"] = " ".join(
+                            names[each] for each in keys["input_layers"].split(", ")
+                        )
+                    yield last, keys
+        elif section.lower() not in SETTINGS and "/" not in section:
+            last = section
+            yield last, keys
+
+
 def read(path: Path) -> Network:
     file = configparser.ConfigParser()
     file.read_string(path.read_text())
-    layers: dict[str, Layer] = {}
-    for name in file.sections():
-        if name.lower() not in SETTINGS:
-            keys = dict(file[name])
-            layers[name] = read_layer(name, keys, layers)
-            if keys:
-                raise ValueError(f"{path}: the peers do not know {', '.join(keys)} in [{name}]")
-    network = Network(layers, "", int(file["Model"]["batch_size"]))
-    if file["Model"]["loss"] == "cross":
+    network = Network({}, "", int(file["Model"]["batch_size"]))
+    for name, keys in sections(file):
+        if keys == {"type": "cross_tokens"}:
+            network.head = "softmax"
+            continue
+        network.layers[name] = read_layer(name, keys, network.layers)
+        if keys:
+            raise ValueError(f"{path}: the peers do not know {', '.join(keys)} in [{name}]")
+    if file["Model"].get("loss") == "cross":
         network.head, network.output().activation = network.output().activation, ""
     return network

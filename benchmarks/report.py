@@ -73,7 +73,7 @@ def memory_table(table: Table, records: list[Record]) -> str:
 
 
 def step_table(table: Table, records: list[Record]) -> str:
-    return (memory_table if table.name == "memory" else speed_table)(table, records)
+    return (memory_table if table.of_memory else speed_table)(table, records)
 
 
 def real_table(device: str, records: list[Record]) -> str:

@@ -54,9 +54,11 @@ class Comparison:
 
     @classmethod
     def of(cls, row: Row, records: list[Record]) -> "Comparison":
-        found = [record for record in records if dataclasses.asdict(row).items() <= record.items()]
-        ours = next((record for record in reversed(found) if record["side"] == OURS), {})
-        peers = [record for record in found if record["side"] != OURS]
+        def found(row: Row) -> list[Record]:
+            return [record for record in records if dataclasses.asdict(row).items() <= record.items()]
+
+        ours = next((record for record in reversed(found(row)) if record["side"] == OURS), {})
+        peers = [record for record in found(row.for_peers()) if record["side"] != OURS]
         runs = [record["run"] for record in peers]
         run = ours["run"] if ours.get("run") in runs else max(runs, default="")
         return cls(ours, [record for record in peers if record["run"] == run])

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import networks
 from machine import Failure, Machine, Process
 from results import OURS, Log, Record
-from tables import TUNED, Row
+from tables import TRANSFORMERS, TUNED, Row
 
 SCRIPTS = {"PyTorch": "torch_peer.py", "JAX": "jax_peer.py", "ONNX Runtime": "onnx_peer.py"}
 # Steps replay as CUDA graphs, convolutions included.
@@ -45,6 +45,8 @@ def modes_of(side: str, row: Row, network: networks.Network) -> list[str]:
         return ["all-threads", *(["one-thread"] if row.batch == 1 else [])] if wanted else []
     if side != "PyTorch":
         return [""]
+    if network.is_transformer() and row.device == "cuda":
+        return ["compiled-flash", "compiled-cudnn"]
     plain = "graph" if row.device == "cuda" else "eager"
     # Without tensor cores, channels-last is not always the faster layout.
     layouts = ["", "-nchw"] if network.has("conv") and row.precision == "fp32" else [""]
@@ -60,9 +62,16 @@ def jobs_for(rows: list[Row], sides: list[str]) -> list[Job]:
         network = networks.read(networks.path_of(row.network))
         effort = len(network.layers) + 60 * network.has(*networks.RECURRENT)
         memory = GIB + 4 * row.batch * network.values_per_sample() // (4 if row.task == "inference" else 1)
+        effort //= 3 if row.task == "inference" else 1
         for side in sides:
-            if modes := modes_of(side, row, network):
-                jobs.append(Job(row, side, modes, effort // (3 if row.task == "inference" else 1), memory))
+            own = row if side == OURS else row.for_peers()
+            modes = modes_of(side, own, network)
+            if network.is_transformer() and row.device == "cuda":
+                # Each mode takes long to compile, so they do that side by side. Activations are 16 bits.
+                more = [Job(own, side, [mode], effort, memory // 2) for mode in modes]
+            else:
+                more = [Job(own, side, modes, effort, memory)] if modes else []
+            jobs += [job for job in more if job not in jobs]
     return jobs
 
 
@@ -199,8 +208,9 @@ class Runner:
         model = [networks.path_of(row.network), "--engine", row.device, "--precision", row.precision]
         model += ["--set", f"model.batch_size={row.batch}", "--json"]
         inference = row.task == "inference"
-        if row.device == "cuda":
-            # One batch compiles and tunes the kernels, which `bench` then finds in the cache.
+        if row.device == "cuda" and row.network not in TRANSFORMERS:
+            # One batch compiles and tunes the kernels, which `bench` then finds in the cache. A transformer's
+            # are long enough for other processes to disturb their timing.
             verb, section = ("eval", "test_set") if inference else ("train", "train_set")
             data = ["--set", f"{section}.type=random", "--set", f"{section}.samples={row.batch}"]
             with self.machine.start_shared([self.options.trestle, verb, *model, *data]) as process:

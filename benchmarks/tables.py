@@ -1,7 +1,7 @@
 """The rows that are measured, and the figure that each must reach."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import networks
 
@@ -20,9 +20,21 @@ MEMORY_MIB = {("cpu", "resnet18"): 347.0}
 TUNED = list(REQUIRED["cuda"])
 OTHERS = ["mobilenet", "resnet50", "gru", "conv1d", "narrow_mlp", "recommender"]
 NETWORKS = TUNED + OTHERS
+# Each network's required speed-up in each precision. Nothing is tuned for the last on the GPU.
+REQUIRED_OF_TRANSFORMERS = {
+    "cuda": {
+        ("gpt-mini", "bf16"): 1.35,
+        ("gpt2", "bf16"): 1.2,
+        ("gpt2", "fp8"): 1.5,
+        ("nanochat-small", "bf16"): 1.0,
+    },
+    "cpu": {("gpt-mini", "fp32"): 1.15},
+}
+TRANSFORMERS = list(dict.fromkeys(name for name, _ in REQUIRED_OF_TRANSFORMERS["cuda"]))
+TRANSFORMERS_MEMORY_SHARE = 0.75
 # Where it differs from the INI file's.
-BATCHES = {("cpu", "resnet18"): 32, ("cpu", "mobilenet"): 16, ("cpu", "resnet50"): 8}
-NAMES = ["training", "networks", "batches", "precisions", "inference", "memory", "real"]
+BATCHES = {("cpu", "resnet18"): 32, ("cpu", "mobilenet"): 16, ("cpu", "resnet50"): 8, ("cpu", "gpt-mini"): 8}
+NAMES = ["training", "networks", "batches", "precisions", "inference", "memory", "transformers", "real"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,10 @@ class Row:
     def __str__(self) -> str:
         return f"{self.task} {self.network} ({self.batch}) {self.precision}"
 
+    def for_peers(self) -> "Row":
+        """They have no fp8 of their own, so that is held against their bf16."""
+        return replace(self, precision="bf16") if self.precision == "fp8" else self
+
 
 @dataclass
 class Table:
@@ -44,6 +60,7 @@ class Table:
     title: str
     rows: dict[Row, float] = field(default_factory=dict)  # With the required figure.
     mean: float | None = None  # Required of the geometric mean.
+    of_memory: bool = False
 
 
 def row(device: str, network: str, task: str = "training", precision: str = "", batch: int = 0) -> Row:
@@ -66,6 +83,11 @@ def tables(device: str, chosen: list[str]) -> list[Table]:
 
     small = ["mlp", "cnn", "lstm"]
     memory_task = "training" if device == "cuda" else "memory"
+    transformers = {
+        key: figure
+        for key, figure in REQUIRED_OF_TRANSFORMERS[device].items()
+        if key[0] in among(TRANSFORMERS)
+    }
     result = [
         Table(
             "training",
@@ -112,6 +134,24 @@ def tables(device: str, chosen: list[str]) -> list[Table]:
             "memory",
             "Memory",
             {row(device, name, memory_task): MEMORY_SHARE[device] for name in among(TUNED)},
+            of_memory=True,
+        ),
+        Table(
+            "transformers",
+            "Transformers",
+            {
+                row(device, name, precision=precision): figure
+                for (name, precision), figure in transformers.items()
+            },
+        ),
+        Table(
+            "transformers",
+            "Their memory",
+            {
+                row(device, name, memory_task, precision): TRANSFORMERS_MEMORY_SHARE
+                for name, precision in transformers
+            },
+            of_memory=True,
         ),
     ]
     return [table for table in result if table.rows]

@@ -1,7 +1,8 @@
 """A worker that builds a network in PyTorch and prepares its step.
 
 Modes: eager; graph (the whole step replayed as one CUDA graph); compiled (torch.compile, inside that graph on
-a GPU). Images are channels-last, unless the mode ends in -nchw.
+a GPU). Images are channels-last, unless the mode ends in -nchw. One that ends in -flash or -cudnn has that
+kernel for attention.
 """
 
 import contextlib
@@ -14,12 +15,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import torch_blocks
 import worker
 from networks import RECURRENT, Layer, Network
 from tables import Row
 
 ACTIVATIONS = {"relu": torch.relu, "sigmoid": torch.sigmoid}
+ATTENTION = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
 
 def module_for(layer: Layer, source: Layer) -> nn.Module:
@@ -36,8 +40,18 @@ def module_for(layer: Layer, source: Layer) -> nn.Module:
         "gru": lambda: nn.GRU(width, layer.shape[2], batch_first=True),
         "embedding": lambda: nn.Embedding(layer.ids, layer.shape[2]),
         "flatten": nn.Flatten,
+        "layer_normalization": lambda: nn.LayerNorm(width, layer.epsilon),
+        "rmsnorm": lambda: nn.RMSNorm(width, layer.epsilon),
+        "position_embedding": lambda: torch_blocks.Positions(layer),
+        "transformer_attention": lambda: torch_blocks.Attention(layer),
+        "feed_forward": lambda: torch_blocks.FeedForward(layer),
+        "token_head": lambda: torch_blocks.Head(layer, width),
     }
     return modules[layer.type]()
+
+
+def module_name(layer: str) -> str:
+    return f"layer_{layer}".replace("/", "_")
 
 
 def build(network: Network, probabilities: bool = False) -> nn.Module:
@@ -53,8 +67,11 @@ def build(network: Network, probabilities: bool = False) -> nn.Module:
         elif layer.type == "concat":
             y = graph.call_function(torch.cat, (inputs, -1))
         else:
-            modules[f"layer_{name}"] = module_for(layer, network.source(layer))
-            y = graph.call_module(f"layer_{name}", inputs)
+            modules[module_name(name)] = module_for(layer, network.source(layer))
+            y = graph.call_module(module_name(name), inputs)
+        if layer.tied_to:
+            nn.init.normal_(modules[module_name(layer.tied_to)].weight, std=0.02)
+            modules[module_name(name)].weight = modules[module_name(layer.tied_to)].weight
         if layer.type in RECURRENT:
             y = graph.call_function(operator.getitem, (y, 0))
             y = y if layer.sequences else graph.call_method("select", (y, 1, -1))
@@ -68,7 +85,8 @@ def build(network: Network, probabilities: bool = False) -> nn.Module:
 def random_inputs(network: Network, batch: int, device: str) -> list[torch.Tensor]:
     def make(layer: Layer) -> torch.Tensor:
         if layer.ids:
-            return torch.randint(layer.ids, (batch,), device=device)
+            rows = layer.shape[2:] if network.is_transformer() else ()
+            return torch.randint(layer.ids, (batch, *rows), device=device)
         shape = layer.shape if network.has("conv") else [size for size in layer.shape if size > 1]
         return torch.rand(batch, *shape, device=device)
 
@@ -78,9 +96,9 @@ def random_inputs(network: Network, batch: int, device: str) -> list[torch.Tenso
 def training_step(
     network: Network, row: Row, model: nn.Module, inputs: list[torch.Tensor], mode: str
 ) -> Callable[[], object]:
-    width = network.output().shape[2]
+    _, rows, width = network.output().shape
     if network.head == "softmax":
-        criterion, labels = F.cross_entropy, torch.randint(width, (row.batch,), device=row.device)
+        criterion, labels = F.cross_entropy, torch.randint(width, (row.batch * rows,), device=row.device)
     else:
         criterion = F.binary_cross_entropy_with_logits if network.head else F.mse_loss
         labels = torch.rand(row.batch, width, device=row.device).round()
@@ -156,7 +174,14 @@ def side_stream() -> torch.cuda.Stream:
 
 
 def prepare(network: Network, row: Row, mode: str) -> worker.Step:
-    mode, _, layout = mode.partition("-")
+    mode, _, variant = mode.partition("-")
+    if variant not in ATTENTION:
+        return prepare_step(network, row, mode, layout=variant)
+    with sdpa_kernel(ATTENTION[variant]):
+        return prepare_step(network, row, mode, layout="")
+
+
+def prepare_step(network: Network, row: Row, mode: str, layout: str) -> worker.Step:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = row.precision != "fp32"
     if mode == "compiled":

@@ -10,6 +10,7 @@ import pytest
 
 import report
 import results
+import steps
 import tables
 
 needs_process_groups = pytest.mark.skipif(sys.version_info < (3, 11), reason="the harness needs Python 3.11")
@@ -64,6 +65,23 @@ def test_a_lead_is_unsure_when_a_peer_failed_or_differs(peer, reason):
     ]
     verdicts = [line[-1] for line in cells(report.step_table(training, records))]
     assert verdicts == [f"unsure ({reason})", *["yes"] * 4, "unsure (1 of 5 rows in doubt)"]
+
+
+def test_fp8_is_held_against_the_peers_bf16():
+    transformers = table("transformers", chosen=["gpt2"])
+    bf16, fp8 = transformers.rows
+    jobs = steps.jobs_for([bf16, fp8], ["PyTorch", "Trestle"])
+    assert [(job.row.precision, *job.modes) for job in jobs] == [
+        ("bf16", "compiled-flash"),
+        ("bf16", "compiled-cudnn"),
+        ("bf16", ""),
+        ("fp8", ""),
+    ]
+    records = [*level_records([bf16], 1.1), record(fp8, "Trestle", step_ms=0.5)]
+    assert [line[4:] for line in cells(report.step_table(transformers, records))[:2]] == [
+        ["1.10x", "1.2x", "NO"],
+        ["2.20x", "1.5x", "yes"],
+    ]
 
 
 def test_part_of_a_table_does_not_settle_its_mean():

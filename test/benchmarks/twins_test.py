@@ -1,8 +1,11 @@
 """Each peer builds the very network that Trestle reads from the INI file."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 import networks
 import tables
@@ -51,6 +54,59 @@ def test_jax_computes_what_pytorch_does(name):
     x = torch.tensor(inputs["in"])
     expected = model(x.permute(0, 3, 1, 2) if x.dim() == 4 else x).detach().numpy()
     np.testing.assert_allclose(theirs, expected, atol=1e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", tables.TRANSFORMERS)
+@pytest.mark.parametrize("peer", ["torch", "jax"])
+def test_the_peers_compute_a_transformers_logits(trestle, peer, name):
+    text = re.sub(r"(in_dim|unit) = .*", r"\1 = 50", networks.path_of(name).read_text())
+    for key, value in {"repeat": 2, "out_dim": 48, "input_shape": "1:1:9", "weight_std": 0.3}.items():
+        text = re.sub(f"{key} = .*", f"{key} = {value}", text)
+    (trestle.folder / "m.ini").write_text(text + "[train_set]\ntype = random\nsamples = 2\n")
+    trestle.run("train", "m.ini", "--set", "optimizer.learning_rate=0.1", "--save", "w.safetensors")
+    saved = load_file(trestle.folder / "w.safetensors")
+    saved = {key: values.squeeze() for key, values in saved.items() if key.count(":") == 1}
+    ids = np.random.default_rng(0).integers(50, size=(2, 9))
+    np.save(trestle.folder / "x.npy", ids)
+    trestle.run("predict", "w.safetensors", "--input", "x.npy", "--output", "y.npy")
+
+    logits = {"torch": logits_in_pytorch, "jax": logits_in_jax}[peer]
+    theirs = torch.tensor(np.array(logits(networks.read(trestle.folder / "m.ini"), saved, ids)))
+    assert not saved
+    np.testing.assert_allclose(
+        np.load(trestle.folder / "y.npy").reshape(18, 50), theirs.softmax(-1), atol=1e-3
+    )
+
+
+def logits_in_pytorch(network, saved, ids):
+    """Takes the weights that it uses out of `saved`, as the next function does."""
+    model = torch_peer.build(network)
+    roles = ["embedding", "gamma", "beta"]
+    for role in "qkv", "query", "key", "value", "output", "up", "down":
+        roles += [f"{role}_weight", f"{role}_bias"]
+    for name, layer in network.layers.items():
+        if layer.type not in ("input", "addition") and not layer.tied_to:
+            keys = [f"{name}:{role}" for role in roles if f"{name}:{role}" in saved]
+            for weight, key in zip(
+                getattr(model, torch_peer.module_name(name)).parameters(), keys, strict=True
+            ):
+                weight.data = torch.tensor(saved.pop(key).T if key.endswith("_weight") else saved.pop(key))
+    return model(torch.tensor(ids)).detach().numpy()
+
+
+def logits_in_jax(network, saved, ids):
+    pytest.importorskip("jax", reason="JAX is installed only for the benchmarks")
+    import jax_peer
+
+    weights = jax_peer.first_weights(network, np.random.default_rng(0))
+    roles = {"w": "embedding", "scale": "gamma", "b": "beta"}
+    for name, own in weights.items():
+        for key, first in own.items():
+            role = key if key.endswith("_bias") else roles.get(key, f"{key}_weight")
+            own[key] = saved.pop(f"{name}:{role}").reshape(first.shape)
+    return jax_peer.forward(network, tables.Row("cpu", "", "fp32", 2, "training"), weights, {}, {"in": ids})[
+        0
+    ]
 
 
 def as_in_pytorch(network, layer, w):
