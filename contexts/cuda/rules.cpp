@@ -80,13 +80,15 @@ void addRules(Context& context, const codegen::Target& target) {
   for (const Op* op : {&recurrenceOp, &stagedRecurrenceOp}) factory.add(*op, recurrence);
   factory.add(cumsumOp, cumsumRule());
   for (const Op* op : {&attentionOp, &attentionGradOp}) factory.add(*op, attentionRule(target));
-  factory.add(talliedLoopOp,
-              {.claim = [=](Call& call) { return claimRows(call, target); },
-               .create =
-                   [=](const Call& call, Stream& any) {
-                     auto& stream = static_cast<CudaStream&>(any);
-                     return choose(call, generatedCandidates(generateRows(call, target), stream), stream);
-                   }});
+  factory.add(
+      talliedLoopOp,
+      {.claim =
+           [=](Call& call) { return !suitsStretch(call.attrs.dims("domain")) && claimRows(call, target); },
+       .create =
+           [=](const Call& call, Stream& any) {
+             auto& stream = static_cast<CudaStream&>(any);
+             return choose(call, generatedCandidates(generateRows(call, target), stream), stream);
+           }});
   factory.add(stretchOp,
               {.claim =
                    [=](Call& call) {

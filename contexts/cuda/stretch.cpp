@@ -570,4 +570,8 @@ std::optional<codegen::Routine> generateStretch(const Call& call, const codegen:
   return std::nullopt;
 }
 
+bool suitsStretch(const Dims& domain) {
+  return domain[-1] <= widest && domain.count() == domain[0] * domain[-1];
+}
+
 }  // namespace trestle::cuda

@@ -10,11 +10,19 @@
 #include "contexts/cuda/compiler.h"
 #include "contexts/cuda/rules.h"
 #include "engine/engine.h"
+#include "engine/loop.h"
+#include "engine/planner/arena.h"
 #include "engine/planner/schedule.h"
+#include "engine/stretch.h"
 #include "graph/error.h"
+#include "graph/lists.h"
+#include "graph/ops/attention.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/softmax.h"
+#include "model/model.h"
+#include "model/runner.h"
+#include "model/step.h"
 
 namespace trestle::test {
 namespace {
@@ -158,6 +166,37 @@ TEST(CudaCompile, TheSmallMapsThatOpenAStepAreOneLaunch) {
   ASSERT_EQ(schedule.tasks.size(), 2);
   EXPECT_EQ(schedule.tasks[0].call.parts.size(), 2);
 }
+
+/// The training step of an INI file of the benchmarks.
+Schedule stepOf(const std::string& name, std::vector<std::string> settings = {}) {
+  settings.insert(settings.end(), {"model.engine=" + planningEngine(), "model.precision=bf16"});
+  const std::unique_ptr<Model> model = createModel();
+  model->loadFromConfig(fmt::format("{}/benchmarks/ini/{}.ini", TRESTLE_SOURCE_DIR, name), settings);
+  Runner& runner = model->runner();
+  const auto samples = createDataset("random", {fmt::format("samples={}", *model->batchSize)})
+                           ->open(joined(runner.network.inputFields(), runner.network.labelFields()), 1);
+  return makeSchedules(trainingStep(runner.network, runner.state, *model->optimizer(),
+                                    {samples->size(), samples->columns()}, {}))
+      .step;
+}
+
+int64_t callsTo(const Schedule& schedule, const Op& op) {
+  return std::ranges::count(schedule.tasks, &op, [](const Task& task) { return task.call.op; });
+}
+
+TEST(CudaCompile, ATransformerCopiesNoGradientOfAttentionAndHoldsOneChunkOfLogits) {
+  const Schedule schedule = stepOf("gpt2", {"block.repeat=1"});
+  EXPECT_GE(callsTo(schedule, talliedLoopOp), 3);
+  EXPECT_EQ(callsTo(schedule, attentionGradOp), 1);
+  for (const Task& task : schedule.tasks) {
+    if (task.call.op != &attentionGradOp) continue;
+    EXPECT_EQ(std::ranges::count(task.outputs, task.outputs[0].buffer, &Place::buffer), 3);
+  }
+  const int64_t logits = byteSize(DType::bf16, int64_t{16} * 1024 * 50304);
+  EXPECT_LT(packArenas(schedule, 0).sizes.begin()->second, logits * 2 / 3);
+}
+
+TEST(CudaCompile, ANarrowNetworkIsOneStretch) { EXPECT_EQ(callsTo(stepOf("narrow_mlp"), stretchOp), 1); }
 
 TEST(CudaCompile, ReportsTheCompilersLog) {
   try {
