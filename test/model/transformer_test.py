@@ -256,6 +256,45 @@ def test_memory_on_the_cpu_grows_with_the_length_and_not_its_square(trestle, sou
     assert planned(4096) < 4.2 * planned(1024)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_recomputing_saves_memory_and_changes_no_loss(trestle, source, engine, name, request):
+    if engine in ("opencl", "reference"):
+        request.getfixturevalue("slow")
+    settings = [*SMALL, "model.batch_size=8", "model.deterministic=true", "model.epochs=3"]
+    settings += ["train_set.type=random", "train_set.samples=8"]
+    memory, losses = [], []
+    for recompute in "false", "true":
+        model = source / f"Applications/Transformer/{name}.ini"
+        arguments = [model, "--engine", engine, *options([*settings, f"model.recompute={recompute}"])]
+        memory.append(trestle.json("summary", *arguments)[0]["memory_bytes"])
+        losses.append([epoch["loss"] for epoch in trestle.json("train", *arguments)])
+    assert memory[1] < 0.75 * memory[0]
+    assert len(set(losses[0])) == 3
+    assert losses[1] == losses[0]
+
+
+def test_a_head_in_chunks_learns_what_a_whole_one_does(trestle):
+    """Alone, each half of the batch has too few logits to be taken in chunks."""
+    (trestle.folder / "m.ini").write_text(
+        """[optimizer]\ntype=sgd\nlearning_rate=100\n[train_set]\ntype=random\nsamples=6\nshuffle=false
+        [tokens]\ntype=embedding\ninput_shape=700\nin_dim=9001\nout_dim=8\nweight_std=1
+        [head]\ntype=token_head\nunit=9001\nshared_from=tokens\nsoft_cap=4\n[loss]\ntype=cross_tokens"""
+    )
+    losses, tables = [], []
+    for batches in 1, 2:
+        settings = [
+            f"model.batch_size={6 // batches}",
+            f"model.accumulate_batches={batches}",
+            "model.epochs=2",
+        ]
+        epochs = trestle.json("train", "m.ini", *options(settings), "--save", "w.safetensors")
+        losses.append([epoch["loss"] for epoch in epochs])
+        tables.append(load_file(trestle.folder / "w.safetensors")["tokens:embedding"])
+    assert losses[0][1] < losses[0][0] - 0.01
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    np.testing.assert_allclose(*tables, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
