@@ -195,7 +195,7 @@ class Lowering {
     }
   }
 
-  /// The axis order of the largest input that has a layout and is not broadcast.
+  /// The axis order that most bytes have, of the inputs that have a layout and are not broadcast.
   Dims inheritedOrder(const Node& node) {
     const Dims& shape = node.types[0].shape;
     Dims order = allAxes(shape.size());
@@ -204,11 +204,14 @@ class Lowering {
     if (destination != destinations_.end() && destination->second->type == node.types[0]) {
       if (const auto& strides = destination->second->strides) order = axisOrder(shape, *strides);
     }
+    std::map<std::string, int64_t> bytes;
     for (const Tensor& input : node.inputs) {
       const bool broadcast = node.op == &mapOp && input.shape() != shape;
-      if (broadcast || unsettled(input) != nullptr || input.type().bytes() <= largest) continue;
-      largest = input.type().bytes();
-      order = axisOrder(input.shape(), valueOf(input).operand.strides);
+      if (broadcast || unsettled(input) != nullptr) continue;
+      const Dims own = axisOrder(input.shape(), valueOf(input).operand.strides);
+      const int64_t total = bytes[toString(own)] += input.type().bytes();
+      if (total > largest) order = own;
+      largest = std::max(largest, total);
     }
     return order;
   }
