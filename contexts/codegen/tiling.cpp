@@ -69,6 +69,8 @@ Dims vectorTile(const Nest& nest, int64_t elements, const Target& target) {
 
 /// Enough for several loads in flight in each thread, and to spread the cost of those that are broadcast.
 int64_t repeatsFor(const Nest& nest, const Dims& tile) {
+  // A power takes longer than a load, and so many instructions that more copies would not stay in the cache.
+  if (tile.count() > 4 && std::ranges::count(nest.body.code, Prim::pow, &Instr::prim) > 0) return 1;
   const auto large =
       std::ranges::count_if(nest.inputs, [&](const Access& input) { return isLarge(nest, input); });
   const int64_t loads = std::max<int64_t>(large, 1) * tile.count() / tile[-1];
@@ -165,7 +167,8 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   if (tiling.rounds(nest) >= 4 && tiling.rounds(nest) * tiling.rowBlocks(nest) * 2 <= target.processors &&
       nest.passes() == 1)
     tiling.lanes /= 2;
-  chooseSplits(nest, int64_t{target.processors} * (light ? 2 : 1), 4, tiling);
+  const int64_t blocksEach = light && tiling.rowsAdjacent && nest.shape.count() >= huge ? 4 : (light ? 2 : 1);
+  chooseSplits(nest, target.processors * blocksEach, 4, tiling);
   return tiling;
 }
 
