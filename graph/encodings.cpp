@@ -95,6 +95,13 @@ Scalar logOf(Scalar a, double base) {
 
 }  // namespace
 
+const Op encodeOp{.name = "encode"};
+
+bool isEncodable(DType from, DType to) {
+  return isFloat(from) && !isEncoded(from) && computeType(from) == DType::f32 &&
+         (to == DType::f8e4m3 || to == DType::f8e5m2);
+}
+
 Scalar decode(Scalar code, DType dtype) {
   if (isFloat(dtype)) return decodeFloat(code, formatOf(dtype));
   return dtype == DType::i2 ? (code ^ 2) - 2 : code;

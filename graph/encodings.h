@@ -2,6 +2,7 @@
 // primitives.
 #pragma once
 
+#include "graph/op.h"
 #include "graph/scalar.h"
 
 namespace trestle {
@@ -13,5 +14,10 @@ Scalar decode(Scalar code, DType dtype);
 Scalar encode(Scalar value, DType dtype);
 /// A derived primitive, to a few last places in f32 and f64 alike.
 Scalar define(Prim prim, Scalar a);
+
+/// `encode` on a whole tensor, for an engine that has a quicker way than the formula. Attribute: `dtype`.
+extern const Op encodeOp;
+/// Whether that takes this cast: to an 8-bit float, from one of up to 32 bits.
+bool isEncodable(DType from, DType to);
 
 }  // namespace trestle

@@ -9,6 +9,7 @@
 #include "engine/engine.h"
 #include "engine/planner/chains.h"
 #include "engine/planner/product_loops.h"
+#include "graph/encodings.h"
 #include "graph/error.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/cached_attention.h"
@@ -80,6 +81,7 @@ class CpuContext final : public Context {
     factory.add(chainOp, chainRule(*this));
     for (const Op* op : {&attentionOp, &attentionGradOp}) factory.add(*op, attentionRule());
     factory.add(cachedAttentionOp, cachedAttentionRule());
+    factory.add(encodeOp, encodeRule());
     factory.add(assignOp, assignRule());
     factory.add(cumsumOp, cumsumRule());
     factory.add(gatherOp, gatherRule());

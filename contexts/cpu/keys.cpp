@@ -35,22 +35,31 @@ struct Passes {
     return leastOf(Keys<Raw>(format), static_cast<const Raw*>(x), count);
   }
 
-  static void rank(const KeyFormat& format, const void* x, int64_t count, uint32_t* ranks) {
-    constexpr int block = 16;
+  static void enter(const KeyFormat& format, const void* x, int64_t count, uint64_t* entries) {
     const Keys<Raw> keys(format);
-    Raw key[mostRanked] = {};
-    for (int i = 0; i < count; ++i) key[i] = keys.keyOf(static_cast<const Raw*>(x)[i]);
-    for (int first = 0; first < count; first += block) {
-      uint32_t before[block] = {};
-      for (int other = 0; other < count; ++other) {
-        const Raw theirs = key[other];
+    for (int64_t i = 0; i < count; ++i)
+      entries[i] = (uint64_t{keys.keyOf(static_cast<const Raw*>(x)[i])} << 32U) | i;
+  }
+
+  static void rank(const KeyFormat& format, const void* x, int64_t rows, int64_t length, uint32_t* ranks) {
+    const Keys<Raw> keys(format);
+    const auto count = static_cast<int>(length);
+    Raw all[(rankedRows * mostRanked) + rankBlock];
+    for (int64_t i = 0; i < rows * length; ++i) all[i] = keys.keyOf(static_cast<const Raw*>(x)[i]);
+    std::fill_n(all + (rows * length), rankBlock, 0);
+    for (const Raw* key = all; rows-- > 0; key += length, ranks += length) {
+      for (int first = 0; first < count; first += rankBlock) {
+        uint32_t before[rankBlock] = {};
+        for (int other = 0; other < count; ++other) {
+          const Raw theirs = key[other];
 #pragma GCC unroll 1
-        for (int i = 0; i < block; ++i) {
-          const Raw own = key[first + i];
-          before[i] += other < first + i ? uint32_t{theirs <= own} : uint32_t{theirs < own};
+          for (int i = 0; i < rankBlock; ++i) {
+            const Raw own = key[first + i];
+            before[i] += other < first + i ? uint32_t{theirs <= own} : uint32_t{theirs < own};
+          }
         }
+        std::copy_n(before, rankBlock, ranks + first);
       }
-      std::copy_n(before, block, ranks + first);
     }
   }
 
@@ -118,7 +127,7 @@ struct Passes {
     std::copy_n(place, columns, places);
   }
 
-  static constexpr KeyPasses all{least, rank, keepLeast, firstLeastOfRows, firstLeastOfColumns};
+  static constexpr KeyPasses all{least, enter, rank, keepLeast, firstLeastOfRows, firstLeastOfColumns};
 };
 
 const KeyPasses* passesFor(int64_t bytes) {

@@ -9,6 +9,7 @@ inline const Dims channelsLast{0, 2, 3, 1};
 
 /// For mapOp, reduceOp, loopOp and togetherOp.
 KernelRule loopRule();
+KernelRule encodeRule();
 KernelRule matmulRule();
 KernelRule productLoopRule();
 /// For an f64 call that matmulRule has claimed.

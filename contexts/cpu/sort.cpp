@@ -24,12 +24,13 @@ class SortKernel final : public Kernel {
     parallel(workers, [&](int worker) {
       const Range rows = Range{0, sorting_.rows}.share(worker, workers);
       Entry* const entries = entries_.in(launch.workspace, worker);
-      for (int64_t row = rows.first; row < rows.last; ++row) {
+      const bool isShort = sorting_.length <= mostRanked;
+      for (int64_t row = rows.first; row < rows.last; row += isShort ? rankedRows : 1) {
         const Raw* const x = static_cast<const Raw*>(launch.inputs[0]) + (row * sorting_.length);
         Raw* const values = static_cast<Raw*>(launch.outputs[0]) + (row * sorting_.count);
         int64_t* const indices = static_cast<int64_t*>(launch.outputs[1]) + (row * sorting_.count);
-        if (sorting_.length <= mostRanked) {
-          sortShort(x, values, indices);
+        if (isShort) {
+          sortShort(rows.piece(row, rankedRows).size(), x, values, indices);
         } else {
           select(x, entries, sorters_[worker]);
           write(x, entries, values, indices);
@@ -58,12 +59,17 @@ class SortKernel final : public Kernel {
   }
 
   /// Starting vqsort would take longer than this does.
-  void sortShort(const Raw* x, Raw* values, int64_t* indices) const {
-    uint32_t ranks[mostRanked];
-    uint8_t order[mostRanked];
-    passes_.rank(sorting_, x, sorting_.length, ranks);
-    for (int64_t i = 0, length = sorting_.length; i < length; ++i) order[ranks[i]] = i;
-    for (int64_t i = 0, count = sorting_.count; i < count; ++i) values[i] = x[indices[i] = order[i]];
+  void sortShort(int64_t rows, const Raw* x, Raw* values, int64_t* indices) const {
+    const int64_t length = sorting_.length;
+    const int64_t count = sorting_.count;
+    uint32_t all[(rankedRows * mostRanked) + rankBlock];
+    passes_.rank(sorting_, x, rows, length, all);
+    for (const uint32_t* ranks = all; rows-- > 0; ranks += length, x += length) {
+      uint8_t order[mostRanked];
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < length; ++i) order[ranks[i]] = i;
+      for (int64_t i = 0; i < count; ++i) *values++ = x[*indices++ = order[i]];
+    }
   }
 
   /// Leaves the row's first entries in order. Whenever the room is full it keeps only the best, and from then
@@ -71,7 +77,11 @@ class SortKernel final : public Kernel {
   void select(const Raw* x, Entry* entries, const hwy::Sorter& sorter) const {
     const Keys<Raw> keys(sorting_);
     const int64_t room = room_;
-    for (int64_t place = 0; place < room; ++place) entries[place] = entryOf(keys.keyOf(x[place]), place);
+    if constexpr (isWide) {
+      for (int64_t place = 0; place < room; ++place) entries[place] = entryOf(keys.keyOf(x[place]), place);
+    } else {
+      passes_.enter(sorting_, x, room, entries);
+    }
     const auto order = [&](int64_t held) {
       if constexpr (!isWide) {
         if (sorting_.count <= mostKept) return passes_.keepLeast(entries, held, sorting_.count);

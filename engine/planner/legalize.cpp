@@ -74,6 +74,8 @@ Tensor mapCodes(const Node& node, const Tensors& inputs) {
   const Expr& body = node.attrs.expr("body");
   const DType dtype = node.types[0].dtype;
   const Prim last = body.code[body.results[0]].prim;
+  if (isCast(node) && isEncodable(node.inputs[0].dtype(), dtype) && contextOf(node).factory.has(encodeOp))
+    return makeNode(encodeOp, inputs, {{"dtype", static_cast<int64_t>(dtype)}}, {asCodes(node.types[0])})[0];
   return mapAll(asCodes(node.types[0]), inputs, [&](Scalars values) {
     if (last == Prim::input && node.inputs[0].dtype() == dtype) return values[0];  // A NaN keeps its bits.
     for (size_t i = 0; i < values.size(); ++i) {

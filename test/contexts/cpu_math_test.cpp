@@ -1,10 +1,12 @@
 // The cpu engine's vector functions and conversions over the whole range, against the host's scalar ones.
 #include <gtest/gtest.h>
+#include <hwy/targets.h>
 
 #include <limits>
 
 #include "conformance/case.h"
 #include "graph/ops/elementwise.h"
+#include "graph/ops/math.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/shape.h"
 #include "tensor/create.h"
@@ -57,7 +59,14 @@ void checkFunctions() {
   }
 }
 
-TEST(CpuMath, FunctionsOfF32HoldEverywhere) { checkFunctions<float>(); }
+TEST(CpuMath, FunctionsOfF32HoldEverywhere) {
+  for (const int64_t target : {HWY_AVX2, HWY_SCALAR | HWY_EMU128, 0LL}) {
+    if (target != 0 && (hwy::SupportedTargets() & target) == 0) continue;
+    hwy::SetSupportedTargetsForTest(target);
+    checkFunctions<float>();
+    hwy::SetSupportedTargetsForTest(0);
+  }
+}
 TEST(CpuMath, FunctionsOfF64HoldEverywhere) { checkFunctions<double>(); }
 
 TEST(CpuMath, FloatsOfAnySizeBecomeIntegersAsOnTheHost) {
@@ -79,6 +88,18 @@ TEST(CpuMath, StoresToEverySecondElementLeaveTheOthers) {
   x[Slice{.start = 1, .step = 2}] = arange(1, 38);
   const std::vector<int> values = x.toVector<int>();
   for (int i = 0; i < std::ssize(values); ++i) EXPECT_EQ(values[i], i % 2 * (i + 1) / 2) << i;
+}
+
+TEST(CpuMath, OpsOnMoreThanTheCachesHoldCountEveryElement) {
+  constexpr int64_t rows = 2100;
+  constexpr int64_t columns = 1001;
+  const Tensor x = reshape(cast(arange(2 * rows * columns) < 3 * columns, DType::f32), {rows, 2 * columns});
+  EXPECT_EQ(x.sum().item(), 3 * columns);
+  EXPECT_EQ(x.sum(1)[1].item(), columns);
+  const Tensor odd = x[{Slice{}, Slice{.start = 1, .step = 2}}];
+  odd += x[{Slice{}, Slice{.step = 2}}] + 1;
+  odd *= odd;
+  EXPECT_EQ(odd.sum().item(), (rows * columns) + (8 * 1501) + 3);
 }
 
 TEST(CpuMath, ProductsOfF64CrossEveryBlock) {

@@ -107,18 +107,19 @@ TEST_F(CpuRandom, LoneOps) {
     Dims turned;
     for (const int64_t axis : order) turned.push_back(shape[axis]);
     const auto build = [=](const Tensors& x) -> Tensors {
-      switch (seed % 5) {
+      switch (seed % 6) {
         case 0: return {mean(x[0], axes)};
         case 1: return {max(x[0], axes)};
         case 2: return {sum(x[0] * x[1], axes)};
         case 3: return {sum(x[0], axes) * x[3]};
+        case 4: return {sum(x[4] * x[0], axes)};
         default: return {x[0] + permute(x[2], order)};
       }
     };
     Dims rows = shape;
     for (const int64_t axis : axes) rows[axis] = 1;
-    const DType dtype = std::array{DType::f32, DType::f64, DType::i32}[between(0, 2)];
-    Case which{"", {{shape}, {shape}, {turned}, {rows}}, build};
+    const DType dtype = std::array{DType::f32, DType::f64, DType::i32, DType::bf16}[between(0, 3)];
+    Case which{"", {{shape}, {shape}, {turned}, {rows}, {shape.with(-1, 1)}}, build};
     for (conformance::Input& input : which.inputs) input = {input.shape, -9, 9, 1, dtype};
     ASSERT_EQ(conformance::check(which, Variant::steady, "cpu", static_cast<int>(between(1, 3))).value_or(""),
               "")

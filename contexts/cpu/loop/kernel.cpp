@@ -6,6 +6,7 @@
 #include "contexts/cpu/loop/program.h"
 #include "contexts/cpu/rules.h"
 #include "contexts/cpu/team.h"
+#include "graph/ops/elementwise.h"
 
 namespace trestle::cpu {
 namespace {
@@ -17,8 +18,9 @@ constexpr int64_t longestChunk = 256;
 
 /// Steps touch one tensor at a time, in bursts, so the processor does not fetch ahead by itself.
 template <bool writes>
-void prefetchAfter(const std::byte* tile, int64_t bytes) {
-  constexpr int64_t distance = 4096;
+void prefetchAfter(const std::byte* tile, int64_t length, const Step& step, int64_t elementBytes) {
+  const int64_t bytes = length * elementBytes;
+  const int64_t distance = step.lead > 0 ? step.lead * elementBytes : 4096;
 #pragma GCC unroll 4
   for (int64_t at = 0; at < bytes; at += cacheLine) __builtin_prefetch(tile + distance + at, writes ? 1 : 0);
 }
@@ -72,12 +74,20 @@ class Interpreter {
     run(phase.before);
   }
 
+  /// Follows `begin`.
   void sweep(const TileProgram::Phase& phase, Range tiles) {
     if (phase.eachTile.empty()) return;
-    tiling_.seek(origin_, tiling_.sweptAxes, tiles.first);
-    locate();
+    if (program_.descent != nullptr) {
+      descend(phase.eachTile[0], tiles);
+      return;
+    }
+    if (tiles.first > 0) {
+      tiling_.seek(origin_, tiling_.sweptAxes, tiles.first);
+      locate();
+    }
     for (int64_t tile = tiles.first; tile < tiles.last; ++tile) {
       runTile(phase);
+      if (tile + 1 == tiles.last) break;
       tiling_.advance(origin_, tiling_.sweptAxes);
       if (tiling_.sweptAxes.empty() || origin_[tiling_.sweptAxes[-1]] == 0) {
         locate();
@@ -90,6 +100,18 @@ class Interpreter {
   std::byte* registerOf(const Step& step) const { return registers_ + step.home; }
 
  private:
+  void descend(const Step& total, Range tiles) {
+    const int64_t axis = tiling_.sweptAxes[-1];
+    const auto rowsOf = [&](int access) { return Rows{addressOf(access), cursors_[access].pitch}; };
+    for (int64_t rows = 0; tiles.size() > 0; tiles.first += rows) {
+      tiling_.seek(origin_, tiling_.sweptAxes, tiles.first);
+      locate();
+      rows = std::min(tiles.size(), tiling_.shape[axis] - origin_[axis]);
+      program_.descent(registerOf(total), rowsOf(program_.descended.front()),
+                       rowsOf(program_.descended.back()), rows, tiling_.lengthAt(origin_));
+    }
+  }
+
   void runTile(const TileProgram::Phase& phase) {
     const int64_t length = tiling_.lengthAt(origin_);
     const std::span steps(phase.eachTile);
@@ -130,9 +152,8 @@ class Interpreter {
     }
   }
 
-  std::byte* addressOf(const Step& step) const {
-    const Cursor& cursor = cursors_[step.access];
-    return cursor.tensor + (cursor.offset * program_.accesses[step.access].elementBytes);
+  std::byte* addressOf(int access) const {
+    return cursors_[access].tensor + (cursors_[access].offset * program_.accesses[access].elementBytes);
   }
 
   /// `bits` holds one element, at its lowest address.
@@ -174,13 +195,13 @@ class Interpreter {
 
   void load(const Step& step, int64_t length) {
     const TileProgram::Access& access = program_.accesses[step.access];
-    std::byte* const address = addressOf(step);
+    std::byte* const address = addressOf(step.access);
     if (step.isFlat) {
       spread(step, address);
     } else if (cursors_[step.access].isDirect &&
                cursors_[step.access].offset + roundUp(length, blockLength) <= access.extent) {
       values_[step.value] = address;
-      if (fetchesFor(step)) prefetchAfter<false>(address, length * access.elementBytes);
+      if (fetchesFor(step)) prefetchAfter<false>(address, length, step, access.elementBytes);
     } else if (access.transposition != nullptr) {
       loadFromPanel(step, length);
     } else {
@@ -200,7 +221,8 @@ class Interpreter {
         std::memset(panel, 0, panelRows * pitch * access.elementBytes);
       cursor.panel = {cursor.offset,
                       cursor.offset + std::min(panelRows, tiling_.shape[axis] - origin_[axis])};
-      access.transposition(panel, pitch, addressOf(step), access.runs.stride, cursor.panel.size(), length);
+      access.transposition(panel, pitch, addressOf(step.access), access.runs.stride, cursor.panel.size(),
+                           length);
     }
     values_[step.value] = panel + ((cursor.offset - cursor.panel.first) * pitch * access.elementBytes);
   }
@@ -208,16 +230,16 @@ class Interpreter {
   std::byte* destinationOf(const Step& step, int64_t length) const {
     if (step.access < 0 || !cursors_[step.access].isDirect || length % blockLength != 0)
       return registerOf(step);
-    std::byte* const out = addressOf(step);
-    if (fetchesFor(step)) prefetchAfter<true>(out, length * program_.accesses[step.access].elementBytes);
+    std::byte* const out = addressOf(step.access);
+    if (fetchesFor(step)) prefetchAfter<true>(out, length, step, program_.accesses[step.access].elementBytes);
     return out;
   }
 
   void compute(const Step& step, int64_t length) {
-    std::byte* const out = destinationOf(step, length);
     Argument arguments[mostArguments];
     for (int a = 0; a < step.arity; ++a) arguments[a] = {values_[step.arguments[a]], step.steps[a]};
-    step.compute(values_[step.value] = out, arguments, step.isFlat ? blockLength : length);
+    step.compute(values_[step.value] = destinationOf(step, length), arguments,
+                 step.isFlat ? blockLength : length);
   }
 
   const void* factorsOf(const Step& step) const {
@@ -248,7 +270,7 @@ class Interpreter {
 
   void store(const Step& step, int64_t length) {
     const TileProgram::Access& access = program_.accesses[step.access];
-    std::byte* const address = addressOf(step);
+    std::byte* const address = addressOf(step.access);
     const std::byte* value = values_[step.arguments[0]];
     if (value != address) access.move(address, value, access.runs, length);
   }
@@ -276,7 +298,10 @@ double cyclesOf(const Loop& loop) {
     instructions += isFunction ? perFunction : 1;
   }
   for (const auto* accesses : {&loop.inputs, &loop.outputs}) {
-    for (const Loop::Access& access : *accesses) instructions += access.strides[-1] > 1 ? perLeap : 0;
+    for (const Loop::Access& access : *accesses) {
+      instructions += access.strides[-1] > 1 ? perLeap : 0;
+      instructions += access.dtype != DType::f32 && access.strides[-1] != 0 ? 1 : 0;
+    }
   }
   return static_cast<double>(loop.shape.count()) * instructions * perInstruction;
 }
@@ -290,9 +315,11 @@ struct Part {
     if (!tiling.accumulates) return;
     // The cut depends on the shape alone, so the sums are the same with any number of threads.
     constexpr int64_t enoughUnits = 64;
-    constexpr int64_t shortestChunk = 16;
+    const int64_t shortestChunk =
+        program.descent != nullptr ? std::max<int64_t>(32, 32768 / tiling.length) : 16;
     // Starting and combining a chunk costs about three tiles, so past a few chunks they grow longer first.
-    const int64_t most = tiling.sweepLength / shortestChunk;
+    int64_t most = tiling.sweepLength / shortestChunk;
+    if (program.descent != nullptr) most = static_cast<int64_t>(std::bit_floor<uint64_t>(most));
     const int64_t wanted = std::min({enoughUnits / tiling.sweeps, most, std::max(enoughUnits / 4, most / 4)});
     chunks = loop.passes() > 1 ? 1 : std::max(wanted, divideUp(tiling.sweepLength, longestChunk));
     for (const Step& step : program.phases[0].eachTile) {
@@ -330,7 +357,8 @@ class LoopKernel final : public Kernel {
       bytes = std::max(bytes, Interpreter::bytesFor(part.program));
     }
     workers_ = workersFor(threads, cycles);
-    memory_ = {workspaceBytes, bytes, workers_};
+    isOnStack_ = bytes <= static_cast<int64_t>(sizeof(Stack));
+    if (!isOnStack_) memory_ = {workspaceBytes, bytes, workers_};
   }
 
   void run(const Launch& launch) override {
@@ -338,7 +366,8 @@ class LoopKernel final : public Kernel {
       // Shares rotate, so that parts too small to divide do not all fall to one worker.
       int64_t turn = worker;
       for (const Part& part : parts_) {
-        runUnits(part, launch, worker, Range{0, part.units()}.share(turn % workers_, workers_));
+        const Range units{0, part.units()};
+        runUnits(part, launch, worker, workers_ == 1 ? units : units.share(turn % workers_, workers_));
         turn += part.units() < workers_ ? 1 : 0;
       }
     });
@@ -352,14 +381,20 @@ class LoopKernel final : public Kernel {
   }
 
  private:
-  Interpreter interpreterOf(const Part& part, const Launch& launch, int worker) const {
+  /// Most programs fit in this, which spares an eager op the taking of a workspace.
+  struct alignas(cacheLine) Stack {
+    std::byte bytes[32 << 10];
+  };
+
+  Interpreter interpreterOf(const Part& part, const Launch& launch, int worker, Stack& stack) const {
     return {part.program, launch.inputs.data() + part.firstInput, launch.outputs.data() + part.firstOutput,
-            memory_.in(launch.workspace, worker)};
+            isOnStack_ ? stack.bytes : memory_.in(launch.workspace, worker)};
   }
 
   void runUnits(const Part& part, const Launch& launch, int worker, Range units) const {
     if (units.size() == 0) return;
-    Interpreter interpreter = interpreterOf(part, launch, worker);
+    Stack stack;
+    Interpreter interpreter = interpreterOf(part, launch, worker, stack);
     const Tiling& tiling = part.program.tiling;
     const Range tiles{0, tiling.sweepLength};
     for (int64_t unit = units.first; unit < units.last;) {
@@ -387,7 +422,8 @@ class LoopKernel final : public Kernel {
 
   /// Combines the chunks' totals in pairs, and computes what follows from them.
   void finishSweeps(const Part& part, const Launch& launch, int worker, Range sweeps) const {
-    Interpreter interpreter = interpreterOf(part, launch, worker);
+    Stack stack;
+    Interpreter interpreter = interpreterOf(part, launch, worker, stack);
     const int64_t length = part.program.tiling.totals();
     for (int64_t sweep = sweeps.first; sweep < sweeps.last; ++sweep) {
       interpreter.begin(sweep, part.program.phases[0]);
@@ -408,6 +444,7 @@ class LoopKernel final : public Kernel {
 
   std::vector<Part> parts_;
   int workers_ = 1;
+  bool isOnStack_ = false;
   Scratch<std::byte> memory_;
 };
 
@@ -428,6 +465,14 @@ bool claim(Call& call) {
 KernelRule loopRule() {
   return {claim, [](const Call& call, Stream& stream) {
             return std::make_unique<LoopKernel>(call, threadsOf(stream));
+          }};
+}
+
+KernelRule encodeRule() {
+  return {nullptr, [](const Call& call, Stream& stream) {
+            Call cast{&mapOp, copyAttrs(DType::f32), call.inputs, call.outputs};
+            cast.outputs[0].dtype = static_cast<DType>(call.attrs.integer("dtype"));
+            return std::make_unique<LoopKernel>(cast, threadsOf(stream));
           }};
 }
 

@@ -16,14 +16,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace trestle::cpu::HWY_NAMESPACE::math {
 
-HWY_INLINE Vector keepNan(Vector x, Vector y) { return hn::IfThenElse(hn::IsNaN(x), x, y); }
-
-HWY_INLINE Vector exp(Vector x) { return keepNan(x, hn::Exp(floats, hn::Min(x, splat(100)))); }
-
-HWY_INLINE Vector expm1(Vector x) {
-  return hn::IfThenElse(hn::Lt(x, splat(20)), hn::Expm1(floats, x), exp(x));
-}
-
 /// `y` where the logarithm's argument `x` is positive and finite.
 HWY_INLINE Vector finishLog(Vector x, Vector y) {
   const Vector special = hn::IfThenElse(hn::Eq(x, splat(0)), splat(-INFINITY), splat(NAN));
@@ -43,25 +35,63 @@ HWY_INLINE Vector polynomial([[maybe_unused]] Vector x, float first, Floats... r
   }
 }
 
-/// For x from -87 to 88. There 2^n is a normal float, which halves the work. x = n ln 2 + r, and r is small
-/// enough for Taylor's series.
-HWY_INLINE Vector boundedExpm1(Vector x) {
-  constexpr hn::RebindToSigned<hn::ScalableTag<float>> integers;
-  // Adding this rounds to an integer, and leaves the biased exponent n + 127 in the lowest bits.
-  const Vector rounder = splat(0x1.8p23F + 127);
-  const Vector shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), rounder);
-  const Vector n = hn::Sub(shifted, rounder);
-  const Vector power = hn::BitCast(floats, hn::ShiftLeft<23>(hn::BitCast(integers, shifted)));
-  constexpr float coarseLn2 = 0.6875F + 0x1.7p-8F;
-  constexpr auto restOfLn2 = static_cast<float>(std::numbers::ln2 - coarseLn2);
-  const Vector r = hn::NegMulAdd(n, splat(restOfLn2), hn::NegMulAdd(n, splat(coarseLn2), x));
-  const Vector series = polynomial(r, 1, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040);
-  return hn::MulAdd(hn::Mul(power, r), series, hn::Sub(power, splat(1)));
-}
-
 /// A NaN stays one.
 HWY_INLINE Vector atMost(Vector x, float limit) {
   return hn::IfThenElse(hn::Gt(x, splat(limit)), splat(limit), x);
+}
+
+/// x = n ln 2 + r, where r is small enough for Taylor's series.
+struct Octaves {
+  /// Adding this rounds to an integer, and leaves the biased exponent n + 127 in the lowest bits.
+  static constexpr float rounder = 0x1.8p23F + 127;
+
+  explicit HWY_INLINE Octaves(Vector x)
+      : shifted(hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(rounder))),
+        n(hn::Sub(shifted, splat(rounder))) {
+    constexpr float coarseLn2 = 0.6875F + 0x1.7p-8F;
+    constexpr auto restOfLn2 = static_cast<float>(std::numbers::ln2 - coarseLn2);
+    r = hn::NegMulAdd(n, splat(restOfLn2), hn::NegMulAdd(n, splat(coarseLn2), x));
+  }
+
+  /// 2^n from its shifted form, if that is a normal float.
+  static HWY_INLINE Vector powerOf(Vector shifted) {
+    constexpr hn::RebindToSigned<hn::ScalableTag<float>> integers;
+    return hn::BitCast(floats, hn::ShiftLeft<23>(hn::BitCast(integers, shifted)));
+  }
+  /// (e^r - 1) / r.
+  HWY_INLINE Vector series() const {
+    return polynomial(r, 1, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040);
+  }
+
+  Vector shifted;
+  Vector n;
+  Vector r;
+};
+
+HWY_INLINE Vector exp(Vector x) {
+  const Octaves parts(atMost(x, 100));
+  Vector y = hn::MulAdd(parts.r, parts.series(), splat(1));
+#if HWY_TARGET == HWY_AVX3
+  y.raw = _mm512_maskz_scalef_ps(hn::Not(hn::Lt(x, splat(-104))).raw, y.raw, parts.n.raw);
+  return y;
+#else
+  // In two halves, each of which is a normal float.
+  const Vector half = hn::MulAdd(parts.n, splat(0.5F), splat(Octaves::rounder));
+  const Vector rest = hn::Sub(parts.shifted, hn::Sub(half, splat(Octaves::rounder)));
+  y = hn::Mul(hn::Mul(y, Octaves::powerOf(half)), Octaves::powerOf(rest));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-104)), y);
+#endif
+}
+
+HWY_INLINE Vector expm1(Vector x) {
+  return hn::IfThenElse(hn::Lt(x, splat(20)), hn::Expm1(floats, x), exp(x));
+}
+
+/// For x from -87 to 88.
+HWY_INLINE Vector boundedExpm1(Vector x) {
+  const Octaves parts(x);
+  const Vector power = Octaves::powerOf(parts.shifted);
+  return hn::MulAdd(hn::Mul(power, parts.r), parts.series(), hn::Sub(power, splat(1)));
 }
 
 HWY_INLINE Vector tanh(Vector x) {

@@ -1,6 +1,7 @@
 // Plain loops over the shared formulas, which the compiler vectorises for each of Highway's targets.
 #include "contexts/cpu/loop/primitives.h"
 
+#include <cfloat>
 #include <utility>
 
 #include "contexts/cpu/loop/vector_libm.h"
@@ -89,9 +90,59 @@ auto visitComputeType(DType type, const F& action) {
   return type == DType::i64 ? action(int64_t{}) : action(uint32_t{});
 }
 
+HWY_INLINE double horner([[maybe_unused]] double x, double first, auto... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return first;
+  } else {
+    return first + (x * horner(x, rest...));
+  }
+}
+
+/// 2^(y log2 x) in double, where short series are enough. x is +0, or positive and normal; y is finite.
+HWY_INLINE float plainPower(float x, float y) {
+  // x = 2^octaves * m, with m within a half octave of 1.
+  const int32_t octaves = (std::bit_cast<int32_t>(x) - std::bit_cast<int32_t>(0.70710678F)) >> 23;
+  const double m = std::bit_cast<float>(std::bit_cast<int32_t>(x) - (octaves * (1 << 23)));
+  const double s = (m - 1) / (m + 1);
+  const double logM = 2 * s * horner(s * s, 1., 1. / 3, 1. / 5, 1. / 7, 1. / 9, 1. / 11);
+  const double logX = (x == 0 ? -FLT_MAX : static_cast<float>(octaves)) + (logM * std::numbers::log2e);
+  const double power = std::clamp((x == 0 && y != 0 ? std::copysign(1.F, y) : y) * logX, -200.0, 200.0);
+  // Adding this rounds to an integer, and leaves it in the lowest bits with the exponent's bias.
+  constexpr double rounder = 0x1.8p52 + 1023;
+  const double shifted = power + rounder;
+  const double r = (power - (shifted - rounder)) * std::numbers::ln2;
+  const double series = horner(r, 1., 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
+  return static_cast<float>(series * std::bit_cast<double>(std::bit_cast<uint64_t>(shifted) << 52U));
+}
+
+/// The rare arguments that plainPower does not take go to the library one by one.
+void power(void* out, const Argument* arguments, int64_t count) {
+  const auto isPlain = [](float x, float y) HWY_ATTR {
+    const auto bits = std::bit_cast<uint32_t>(x);
+    return (int{bits - 0x800000U < 0x7f000000U} | int{bits == 0}) & int{std::abs(y) <= FLT_MAX};
+  };
+  const auto* x = static_cast<const float*>(arguments[0].data);
+  const auto* y = static_cast<const float*>(arguments[1].data);
+  for (float *to = static_cast<float*>(out), *end = to + count; to < end; to += blockLength) {
+    float powers[blockLength];
+    int plain = 1;
+    for (int64_t i = 0; i < blockLength; ++i) {
+      powers[i] = plainPower(x[i], y[i]);
+      plain &= isPlain(x[i], y[i]);
+    }
+    for (int64_t i = 0; plain == 0 && i < blockLength; ++i) {
+      if (isPlain(x[i], y[i]) == 0) powers[i] = std::pow(x[i], y[i]);
+    }
+    std::copy_n(powers, blockLength, to);
+    x += arguments[0].step;
+    y += arguments[1].step;
+  }
+}
+
 Compute formula(Prim prim, DType type) {
   if (type == DType::f32) {
     switch (prim) {
+      case Prim::pow: return power;
       case Prim::exp: return sweepVectors<math::exp>;
       case Prim::expm1: return sweepVectors<math::expm1>;
       case Prim::log: return sweepVectors<math::log>;
@@ -112,9 +163,13 @@ HWY_INLINE float multiplySubtract(float a, float b, float c) { return (a * b) - 
 HWY_INLINE float subtractProduct(float a, float b, float c) { return c - (a * b); }
 HWY_INLINE float selectLess(float a, float b, float c, float d) { return a < b ? c : d; }
 HWY_INLINE float selectLessEqual(float a, float b, float c, float d) { return a <= b ? c : d; }
+HWY_INLINE float selectSign(float a, float b, float c, float d) { return selectLess(0, a, b, a < 0 ? c : d); }
+HWY_INLINE uint32_t shiftXor(uint32_t a, uint32_t b, uint32_t c) { return (a >> (b & 31U)) ^ c; }
 
 Compute pair(Pair pair) {
   switch (pair) {
+    case Pair::selectSign: return sweep<float, float, selectSign, 0, 1, 2, 3>;
+    case Pair::shiftXor: return sweepOf<uint32_t, shiftXor, 3>();
     case Pair::multiplyAdd: return sweepOf<float, multiplyAdd, 3>();
     case Pair::multiplySubtract: return sweepOf<float, multiplySubtract, 3>();
     case Pair::subtractProduct: return sweepOf<float, subtractProduct, 3>();
@@ -165,7 +220,42 @@ void convertHalves(void* out, const Argument* arguments, int64_t count) {
 }
 #endif
 
+/// The code of an 8-bit float with so many bits of mantissa, as `encode` in graph/encodings.h gives it.
+template <uint32_t digits, uint32_t overflow, uint32_t nan>
+HWY_INLINE uint32_t toFp8(float value) {
+  constexpr uint32_t dropped = 23 - digits;
+  constexpr uint32_t biasGap = (128U - (1U << (6 - digits))) << 23U;
+  const float size = std::abs(value);
+  const auto bits = std::bit_cast<uint32_t>(size);
+  const uint32_t normal =
+      (bits - biasGap + ((1U << (dropped - 1)) - 1) + ((bits >> dropped) & 1U)) >> dropped;
+  // The last place of this is the smallest subnormal, so adding it rounds.
+  constexpr uint32_t rounder = biasGap + ((dropped + 1) << 23U);
+  const uint32_t subnormal = std::bit_cast<uint32_t>(size + std::bit_cast<float>(rounder)) - rounder;
+  const uint32_t code = bits < biasGap + (1U << 23U) ? subnormal : std::min(normal, overflow);
+  return std::isnan(value) ? nan : code | (std::bit_cast<uint32_t>(value) >> 31U << 7U);
+}
+
+/// The bytes have a loop of their own: a block of them is less than a wide vector.
+template <uint32_t (*code)(float)>
+void encodeBytes(void* out, const Argument* arguments, int64_t count) {
+  const auto* from = static_cast<const float*>(arguments[0].data);
+  const int64_t step = arguments[0].step;
+  constexpr hn::ScalableTag<int32_t> words;
+  constexpr hn::Rebind<uint8_t, hn::ScalableTag<int32_t>> bytes;
+  for (uint8_t *to = static_cast<uint8_t*>(out), *end = to + count; to < end;
+       to += blockLength, from += step) {
+    int32_t codes[blockLength];
+    for (int64_t i = 0; i < blockLength; ++i) codes[i] = static_cast<int32_t>(code(from[i]));
+    for (int64_t i = 0; i < blockLength; i += lanes)
+      hn::StoreU(hn::DemoteTo(bytes, hn::LoadU(words, codes + i)), bytes, to + i);
+  }
+}
+
 Compute conversion(DType from, DType to) {
+  if (from == to && byteSize(to, 1) == 1) from = to = DType::u8;
+  if (to == DType::f8e4m3) return from == DType::f32 ? encodeBytes<toFp8<3, 0x7f, 0x7f>> : nullptr;
+  if (to == DType::f8e5m2) return from == DType::f32 ? encodeBytes<toFp8<2, 0x7c, 0x7e>> : nullptr;
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
   if (from == DType::f32 && to == DType::f16) return convertHalves<hwy::float16_t, float>;
   if (from == DType::f16 && to == DType::f32) return convertHalves<float, hwy::float16_t>;
@@ -221,16 +311,16 @@ struct Reduction {
 
     /// At least a vector's worth, down to one vector.
     HWY_INLINE Lanes fold(int64_t first, int64_t count) const {
-      // The last vector overlaps the one before, which matters only to a sum.
-      const int64_t last = first + count - span;
-      Lanes total = at(last);
-      if constexpr (adds) total = hn::IfThenZeroElse(hn::FirstN(tag, -count & (span - 1)), total);
-      int64_t i = first;
-      for (; i + (3 * span) < last; i += 4 * span)
+      const int64_t end = first + count;
+      Lanes total = at(first);
+      int64_t i = first + span;
+      for (; i + (4 * span) <= end; i += 4 * span)
         total = combined(
             total, combined(combined(at(i), at(i + span)), combined(at(i + (2 * span)), at(i + (3 * span)))));
-      for (; i < last; i += span) total = combined(total, at(i));
-      return total;
+      for (; i + span <= end; i += span) total = combined(total, at(i));
+      // The last vector overlaps the one before, which matters only to a sum.
+      const Lanes last = at(end - span);
+      return combined(total, adds ? hn::IfThenZeroElse(hn::FirstN(tag, span - (end - i)), last) : last);
     }
 
     HWY_INLINE void condense(T* totals, int64_t count) const {
@@ -303,6 +393,87 @@ Reducer reducer(Prim combine, DType type) {
   });
 }
 
+template <class T, class From, Formula<T> combine, bool multiplies>
+struct Columns {
+  /// As a tree, from `row` on.
+  template <int rows>
+  static HWY_INLINE T total(const From* x, int64_t pitch, const T* factors, int row = 0) {
+    if constexpr (rows == 1) {
+      return multiplies ? convert<T>(x[row * pitch]) * factors[row] : convert<T>(x[row * pitch]);
+    } else {
+      return combine(total<rows / 2>(x, pitch, factors, row),
+                     total<rows / 2>(x, pitch, factors, row + (rows / 2)), T{});
+    }
+  }
+
+  template <int step>
+  static HWY_INLINE int64_t add(T* totals, Rows values, Rows factors, int64_t row, int64_t rows,
+                                int64_t width) {
+    for (; row + step <= rows; row += step) {
+      const From* const x = static_cast<const From*>(values.first) + (row * values.pitch);
+      T scales[step] = {};
+      for (int i = 0; multiplies && i < step; ++i)
+        scales[i] = convert<T>(static_cast<const From*>(factors.first)[(row + i) * factors.pitch]);
+#pragma GCC ivdep
+      for (int64_t i = 0; i < width; ++i)
+        totals[i] = combine(totals[i], total<step>(x + i, values.pitch, scales), T{});
+    }
+    return row;
+  }
+
+  static void descend(void* totals, Rows values, Rows factors, int64_t rows, int64_t width) {
+    const int64_t done = add<4>(static_cast<T*>(totals), values, factors, 0, rows, width);
+    add<1>(static_cast<T*>(totals), values, factors, done, rows, width);
+  }
+};
+
+template <class T, class From>
+Descent descentOf(Prim combine, bool multiplies) {
+  if (multiplies) return Columns<T, From, primitives::add<T>, true>::descend;
+  if (combine == Prim::add) return Columns<T, From, primitives::add<T>, false>::descend;
+  return combine == Prim::maximum ? Columns<T, From, primitives::maximum<T>, false>::descend
+                                  : Columns<T, From, primitives::minimum<T>, false>::descend;
+}
+
+Descent descent(Prim combine, DType dtype, bool multiplies) {
+  if (dtype == DType::bf16) return descentOf<float, BFloat16>(combine, multiplies);
+  return (dtype == DType::f32 ? descentOf<float, float> : descentOf<double, double>)(combine, multiplies);
+}
+
+/// A call to memcpy takes longer than a few vectors do.
+template <class T>
+HWY_INLINE void copyRun(T* to, const T* from, int64_t length) {
+  const int64_t words = length * static_cast<int64_t>(sizeof(T) / sizeof(float));
+  if (words == 0 || words > 16 * lanes || lanes < 8) {
+    std::memmove(to, from, length * sizeof(T));
+    return;
+  }
+  for (int64_t i = 0; i < words; i += lanes)
+    store(load(reinterpret_cast<const float*>(from) + i, words - i), reinterpret_cast<float*>(to) + i,
+          words - i);
+}
+
+/// How many elements ahead loadAlternate and storeAlternate fetch.
+[[maybe_unused]] constexpr int64_t alternateLead = 1024;
+
+/// Loads every second element, as far as whole vectors can, and returns how many that was.
+template <class T>
+HWY_INLINE int64_t loadAlternate([[maybe_unused]] T* to, [[maybe_unused]] const T* from,
+                                 [[maybe_unused]] int64_t count) {
+  int64_t done = 0;
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (sizeof(T) == 4) {
+    for (const auto* x = reinterpret_cast<const float*>(from); done + lanes <= count;
+         done += lanes, x += 2 * lanes) {
+      __builtin_prefetch(x + alternateLead);
+      __builtin_prefetch(x + alternateLead + lanes);
+      store(hn::ConcatEven(floats, load(x + lanes, lanes - 1), load(x)), reinterpret_cast<float*>(to) + done);
+    }
+  }
+#endif
+  return done;
+}
+
 template <class T>
 void gatherRuns(void* to, const void* from, const Runs& runs, int64_t count) {
   const int64_t stride = runs.stride;
@@ -313,11 +484,11 @@ void gatherRuns(void* to, const void* from, const Runs& runs, int64_t count) {
     if (stride == 0) {
       std::fill_n(tile, length, *run);
     } else if (stride == 1) {
-      std::memcpy(tile, run, length * sizeof(T));
+      copyRun(tile, run, length);
     } else if (stride == 2) {
       // With a stride that it knows, the compiler shuffles whole vectors.
 #pragma GCC ivdep
-      for (int64_t i = 0; i < length; ++i) tile[i] = run[i * 2];
+      for (int64_t i = loadAlternate(tile, run, length); i < length; ++i) tile[i] = run[i * 2];
     } else {
 #pragma GCC unroll 8
       for (int64_t i = 0; i < length; ++i) tile[i] = run[i * stride];
@@ -334,10 +505,12 @@ HWY_INLINE int64_t storeAlternate([[maybe_unused]] T* to, [[maybe_unused]] const
   int64_t done = 0;
 #if HWY_TARGET == HWY_AVX3
   if constexpr (sizeof(T) == 4) {
-    for (; done + 8 <= count; done += 8)
+    for (; done + 8 <= count; done += 8) {
+      __builtin_prefetch(to + (2 * done) + alternateLead, 1);
       _mm512_mask_storeu_epi32(
           to + (2 * done), 0x5555,
           hn::PromoteTo(hn::Full512<uint64_t>(), hn::LoadU(hn::Full256<T>(), from + done)).raw);
+    }
   }
 #endif
   return done;
@@ -355,7 +528,7 @@ void scatterRuns(void* to, const void* from, const Runs& runs, int64_t count) {
     } else if (stride == 0) {
       *run = *tile;
     } else if (stride == 1) {
-      std::memcpy(run, tile, length * sizeof(T));
+      copyRun(run, tile, length);
     } else {
 #pragma GCC unroll 8
       for (int64_t i = stride == 2 ? storeAlternate(run, tile, length) : 0; i < length; ++i)
@@ -427,11 +600,12 @@ Move gather(DType dtype) {
 }
 
 Move scatter(DType dtype) {
+  if (byteSize(dtype, 1) == 1) return scatterRuns<uint8_t>;
   return visit(dtype, []<class T>(T) -> Move { return scatterRuns<hwy::UnsignedFromSize<sizeof(T)>>; });
 }
 
 const Primitives* table() {
-  static constexpr Primitives all{formula, pair,    conversion,    reducer,
+  static constexpr Primitives all{formula, pair,    conversion,    reducer,  descent,
                                   gather,  scatter, transposition, enumerate};
   return &all;
 }

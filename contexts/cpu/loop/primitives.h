@@ -45,6 +45,15 @@ struct Reducer {
   void (*condense)(void* totals, const void* values, const void* factors, int64_t count);
 };
 
+/// Combines each column of values[rows, width] into its total, straight from the tensor and several rows at a
+/// time. A sum may have a factor for each row.
+struct Rows {
+  const void* first;
+  /// In elements.
+  int64_t pitch;
+};
+using Descent = void (*)(void* totals, Rows values, Rows factors, int64_t rows, int64_t width);
+
 /// Two primitives in one sweep.
 enum class Pair : uint8_t {
   multiplyAdd,       ///< a * b + c
@@ -52,17 +61,21 @@ enum class Pair : uint8_t {
   subtractProduct,   ///< c - a * b
   selectLess,        ///< a < b ? c : d
   selectLessEqual,   ///< a <= b ? c : d
+  selectSign,        ///< a > 0 ? b : a < 0 ? c : d
+  shiftXor,          ///< (a >> b) ^ c, in u32: half of a hash
 };
 constexpr int mostArguments = 4;
 
 /// Look-ups for one instruction set.
 struct Primitives {
   Compute (*formula)(Prim prim, DType type);
-  /// For f32.
+  /// For f32, unless it says otherwise.
   Compute (*pair)(Pair pair);
   /// One of the two is a compute type, unless they are equal.
   Compute (*conversion)(DType from, DType to);
   Reducer (*reducer)(Prim combine, DType type);
+  /// For f32, f64 or bf16.
+  Descent (*descent)(Prim combine, DType dtype, bool multiplies);
   /// From a tensor to a tile, and back. A run with a stride of 0 is stored once.
   Move (*gather)(DType dtype);
   Move (*scatter)(DType dtype);

@@ -1,5 +1,6 @@
 #include "contexts/cpu/loop/program.h"
 
+#include <climits>
 #include <cstring>
 
 #include "contexts/cpu/team.h"
@@ -46,6 +47,8 @@ class Compiler {
     for (TileProgram::Phase& phase : program_.phases) {
       orderForRelays(phase.eachTile, nodes_.size());
       storeDirectly(phase.eachTile);
+      for (Step& step : phase.eachTile)
+        step.lead = step.access < 0 ? 0 : leadOf(program_.accesses[step.access]);
       shareRegisters(phase.eachTile);
       if (!tiling_.isLight)
         phase.relays = findRelays(phase.eachTile, nodes_.size(), loop_.shape.count() > cachedElements);
@@ -164,20 +167,32 @@ class Compiler {
     }
     // An argument is absorbed only if that neither repeats its work nor brings it into the sweep.
     const auto absorbs = [&](int a, Prim prim) {
-      return instr.type == DType::f32 && loop_.body.code[instr.args[a]].prim == prim &&
-             uses_[instr.args[a]] == 1 && nodes_[arguments[a]].axes == axes;
+      const DType type = prim == Prim::shiftRight ? DType::u32 : DType::f32;
+      return instr.type == type && loop_.body.code[instr.args[a]].prim == prim && uses_[instr.args[a]] == 1 &&
+             nodes_[arguments[a]].axes == axes;
     };
     const auto paired = [&](Pair pair, int a) {
       const std::array<int, mostArguments> inner = nodes_[arguments[a]].step.arguments;
       arguments.erase(arguments.begin() + a);
       arguments.insert(arguments.begin(), {inner[0], inner[1]});
-      return add({.compute = primitives_.pair(pair)}, arguments);
+      return add({.dtype = instr.type, .compute = primitives_.pair(pair)}, arguments);
     };
     if (instr.prim == Prim::add || instr.prim == Prim::subtract) {
       const bool adds = instr.prim == Prim::add;
       if (absorbs(0, Prim::multiply)) return paired(adds ? Pair::multiplyAdd : Pair::multiplySubtract, 0);
       if (absorbs(1, Prim::multiply)) return paired(adds ? Pair::multiplyAdd : Pair::subtractProduct, 1);
+    } else if (instr.prim == Prim::bitXor) {
+      if (absorbs(1, Prim::shiftRight)) return paired(Pair::shiftXor, 1);
     } else if (instr.prim == Prim::select) {
+      if (absorbs(0, Prim::less) && absorbs(2, Prim::select)) {
+        const std::vector<Instr>& code = loop_.body.code;
+        const auto [zero, x, none] = code[instr.args[0]].args;
+        const auto [test, negative, other] = code[instr.args[2]].args;
+        if (code[zero].prim == Prim::constant && code[zero].immediate.real == 0 &&
+            code[test].prim == Prim::less && code[test].args[0] == x && code[test].args[1] == zero)
+          return add({.compute = primitives_.pair(Pair::selectSign)},
+                     {lowered_[x], arguments[1], lowered_[negative], lowered_[other]});
+      }
       if (absorbs(0, Prim::less)) return paired(Pair::selectLess, 0);
       if (absorbs(0, Prim::lessEqual)) return paired(Pair::selectLessEqual, 0);
       if (const int mask = integerTestedForZero(instr.args[0]); mask >= 0 && isFloat(instr.type))
@@ -198,6 +213,15 @@ class Compiler {
                                                                             : factors;
   }
 
+  void planDescent(Prim combine) {
+    for (const int number : tiling_.descends) {
+      const Node& node = nodes_[lowered_[number]];
+      const Step& load = (node.stored >= 0 ? nodes_[node.stored] : node).step;
+      program_.descended.push_back(load.access);
+      program_.descent = primitives_.descent(combine, load.dtype, tiling_.descends.size() > 1);
+    }
+  }
+
   int lowerReduction(Prim combine, int number) {
     std::vector<int> terms = factorsOf(combine, number);
     const DType dtype = typeOf(terms[0]);
@@ -211,7 +235,12 @@ class Compiler {
     Step step{.dtype = dtype,
               .bits = bitsOf(identity(combine, dtype), dtype),
               .reducer = primitives_.reducer(combine, dtype)};
-    if (nodes_[terms[0]].step.isFlat) terms = {copied(terms[0], dtype, tileAxes_)};
+    if (!tiling_.descends.empty()) {
+      planDescent(combine);
+      terms = {};
+    } else if (nodes_[terms[0]].step.isFlat) {
+      terms = {copied(terms[0], dtype, tileAxes_)};
+    }
     if (tiling_.accumulates) {
       step.kind = Kind::accumulate;
       terms = {add(step, terms, all)};
@@ -229,8 +258,12 @@ class Compiler {
     const AxisSet axes = axesOf(strides);
     const int value = converted(lowered_[loop_.body.results[output]], dtype);
     // A loaded value may be the input's own memory, which an earlier store could overwrite.
-    return nodes_[value].step.kind == Kind::load || nodes_[value].axes != axes ? copied(value, dtype, axes)
-                                                                               : value;
+    const Step& step = nodes_[value].step;
+    const bool isExposed = step.kind == Kind::load && (loop_.outputs.size() > 1 || step.isFlat);
+    // A store reads nothing past the tile's end.
+    if (loop_.body.code.size() == 1 && step.kind == Kind::load && !isExposed && nodes_[value].axes == axes)
+      program_.accesses[step.access].extent = INT64_MAX;
+    return isExposed || nodes_[value].axes != axes ? copied(value, dtype, axes) : value;
   }
 
   void addStore(size_t output, int value) {
@@ -273,6 +306,14 @@ class Compiler {
     }
   }
 
+  int leadOf(const TileProgram::Access& access) const {
+    const int64_t axis = tiling_.sweptAxes[-1];
+    const int64_t pitch = access.strides[axis] * tiling_.extents[axis];
+    constexpr int64_t fewestAhead = 512;
+    const int64_t lead = pitch * divideUp(fewestAhead, tiling_.length);
+    return pitch > tiling_.length && lead <= INT_MAX ? static_cast<int>(lead) : 0;
+  }
+
   std::vector<Step>& unswept(TileProgram::Phase& phase, bool uniform) {
     return uniform ? program_.once : phase.before;
   }
@@ -281,7 +322,8 @@ class Compiler {
     for (const Step& store : steps) {
       if (store.kind != Kind::store || !program_.accesses[store.access].runs.isContiguous()) continue;
       const auto maker = std::ranges::find(steps, store.arguments[0], &Step::value);
-      if (maker->kind != Kind::compute || maker->isFlat || maker->access >= 0) continue;
+      if (maker == steps.end() || maker->kind != Kind::compute || maker->isFlat || maker->access >= 0)
+        continue;
       maker->access = store.access;
       for (auto later = maker + 1; later != steps.end(); ++later) {
         for (int a = 0; a < later->arity; ++a) {

@@ -27,6 +27,8 @@ struct Step {
   bool isFlat = false;
   /// Fetching ahead in its tensor is left to a relay.
   bool isFetched = false;
+  /// If the tiles of a sweep lie apart in its tensor: how many elements ahead the next ones are.
+  int lead = 0;
   /// See Tiling::compacts.
   bool isCompact = false;
   int arity = 0;
@@ -76,6 +78,9 @@ struct TileProgram {
   /// Run before anything else, by each worker.
   std::vector<Step> once;
   std::vector<Phase> phases;
+  /// See Tiling::descends. It stands for the first phase's only step in `eachTile`, and reads these accesses.
+  Descent descent = nullptr;
+  std::vector<int> descended;
   int values = 0;
   int64_t registerBytes = 0;
 };

@@ -38,6 +38,7 @@ class Operand {
   HWY_INLINE float* at(int64_t vector) const {
     return tile_ + start_ + (vector * lanes / blockLength * step_) + (vector * lanes % blockLength);
   }
+  HWY_INLINE int64_t step() const { return step_; }
 
  private:
   int64_t step_;
@@ -87,12 +88,12 @@ struct Store {
   }
 };
 
+/// The second step is how far ahead.
 template <bool writes>
 struct Fetch {
   static HWY_INLINE Vector apply(Vector v, const Operand* operands, int i) {
-    constexpr int64_t distance = 768;
     if (i * lanes * sizeof(float) % cacheLine == 0)
-      __builtin_prefetch(operands[0].at(i) + distance, writes ? 1 : 0);
+      __builtin_prefetch(operands[0].at(i) + operands[1].step(), writes ? 1 : 0);
     return v;
   }
 };
@@ -241,9 +242,11 @@ class Builder {
         continue;
       step.isFetched = true;
       if (fetches_ && writes) ++relay.outputFetches;
+      constexpr int usualLead = 768;
       if (fetches_)
-        relay.legs.push_back(
-            {writes ? erased<Fetch<true>>() : erased<Fetch<false>>(), {step.value}, {blockLength}});
+        relay.legs.push_back({writes ? erased<Fetch<true>>() : erased<Fetch<false>>(),
+                              {step.value},
+                              {blockLength, step.lead > 0 ? step.lead : usualLead}});
     }
     std::ranges::reverse(relay.legs);
     return relay;

@@ -22,6 +22,8 @@ constexpr int64_t longestRow = 2048;
 constexpr int64_t transposedLength = 128;
 /// Up to here it finds them in the cache in any order.
 constexpr int64_t cachedElements = 1 << 15;
+/// From here on a loop waits for memory.
+constexpr int64_t uncachedElements = 1 << 21;
 /// Runs of this length are tiles of their own, where joining them would take a copy.
 constexpr int64_t shortestRun = 128;
 
@@ -58,6 +60,32 @@ bool isLightLoop(const Loop& loop) {
   return !converts && sweepsOf(loop) <= (streams == 1 ? 3 : 1);
 }
 
+std::vector<int> descendingTerms(const Loop& loop) {
+  const std::vector<Instr>& code = loop.body.code;
+  const auto isPerElement = [&](const Loop::Access& output) {
+    return loop.levelOf(output.strides) == Loop::Level::element;
+  };
+  if (loop.reduced[-1] == 1 || loop.shape[-1] < blockLength || !loop.reduces() || loop.reduced[-2] == 0 ||
+      std::ranges::count(code, Prim::reduce, &Instr::prim) != 1 ||
+      std::ranges::any_of(loop.outputs, isPerElement))
+    return {};
+  const Instr& total = *std::ranges::find(code, Prim::reduce, &Instr::prim);
+  const Instr& term = code[total.args[0]];
+  const bool multiplies =
+      term.prim == Prim::multiply && static_cast<Prim>(total.immediate.integer) == Prim::add;
+  std::vector<int> terms = multiplies ? std::vector{term.args[0], term.args[1]} : std::vector{total.args[0]};
+  if (std::ranges::any_of(terms, [&](int number) { return code[number].prim != Prim::input; })) return {};
+  const auto input = [&](int number) -> const Loop::Access& {
+    return loop.inputs[code[number].immediate.integer];
+  };
+  if (input(terms[0]).strides[-1] == 0) std::ranges::reverse(terms);
+  const auto& [dtype, strides, alignment] = input(terms[0]);
+  const bool fits = (dtype == DType::f32 || dtype == DType::f64 || dtype == DType::bf16) &&
+                    strides[-1] == 1 &&
+                    (!multiplies || (input(terms[1]).strides[-1] == 0 && input(terms[1]).dtype == dtype));
+  return fits ? terms : std::vector<int>{};
+}
+
 bool isAllF32(const Loop& loop) {
   const auto isF32 = [](DType dtype) { return dtype == DType::f32; };
   return std::ranges::all_of(loop.body.code, isF32, &Instr::type) &&
@@ -65,20 +93,33 @@ bool isAllF32(const Loop& loop) {
          std::ranges::all_of(loop.outputs, isF32, &Loop::Access::dtype);
 }
 
+int64_t lightTarget(const Loop& loop) {
+  if (loop.reduces() && loop.reduced[-1] == 0) return std::min(loop.shape[-1], longestRun);
+  if (loop.shape.count() < uncachedElements || loop.inputs.empty()) return lightLength;
+  // Memory is fastest if the operands take short turns; and if there is one, without pauses between tiles.
+  const auto leaps = [](const Loop::Access& access) { return access.strides[-1] > 1; };
+  if (std::ranges::count_if(loop.inputs, leaps) + (leaps(loop.outputs[0]) && !loop.reduces() ? 1 : 0) > 1)
+    return usualLength / 2;
+  const Loop::Access& first = loop.inputs[0];
+  const bool isDirect = loop.inputs.size() == 1 && loop.reduces() && loop.body.code[1].prim == Prim::reduce &&
+                        first.dtype == computeType(first.dtype) && !leaps(first);
+  return isDirect ? longestRun : lightLength;
+}
+
 int64_t targetLength(const Loop& loop, bool isLight) {
-  if (isLight)
-    return loop.reduces() && loop.reduced[-1] == 0 ? std::min(loop.shape[-1], longestRun) : lightLength;
+  if (isLight) return lightTarget(loop);
   if (loop.inputs.size() + loop.outputs.size() <= fewOperands || loop.reduces()) return usualLength;
   return isAllF32(loop) ? 2 * usualLength : usualLength / 2;
 }
 
 /// How much of the innermost axis a tile should take.
-int64_t innermostLength(const Loop& loop, int64_t target) {
+int64_t innermostLength(const Loop& loop, int64_t target, bool isLight) {
   const int64_t size = loop.shape[-1];
   if (size > (loop.reduced[-1] == 1 ? longestRow : std::max(target, 2 * usualLength))) return target;
   // Whole blocks are stored where they belong, and a ragged tile is copied there.
   const bool splits = loop.shape.size() == 1 && !loop.reduces() && size > usualLength / 2;
-  return splits ? size / blockLength * blockLength : size;
+  const int64_t grain = isLight ? blockLength : 4 * blockLength;  // Which is what relays take.
+  return splits ? size / grain * grain : size;
 }
 
 /// Whether an input or a position changes from row to row, but not within one.
@@ -117,9 +158,10 @@ Tiling::Tiling(const Loop& loop) : shape(loop.shape), extents(Dims::filled(shape
   const int64_t transposed = loop.reduces() ? -1 : transposedAxis(loop);
   reducesAlongWidth = loop.reduced[-1] == 1;
   hasPanels = transposed >= 0 && shape.count() > cachedElements;
-  isLight = isLightLoop(loop);
+  descends = descendingTerms(loop);
+  isLight = !descends.empty() || isLightLoop(loop);
   const int64_t target = targetLength(loop, isLight);
-  const int64_t innermost = transposed >= 0 ? transposedLength : innermostLength(loop, target);
+  const int64_t innermost = transposed >= 0 ? transposedLength : innermostLength(loop, target, isLight);
   bool pastWidth = false;
   for (int axis = shape.size() - 1; axis >= 0; --axis) {
     const bool inWidth = loop.reduced[axis] == loop.reduced[-1];
@@ -165,6 +207,8 @@ Runs Tiling::runsOf(const Dims& strides) const {
 void Tiling::seek(Dims& origin, const Dims& axes, int64_t number) const {
   for (int i = axes.size() - 1; i >= 0; --i) {
     const int64_t axis = axes[i];
+    origin[axis] = 0;
+    if (number == 0) continue;  // Dividing takes a twentieth of a small loop's time.
     const int64_t tiles = divideUp(shape[axis], extents[axis]);
     origin[axis] = number % tiles * extents[axis];
     number /= tiles;

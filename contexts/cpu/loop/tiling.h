@@ -57,6 +57,10 @@ struct Tiling {
   bool isLight = false;
   /// Whether a reduction keeps one block of running totals, and not a tile of them.
   bool condenses = false;
+  /// If all that it does for each element is to reduce a float input down its columns, perhaps times an input
+  /// that is flat along the rows: their instructions. A tile is then one row, and a Descent takes many at
+  /// once.
+  std::vector<int> descends;
   /// Whether a tile's results, and what follows from them, have one element for each row and not a full tile.
   bool compacts = false;
   /// Whether transposed inputs are gathered for several tiles at once.
