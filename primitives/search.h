@@ -45,6 +45,28 @@ struct Least {
   constexpr int64_t operator()(int64_t a, int64_t b) const { return a < b ? a : b; }
 };
 
+/// A number of up to 32 bits above its position, as an integer that is least for the best. Comparing two
+/// takes a third of the instructions that Better does.
+template <bool largest>
+struct Rank {
+  template <class T>
+  constexpr int64_t operator()(T value, int64_t position) const {
+    int32_t key = 0;
+    if constexpr (std::is_floating_point_v<T>) {
+      const auto bits = std::bit_cast<int32_t>(largest ? 0 - value : 0 + value);  // Neither is ever -0.
+      key = value == value ? bits ^ ((bits >> 31) & INT32_MAX)
+                           : INT32_MIN;  // NOLINT(misc-redundant-expression)
+    } else {
+      key = static_cast<int32_t>(value) ^ (std::is_signed_v<T> ? 0 : INT32_MIN) ^ (largest ? -1 : 0);
+    }
+    return (int64_t{key} << 32) | static_cast<uint32_t>(position);
+  }
+};
+
+struct PositionOfRank {
+  constexpr int64_t operator()(int64_t rank) const { return rank & UINT32_MAX; }
+};
+
 template <class Predicate>
 struct PositionIf {
   Predicate predicate;
@@ -57,14 +79,21 @@ inline namespace TRESTLE_PRIMITIVES_VERSION {
 
 template <bool largest>
 Buffer<int64_t> argBest(const auto& x, std::optional<int64_t> axis) {
-  using Best = Placed<ElementAt<decltype(x.data)>>;
+  using T = ElementAt<decltype(x.data)>;
+  using Best = Placed<T>;
   const Dims axes = axis ? Dims{axisOf(x.shape, *axis)} : allAxes(x.shape.size());
   Dims searched = Dims::filled(x.shape.size(), 1);
   for (const int64_t each : axes) searched[each] = x.shape[each];
   if (searched.count() == 0)
     throw InputError("{}: {} has nothing to choose from", largest ? "argmax" : "argmin", toString(x.shape));
-  const Buffer<Best> best =
-      mapReduceOver(axes, Place(), Better<largest>(), Best{{}, nowhere}, x, positions(*x.engine, searched));
+  const Positions all = positions(*x.engine, searched);
+  if constexpr (std::is_arithmetic_v<T> && sizeof(T) <= 4) {
+    if (searched.count() <= UINT32_MAX) {
+      const Buffer<int64_t> ranks = mapReduceOver(axes, Rank<largest>(), Least(), nowhere, x, all);
+      return mapReduceOver({}, PositionOfRank(), Least(), nowhere, ranks);
+    }
+  }
+  const Buffer<Best> best = mapReduceOver(axes, Place(), Better<largest>(), Best{{}, nowhere}, x, all);
   Buffer<int64_t> found(*x.engine, best.shape);
   if (found.shape.count() == 0) return found;
   View<const int64_t> places{&best.data->position, best.shape, best.strides, x.engine};

@@ -270,6 +270,11 @@ TEST_P(Primitives, ArgmaxAndArgminTakeTheFirstOfTiesOrTheFirstNan) {
       ASSERT_EQ(found[i], expected(lines[i], largest)) << describe(x.view);
   }
   EXPECT_EQ(argmax(vector<float>({-INFINITY, -INFINITY})).item(), 0);
+  EXPECT_EQ(argmax(vector<float>({-1, -0.F, 0, -2})).item(), 1);
+  EXPECT_EQ(argmin(vector<float>({1, 0, -0.F, -1, -3, -2})).item(), 4);
+  EXPECT_EQ(argmax(vector<uint32_t>({1, UINT32_MAX, 0, UINT32_MAX})).item(), 1);
+  EXPECT_EQ(argmin(vector<int8_t>({1, -7, 0, -7})).item(), 1);
+  EXPECT_EQ(argmin(vector<double>({1, -7, NAN, -8, NAN})).item(), 2);
   EXPECT_EQ(argmax(Buffer<float>(context(), {0, 5}), 1).shape, (Dims{0, 1}));
 }
 
