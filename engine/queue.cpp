@@ -39,6 +39,12 @@ void Queue::synchronize() {
   stream->synchronize();
 }
 
+void Queue::download(void* host, const void* device, int64_t bytes) {
+  const std::scoped_lock lock(mutex);
+  if (check) check();
+  if (bytes > 0) stream->download(host, device, bytes);
+}
+
 void Queue::drain() noexcept {
   try {
     synchronize();
@@ -54,7 +60,10 @@ void setRunOptions(const RunOptions& options) {
 }
 
 void synchronize(const std::string& engine) {
-  Queue::of(Engine::Global().getRegisteredContext(engine))->synchronize();
+  Queue& queue = *Queue::of(Engine::Global().getRegisteredContext(engine));
+  const std::scoped_lock lock(queue.mutex);
+  if (queue.check) queue.check();
+  queue.synchronize();
 }
 
 }  // namespace trestle

@@ -16,16 +16,21 @@ class Queue {
   void synchronize();
   /// The same for a destructor: an error is left for the next call to report.
   void drain() noexcept;
+  /// Waits, and throws instead if `check` does.
+  void download(void* host, const void* device, int64_t bytes);
 
   Context& context;
   /// To be held while the stream is used.
   std::recursive_mutex mutex;
   const std::unique_ptr<Stream> stream;
+  /// If set, it throws for bad input that the device has met since the last call. The mutex guards it.
+  std::function<void()> check;
 };
 
 /// For all eager work. Throws once any has been done, because kernels are made for these options.
 void setRunOptions(const RunOptions& options);
-/// Waits for the eager work on an engine. Reading values does so by itself.
+/// Waits for the eager work on an engine. Reading values does so by itself. Both throw for an index that was
+/// out of range.
 void synchronize(const std::string& engine);
 
 }  // namespace trestle

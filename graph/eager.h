@@ -21,6 +21,9 @@ Tensor viewNow(const Op& op, const Tensor& x, Attrs attrs, const Dims& shape);
 /// A tensor with no axes on the engine of `neighbour`, so that each number does not need a kernel of its own.
 /// `dtype` is a compute type. Nothing may write to it.
 Tensor numberBeside(const Tensor& neighbour, Number value, DType dtype);
+/// x, converted and broadcast.
+Tensor copyAs(const Tensor& x, const TensorType& type);
+Tensors placeholdersFor(std::span<const Tensor> tensors);
 /// The result of an op that has nothing to add up. It still has a gradient, of zeros, for each operand.
 Tensor zerosFrom(const Tensors& operands, const TensorType& type);
 /// Row-major, as they are stored.

@@ -22,12 +22,6 @@ std::shared_ptr<const Site>& currentSite() {
 thread_local bool eagerScope = true;
 std::atomic<uint64_t> nextSerial = 0;
 
-/// So that asking a definition for its types runs nothing.
-Tensors standInsFor(Tensors inputs) {
-  for (Tensor& input : inputs) input = input.hasValues() ? placeholder(input.type()) : input;
-  return inputs;
-}
-
 }  // namespace
 
 void Tensor::throwUnset() { throw InputError("this Tensor was never given a value"); }
@@ -82,6 +76,12 @@ Tensor placeholder(const TensorType& type) {
   return {std::make_shared<Node>(nullptr, Tensors{}, Attrs{}, std::vector{type}), 0};
 }
 
+Tensors placeholdersFor(std::span<const Tensor> tensors) {
+  Tensors all;
+  for (const Tensor& x : tensors) all.push_back(placeholder(x.type()));
+  return all;
+}
+
 Tensors makeNode(const Op& op, Tensors inputs, Attrs attrs, std::vector<TensorType> types) {
   if (runsNow(inputs)) return runNow(op, inputs, attrs, types);
   return Tensor(std::make_shared<Node>(&op, std::move(inputs), std::move(attrs), std::move(types)), 0)
@@ -93,8 +93,9 @@ Tensors apply(const Op& op, Tensors inputs, Attrs attrs) {
   std::vector<TensorType> types;
   try {
     const SiteScope recording(currentSite());
-    types =
-        op.infer != nullptr ? op.infer(inputs, attrs) : typesOf(op.definition(standInsFor(inputs), attrs));
+    // On placeholders, so that asking a definition for its types runs nothing.
+    types = op.infer != nullptr ? op.infer(inputs, attrs)
+                                : typesOf(op.definition(placeholdersFor(inputs), attrs));
     for (const TensorType& type : types) type.bytes();  // Throws if the size would overflow.
   } catch (const InputError& error) {
     throw InputError("{}: {}", op.name, error.what());

@@ -90,16 +90,16 @@ class Buffer : public View<T> {
     if (std::ssize(values) != shape.count())
       throw InputError("{} values do not fit the shape {}", values.size(), toString(shape));
     if constexpr (std::is_same_v<T, bool>) {
-      transfer(&Stream::upload, this->data, std::vector<uint8_t>(values.begin(), values.end()).data());
+      upload(std::vector<uint8_t>(values.begin(), values.end()).data());
     } else {
-      transfer(&Stream::upload, this->data, values.data());
+      upload(values.data());
     }
   }
 
   /// These two wait for the engine.
   std::vector<T> toVector() const {
     std::vector<std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>> values(this->shape.count());
-    transfer(&Stream::download, values.data(), this->data);
+    Queue::of(*this->engine)->download(values.data(), this->data, bytes());
     if constexpr (std::is_same_v<T, bool>) {
       return {values.begin(), values.end()};
     } else {
@@ -114,11 +114,11 @@ class Buffer : public View<T> {
  private:
   int64_t bytes() const { return Dims{this->shape.count(), sizeof(T)}.count(); }
 
-  void transfer(void (Stream::*direction)(void*, const void*, int64_t), void* to, const void* from) const {
+  void upload(const void* values) const {
     if (bytes() == 0) return;
     Queue& queue = *Queue::of(*this->engine);
     const std::scoped_lock lock(queue.mutex);
-    (*queue.stream.*direction)(to, from, bytes());
+    queue.stream->upload(this->data, values, bytes());
   }
 
   Pooled memory_;

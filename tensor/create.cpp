@@ -15,8 +15,7 @@ void checkNumber(std::string_view function, const Term& term) {
 
 /// As an operand, so that one kernel serves every value; in a layer, as a constant.
 Tensor numberFor(Number value, DType dtype) {
-  if (SiteScope::isEager()) return number(currentContext(), value, dtype);
-  return mapAs({dtype, {}}, [&] { return ExprBuilder::current().constant(value, dtype); });
+  return SiteScope::isEager() ? number(currentContext(), value, dtype) : recordedNumber(value, dtype);
 }
 
 const Op zerosFromOp{
@@ -57,7 +56,7 @@ Tensor full(const Dims& shape, const Term& value, std::optional<DType> dtype) {
   type.bytes();  // Throws if a size is negative, or they would overflow.
   DType source = isFloat(type.dtype) ? computeType(type.dtype) : DType::i64;
   if (type.dtype == DType::boolean && isFloat(value.dtype)) source = DType::f32;
-  return makeNode(mapOp, {numberFor(value.number, source)}, copyAttrs(source), {type})[0];
+  return copyAs(numberFor(value.number, source), type);
 }
 
 Tensor zerosLike(const Tensor& x) { return fullLike(x, 0); }

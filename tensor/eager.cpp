@@ -1,5 +1,4 @@
 // Finds the Function for an op on these operands.
-#include <numeric>
 #include <unordered_map>
 
 #include "graph/error.h"
@@ -12,8 +11,14 @@ namespace {
 /// All that a Function depends on, as numbers: text would cost more than a small op does.
 class Signature {
  public:
-  void clear() { words_.clear(); }
-  void add(int64_t word) { words_.push_back(word); }
+  void clear() {
+    words_.clear();
+    hash_ = 0;
+  }
+  void add(int64_t word) {
+    words_.push_back(word);
+    hash_ = (hash_ * 1000003) + word;  // The library's hash of the bytes took a twelfth of a small op's time.
+  }
   void add(double real) { add(std::bit_cast<int64_t>(real)); }
   void add(const void* address) { add(static_cast<int64_t>(reinterpret_cast<intptr_t>(address))); }
   void add(const Dims& dims, int64_t tag = 0) {
@@ -42,15 +47,12 @@ class Signature {
 
   bool operator==(const Signature&) const = default;
   struct Hash {
-    size_t operator()(const Signature& signature) const {
-      // The library's hash of the bytes took a twelfth of a small op's time.
-      return std::accumulate(signature.words_.begin(), signature.words_.end(), size_t{0},
-                             [](size_t hash, size_t word) { return (hash * 1000003) + word; });
-    }
+    size_t operator()(const Signature& signature) const { return signature.hash_; }
   };
 
  private:
   std::vector<int64_t> words_;
+  size_t hash_ = 0;
 };
 
 Context& commonContext(Arguments inputs) {

@@ -228,12 +228,6 @@ Function::Derivative Function::differentiate(const std::string& flags) const {
   return derivative;
 }
 
-Tensors placeholdersFor(Arguments tensors) {
-  Tensors all;
-  for (const Tensor& x : tensors) all.push_back(placeholder(x.type()));
-  return all;
-}
-
 Tensors residuals(const Tensors& forward, const Tensors& backward) {
   std::set<const Node*> computed;
   for (const Tensor& first : sortedNodes(forward)) computed.insert(&first.node());

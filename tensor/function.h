@@ -57,7 +57,6 @@ class Function : public std::enable_shared_from_this<Function> {
 /// time. The reference lasts until the next call. Throws if the operands are on different engines.
 std::shared_ptr<Function>& cachedFunction(const void* tag, Arguments inputs, const Attrs& attrs,
                                           std::span<const TensorType> types = {});
-Tensors placeholdersFor(Arguments tensors);
 
 /// The values inside `forward` that `backward` reads, and that are better kept than computed again.
 Tensors residuals(const Tensors& forward, const Tensors& backward);

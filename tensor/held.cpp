@@ -16,10 +16,7 @@ namespace trestle {
 namespace {
 
 Tensor allocateReal(Context& context, const TensorType& type, const Dims& strides) {
-  auto storage = std::make_shared<Storage>();
-  storage->context = &context;
-  storage->dtype = type.dtype;
-  storage->whole = {type.shape, strides};
+  auto storage = std::make_shared<Storage>(&context, type.dtype, Placement{type.shape, strides});
   for (int axis = 0; axis < strides.size(); ++axis) {
     if (strides[axis] < 0) storage->whole.offset -= strides[axis] * (type.shape[axis] - 1);
   }
@@ -36,13 +33,13 @@ void checkNotTracing() {
 
 /// x lies without gaps from its first element on.
 void download(const Tensor& x, void* to) {
-  const auto& queue = Queue::of(contextOf(x));
-  const std::scoped_lock lock(queue->mutex);
-  if (x.count() > 0) queue->stream->download(to, x.data(), x.type().bytes());
+  Queue::of(contextOf(x))->download(to, x.data(), x.type().bytes());
 }
 
 std::shared_ptr<const Site> siteBeside(const Tensor& x) {
-  return x.hasValues() ? std::make_shared<const Site>(siteOn(contextOf(x))) : SiteScope::current();
+  const std::shared_ptr<const Site>& current = SiteScope::current();
+  const bool isThere = !x.hasValues() || (current->layer.empty() && current->engine == contextOf(x).name);
+  return isThere ? current : std::make_shared<const Site>(siteOn(contextOf(x)));
 }
 
 }  // namespace
@@ -78,11 +75,14 @@ Tensor upload(Context& context, const TensorType& type, const void* values) {
   return x;
 }
 
+Tensor recordedNumber(Number value, DType dtype) {
+  return mapAs({dtype, {}}, [&] { return ExprBuilder::current().constant(value, dtype); });
+}
+
 Tensor number(Context& context, Number value, DType dtype) {
   if (Tracer* trace = Tracer::current()) {
     const SiteScope scope(siteOn(context));
-    return trace->hold(context,
-                       mapAs({dtype, {}}, [&] { return ExprBuilder::current().constant(value, dtype); }));
+    return trace->hold(context, recordedNumber(value, dtype));
   }
   constexpr size_t mostNumbers = 1024;
   struct Numbers : std::map<std::tuple<int64_t, DType, Context*>, Tensor> {};

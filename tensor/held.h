@@ -91,7 +91,10 @@ Tensor hold(std::shared_ptr<Storage> storage, std::shared_ptr<View> view = nullp
 Tensor allocate(Context& context, const TensorType& type, const Dims& strides);
 /// From row-major host memory. It is real even while tracing.
 Tensor upload(Context& context, const TensorType& type, const void* values);
+/// See numberBeside.
 Tensor number(Context& context, Number value, DType dtype);
+/// The same as a constant of the graph that is being recorded.
+Tensor recordedNumber(Number value, DType dtype);
 
 inline Context& contextOf(const Tensor& x) { return *Held::of(x).storage->context; }
 /// That of the current site.

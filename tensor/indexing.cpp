@@ -6,6 +6,7 @@
 #include "graph/ops/shape.h"
 #include "graph/ops/sort.h"
 #include "tensor/create.h"
+#include "tensor/positions.h"
 #include "tensor/trace.h"
 
 namespace trestle {
@@ -33,23 +34,6 @@ int axesOf(const Index& index) {
     return tensor->dtype() == DType::boolean ? tensor->rank() : 1;
   return std::holds_alternative<int64_t>(index.value) || std::holds_alternative<Slice>(index.value) ? 1 : 0;
 }
-
-/// Inputs: positions along some axes, which broadcast. Attribute: `sizes`, of those axes. Gives row-major
-/// positions in those axes taken as one.
-const Op flattenPositionsOp{
-    .name = "flatten_positions",
-    .definition = [](const Tensors& in, const Attrs& attrs) -> Tensors {
-      return {mapAll({DType::i64, commonType(in).shape}, in, [&](const Scalars& positions) {
-        Scalar flat = Scalar(0).to(DType::i64);
-        for (int i = 0; i < std::ssize(positions); ++i) {
-          const auto size = static_cast<double>(attrs.dims("sizes")[i]);
-          const Scalar place = positions[i].to(DType::i64);
-          flat = flat * size + select(place < 0, place + size, place);
-        }
-        return flat;
-      })};
-    },
-};
 
 /// The view that the plain indices give, and what the tensors among them choose from it.
 class Picks {
@@ -85,7 +69,7 @@ class Picks {
   bool isView() const { return tensors_.empty(); }
 
   Tensor read() const {
-    const Tensor positions = flatPositions();
+    const Tensor positions = flatPositions(Report::whenRead);
     return reshape(gather(merged({count_}), reshape(positions, {positions.count()}), first_),
                    shapeWith(positions.shape()));
   }
@@ -99,7 +83,7 @@ class Picks {
       view.assign(where(reshape(only, shape), reshape(valuesOf(value), {}), view));
       return;
     }
-    const Tensor positions = flatPositions();
+    const Tensor positions = flatPositions(Report::now);
     const Tensor values =
         reshape(expand(valuesOf(value), shapeWith(positions.shape())), shapeWith({positions.count()}));
     view.assign(reshape(put(merged({count_}), reshape(positions, {positions.count()}), values, first_),
@@ -146,17 +130,13 @@ class Picks {
   }
   Tensor merged(const Dims& middle) const { return reshape(view, shapeWith(middle)); }
 
-  Tensor flatPositions() const {
+  Tensor flatPositions(Report report) const {
     if (tensors_.size() == 1 && tensors_[0].dtype() == DType::boolean) return nonzero(tensors_[0]);
     Tensors positions = tensors_;
-    for (int i = 0; i < sizes_.size(); ++i) {
-      if (positions[i].dtype() == DType::boolean) {
-        positions[i] = nonzero(positions[i]);
-      } else if (positions[i].hasValues() && positions[i].count() > 0) {
-        RangeCheck::of(positions[i], -sizes_[i], sizes_[i] - 1, "an index").runOrDefer();
-      }
+    for (Tensor& index : positions) {
+      if (index.dtype() == DType::boolean) index = nonzero(index);
     }
-    return apply(flattenPositionsOp, positions, {{"sizes", sizes_}})[0];
+    return flattenPositions(std::move(positions), sizes_, report);
   }
 
   Tensor valuesOf(const Term& value) const {

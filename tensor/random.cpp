@@ -13,13 +13,13 @@ namespace {
 
 using Sampler = Scalar (*)(const RandomKey& key, Scalar counter, DType dtype, const Attrs& attrs);
 
-/// Inputs: the seed and the number of the draw. Attributes: `shape` and `dtype`.
+/// Inputs: the seed's key and the number of the draw. Attributes: `shape` and `dtype`.
 template <Sampler sample>
 Tensors define(const Tensors& in, const Attrs& attrs) {
   const TensorType type{static_cast<DType>(attrs.integer("dtype")), attrs.dims("shape")};
-  const auto formula = [&](Scalar seed, Scalar draw) {
-    return sample(foldIn(foldIn(randomKey(0, "tensor"), seed), draw), position(denseStrides(type.shape)),
-                  type.dtype, attrs);
+  const auto formula = [&](Scalar key, Scalar draw) {
+    return sample(foldIn({key.to(DType::u32), (key >> 32).to(DType::u32)}, draw),
+                  position(denseStrides(type.shape)), type.dtype, attrs);
   };
   return {mapAs(type, formula, in[0], in[1])};
 }
@@ -38,8 +38,20 @@ Scalar uniformOf(const RandomKey& key, Scalar counter, DType dtype, const Attrs&
   return (randomBits(key, counter) >> (32 - digits)).to(DType::f32) * std::ldexp(1, -digits);
 }
 
+/// The inverse of the distribution function, at 2^24 evenly spaced points: half the work of Box and Muller's
+/// way. The polynomial is a least-squares fit of sqrt(2) erfinv(x) / x, good to one part in 10^5.
+Scalar normalFrom(Scalar bits) {
+  const Scalar x = (bits >> 8).to(DType::f32) * 0x1p-23 - (1 - 0x1p-24);
+  const Scalar t = log((1 - x) * (1 + x)) * 0.125 + 1;
+  Scalar ratio = -0.0323766172;
+  for (const double term : {-0.0343062542, 0.064835377, 0.111415058, 0.0536925681, 0.00504043885,
+                            -0.0505808108, -0.17523551, -0.457654923, -1.99536085, 3.76384425})
+    ratio = ratio * t + term;
+  return ratio * x;
+}
+
 Scalar normalOf(const RandomKey& key, Scalar counter, DType dtype, const Attrs& attrs) {
-  if (dtype != DType::f64) return randomNormal(key, counter);
+  if (dtype != DType::f64) return normalFrom(randomBits(key, counter));
   return sqrt(-2 * log1p(-uniformOf(key, counter * 2, dtype, attrs))) *
          cos((2 * std::numbers::pi) * uniformOf(key, counter * 2 + 1, dtype, attrs));
 }
@@ -55,6 +67,17 @@ const Op uniformOp{.name = "uniform", .definition = define<uniformOf>};
 const Op normalOp{.name = "normal", .definition = define<normalOf>};
 const Op integersOp{.name = "integers", .definition = define<integerOf>};
 
+/// Both words. The builder folds constants, so this runs on the host.
+int64_t keyOf(uint64_t seed) {
+  ExprBuilder builder;
+  const RandomKey key =
+      foldIn(randomKey(0, "tensor"), builder.constant({.integer = static_cast<int64_t>(seed)}, DType::i64));
+  const auto word = [&](Scalar value) {
+    return static_cast<uint64_t>(builder.constantOf(value).value_or(0));
+  };
+  return static_cast<int64_t>((word(key.high) << 32U) | word(key.low));
+}
+
 Attrs floatAttrs(const Dims& shape, DType dtype) {
   if (!isFloat(dtype) || isEncoded(dtype))
     throw InputError("random floats are f64, f32, f16 or bf16, not {}", toString(dtype));
@@ -63,8 +86,7 @@ Attrs floatAttrs(const Dims& shape, DType dtype) {
 
 }  // namespace
 
-Random::Random(uint64_t seed)
-    : seed_(full(Dims{}, static_cast<int64_t>(seed))), draws_(zeros({}, DType::i64)) {}
+Random::Random(uint64_t seed) : seed_(full(Dims{}, keyOf(seed))), draws_(zeros({}, DType::i64)) {}
 
 Tensor Random::draw(const Op& op, const Attrs& attrs) const {
   Tensor values = apply(op, {seed_, draws_}, attrs)[0];

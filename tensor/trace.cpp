@@ -39,7 +39,9 @@ void throwEscaped() {
 }
 
 RangeCheck RangeCheck::of(const Tensor& integers, int64_t low, int64_t high, std::string what) {
-  return {apply(boundsOp, {integers})[0], low, high, std::move(what)};
+  constexpr int64_t few = 1024;
+  const bool isQuickToRead = innermost == nullptr && integers.hasValues() && integers.count() <= few;
+  return {isQuickToRead ? integers : apply(boundsOp, {integers})[0], low, high, std::move(what)};
 }
 
 void RangeCheck::runOrDefer() const {

@@ -17,7 +17,7 @@ inline void checkReal(const Storage& storage) {
   if (storage.trace != 0) throwEscaped();
 }
 
-/// That the least and the greatest of some integers, which `bounds` holds, lie in a range.
+/// That some integers lie in a range. `bounds` holds them, or just the least and the greatest.
 struct RangeCheck {
   Tensor bounds;
   int64_t low;

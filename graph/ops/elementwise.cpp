@@ -42,6 +42,14 @@ void fitPositions(Expr& expr, const Dims& shape) {
   }
 }
 
+const Attrs& copyingBody(DType dtype) {
+  struct Bodies : std::map<DType, Attrs> {};
+  Attrs& attrs = perThread<Bodies>()[computeType(dtype)];
+  if (!attrs.entries().empty()) return attrs;
+  const Expr body{.code = {{Prim::input, computeType(dtype)}}, .results = {0}, .inputs = 1};
+  return attrs = {{"body", std::make_shared<const Expr>(body)}};
+}
+
 }  // namespace
 
 const Op mapOp{.name = "map", .gradient = mapGradient};
@@ -82,7 +90,7 @@ Tensor full(const TensorType& type, double value) {
 
 Tensor cast(const Tensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
-  return makeNode(mapOp, {x}, copyAttrs(x.dtype()), {{dtype, x.shape()}})[0];
+  return copyAs(x, {dtype, x.shape()});
 }
 
 bool isCast(const Node& node) {
@@ -98,14 +106,13 @@ Tensor broadcastTo(const Tensor& x, const Dims& shape) {
   return mapAs({x.dtype(), shape}, std::identity(), x);
 }
 
-Attrs copyAttrs(DType dtype) {
-  struct Bodies : std::map<DType, std::shared_ptr<const Expr>> {};
-  std::shared_ptr<const Expr>& body = perThread<Bodies>()[computeType(dtype)];
-  const Instr input{Prim::input, computeType(dtype)};
-  if (!body) body = std::make_shared<const Expr>(Expr{.code = {input}, .results = {0}, .inputs = 1});
-  return {{"body", body}};
+Attrs copyAttrs(DType dtype) { return copyingBody(dtype); }
+
+Tensor copyAs(const Tensor& x, const TensorType& type) {
+  if (x.hasValues()) return std::move(runNow(mapOp, {&x, 1}, copyingBody(x.dtype()), {&type, 1})[0]);
+  return makeNode(mapOp, {x}, copyAttrs(x.dtype()), {type})[0];
 }
 
-Tensor copy(const Tensor& x) { return makeNode(mapOp, {x}, copyAttrs(x.dtype()), {x.type()})[0]; }
+Tensor copy(const Tensor& x) { return copyAs(x, x.type()); }
 
 }  // namespace trestle

@@ -124,6 +124,20 @@ const Op splitOp{
     },
 };
 
+Tensors defineStack(const Tensors& in, const Attrs& attrs) {
+  const auto axis = static_cast<int>(attrs.integer("axis"));
+  Tensors raised;
+  for (const Tensor& part : in) {
+    if (part.shape() != in[0].shape())
+      throw InputError("{} and {} differ", toString(in[0].shape()), toString(part.shape()));
+    raised.push_back(unsqueeze(part, axis));
+  }
+  return {concat(raised, axis)};
+}
+
+/// An op, so that eager code makes no view of each part.
+const Op stackOp{.name = "stack", .definition = defineStack};
+
 Tensor view(const Op& op, const Tensor& x, Attrs attrs, const Dims& shape) {
   if (x.hasValues()) return viewNow(op, x, std::move(attrs), shape);
   return makeNode(op, {x}, std::move(attrs), {{x.dtype(), shape}})[0];
@@ -261,14 +275,6 @@ Tensors split(const Tensor& x, const Dims& sizes, int axis) {
   return x.hasValues() ? defineSplit({x}, attrs) : apply(splitOp, {x}, attrs);
 }
 
-Tensor stack(const Tensors& parts, int axis) {
-  Tensors raised;
-  for (const Tensor& part : parts) {
-    if (part.shape() != parts[0].shape())
-      throw InputError("stack: {} and {} differ", toString(parts[0].shape()), toString(part.shape()));
-    raised.push_back(unsqueeze(part, axis));
-  }
-  return concat(raised, axis);
-}
+Tensor stack(const Tensors& parts, int axis) { return apply(stackOp, parts, {{"axis", int64_t{axis}}})[0]; }
 
 }  // namespace trestle

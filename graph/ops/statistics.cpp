@@ -1,5 +1,6 @@
 // Tensor's reductions, with NumPy's shapes and PyTorch's dtypes. Each is one op, so it runs as one fused
 // loop.
+#include "graph/eager.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
@@ -8,19 +9,12 @@
 namespace trestle {
 namespace {
 
-/// Attributes: `axes`, as the user gave them, and `keep`. The statistic keeps the axes and may be of a wider
+/// Attributes: `axes` and `keep`. The statistic keeps the axes and may be of a wider
 /// type.
 template <Tensor (*statistic)(const Tensor& x, const Dims& axes, const Attrs& attrs), DType (*result)(DType)>
 Tensors define(const Tensors& in, const Attrs& attrs) {
   const Tensor& x = in[0];
-  Dims axes;
-  for (const int64_t given : attrs.dims("axes")) {
-    if (given < -x.rank() || given >= x.rank())
-      throw InputError("{} has no axis {}", toString(x.type()), given);
-    const int64_t axis = given < 0 ? given + x.rank() : given;
-    if (axes.contains(axis)) throw InputError("{} names an axis twice", toString(attrs.dims("axes")));
-    axes.push_back(axis);
-  }
+  const Dims& axes = attrs.dims("axes");
   const Tensor y = cast(statistic(x, axes, attrs), result(x.dtype()));
   Dims shape;
   for (int axis = 0; axis < x.rank(); ++axis) {
@@ -73,27 +67,27 @@ const Op maxOp{.name = "max", .definition = define<largest, same>};
 const Op minOp{.name = "min", .definition = define<smallest, same>};
 const Op varOp{.name = "var", .definition = define<variance, real>};
 
-Attrs attrsOf(const Tensor& x, const Axes& axes, bool keep) {
-  return {{"axes", axes.named ? *axes.named : allAxes(x.rank())}, {"keep", static_cast<int64_t>(keep)}};
+Tensor statistic(const Op& op, const Tensor& x, const Axes& given, bool keep, int64_t correction = 0) {
+  Dims axes = given.named ? Dims{} : allAxes(x.rank());
+  for (int i = 0; given.named && i < given.named->size(); ++i) {
+    const int axis = checkAxis(op.name, x, (*given.named)[i]);
+    if (axes.contains(axis)) throw InputError("{}: {} names an axis twice", op.name, toString(*given.named));
+    axes.push_back(axis);
+  }
+  const Attrs attrs = &op == &varOp
+                          ? Attrs{{"axes", axes}, {"keep", int64_t{keep}}, {"correction", correction}}
+                          : Attrs{{"axes", axes}, {"keep", int64_t{keep}}};
+  return std::move((x.hasValues() ? runNow(op, {&x, 1}, attrs, {}) : apply(op, {x}, attrs))[0]);
 }
 
 }  // namespace
 
-Tensor Tensor::sum(const Axes& axes, bool keep) const {
-  return apply(sumOp, {*this}, attrsOf(*this, axes, keep))[0];
-}
-Tensor Tensor::mean(const Axes& axes, bool keep) const {
-  return apply(meanOp, {*this}, attrsOf(*this, axes, keep))[0];
-}
-Tensor Tensor::max(const Axes& axes, bool keep) const {
-  return apply(maxOp, {*this}, attrsOf(*this, axes, keep))[0];
-}
-Tensor Tensor::min(const Axes& axes, bool keep) const {
-  return apply(minOp, {*this}, attrsOf(*this, axes, keep))[0];
-}
-
+Tensor Tensor::sum(const Axes& axes, bool keep) const { return statistic(sumOp, *this, axes, keep); }
+Tensor Tensor::mean(const Axes& axes, bool keep) const { return statistic(meanOp, *this, axes, keep); }
+Tensor Tensor::max(const Axes& axes, bool keep) const { return statistic(maxOp, *this, axes, keep); }
+Tensor Tensor::min(const Axes& axes, bool keep) const { return statistic(minOp, *this, axes, keep); }
 Tensor Tensor::var(const Axes& axes, bool keep, int64_t correction) const {
-  return apply(varOp, {*this}, attrsOf(*this, axes, keep).with("correction", correction))[0];
+  return statistic(varOp, *this, axes, keep, correction);
 }
 
 }  // namespace trestle

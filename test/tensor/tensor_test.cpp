@@ -1,4 +1,5 @@
 // What the random programs in programs_test.py cannot see: sharing, memory, printing and refusals.
+#include <numbers>
 #include <thread>
 
 #include "formats/npy.h"
@@ -107,6 +108,41 @@ TEST_P(Values, RandomNumbersAreTheSameOnEveryEngine) {
   EXPECT_NEAR(dot(normal, random.normal({40000})).item() / 40000, 0, 0.02);
   EXPECT_LT(random.uniform({40000}, DType::bf16).max().item(), 1);
   EXPECT_EQ(sort(random.permutation(50)).values.toVector(), arange(50).toVector());
+}
+
+TEST_P(Values, NormalNumbersAreTheQuantilesOfUniformOnes) {
+  const std::vector<double> shares = Random(3).uniform({20000}).toVector<double>();
+  const std::vector<double> normal = Random(3).normal({20000}).toVector<double>();
+  for (size_t i = 0; i < shares.size(); ++i) {
+    const double share = shares[i] + 0x1p-25;
+    const double tail = std::erfc(std::abs(normal[i]) / std::numbers::sqrt2) / 2;
+    ASSERT_NEAR(tail / std::min(share, 1 - share), 1, 2e-4) << normal[i];
+    ASSERT_EQ(normal[i] > 0, share > 0.5);
+  }
+}
+
+TEST_P(Values, ABadIndexThrowsBeforeAnythingIsRead) {
+  const Tensor x = counting({2, 3});
+  const Tensor many = concat({zeros({5000}, DType::i32), tensor({2})});
+  EXPECT_TRUE(refuses([&] { x[many].sum().item(); }, {"is 2", "-2 to 1"}));
+  EXPECT_TRUE(refuses([&] { x[{tensor({1}), tensor({1, -4})}].toVector(); }, {"is -4", "-3 to 2"}));
+  const auto badThenGood = [&] {
+    x[tensor<int64_t>({INT64_MIN})];
+    x[tensor({0})];
+    synchronize(engine());
+  };
+  EXPECT_TRUE(refuses(badThenGood, {"is -92233720368547758", "-2 to 1"}));
+  EXPECT_TRUE(refuses([&] { x[tensor({0, 7})] = 1; }, {"is 7"}));
+  EXPECT_TRUE(holds(x[tensor({-1, 0})], {3, 4, 5, 0, 1, 2}));
+
+  // Another thread may find it first.
+  const auto readLater = [&] {
+    const Tensor wrong = x[tensor({9})];
+    std::thread([&] { EXPECT_TRUE(refuses([&] { x.toVector(); }, {"is 9"})); }).join();
+    wrong.toVector();
+  };
+  EXPECT_TRUE(refuses(readLater, {"is 9"}));
+  EXPECT_EQ(x.sum().item(), 15);
 }
 
 TEST_P(Values, ThePoolCountsAndReusesMemory) {
