@@ -1,6 +1,7 @@
 #include "engine/variable.h"
 
 #include <cstring>
+#include <utility>
 
 #include "engine/engine.h"
 
@@ -27,11 +28,18 @@ Tensor Variable::tensor() {
 std::byte* Variable::address(Stream& stream) {
   if (memory_.data() == nullptr) {
     Memory memory(context, type.bytes(), name);
-    std::vector<std::byte> values(type.bytes());
-    read(stream, values.data());
+    // Zeros go a piece at a time: for a large model, touching new pages of the host is most of the start.
+    constexpr int64_t piece = int64_t{4} << 20;
+    std::vector<std::byte> values(initializer_ ? type.bytes() : std::min(type.bytes(), piece));
+    if (initializer_ && !values.empty()) initializer_(values.data());
     memory_ = std::move(memory);
-    initializer_ = nullptr;
-    write(stream, values.data());
+    if (std::exchange(initializer_, nullptr)) {
+      write(stream, values.data());
+    } else if (!values.empty()) {
+      ++version;
+      for (int64_t done = 0; done < type.bytes(); done += piece)
+        stream.upload(memory_.data() + done, values.data(), std::min(type.bytes() - done, piece));
+    }
   }
   return memory_.data();
 }
@@ -59,6 +67,10 @@ void Variable::write(Stream& stream, const std::byte* values) {
     return;
   }
   const Dims dense = denseStrides(type.shape);
+  if (sameLayout(type.shape, strides.value_or(dense), dense)) {
+    stream.upload(memory_.data(), values, type.bytes());
+    return;
+  }
   std::vector<std::byte> stored(type.bytes());
   copyStrided(type.shape, type.dtype, stored.data(), strides.value_or(dense), type.dtype, values, dense);
   stream.upload(memory_.data(), stored.data(), type.bytes());

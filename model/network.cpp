@@ -1,6 +1,7 @@
 #include "model/network.h"
 
 #include "engine/engine.h"
+#include "engine/plan.h"
 #include "engine/variable.h"
 #include "graph/ops/classes.h"
 #include "graph/ops/elementwise.h"
@@ -9,7 +10,6 @@
 #include "graph/random.h"
 #include "layers/initializer.h"
 #include "layers/run_layer.h"
-#include "tensor/evaluate.h"
 
 namespace trestle {
 namespace {
@@ -205,10 +205,10 @@ const Weight& Network::declare(int layer, const WeightSpec& spec) {
       const SiteScope scope(Site{});
       const Tensor first =
           initialValues(weight.spec.initializer, weight.spec.shape, *settings_.seed, weight.variable->name);
-      std::ranges::copy(evaluate({first * weight.spec.scale}, {},
-                                 {.threads = static_cast<int>(settings_.threads.valueOr(0))})[0]
-                            .bytes(),
-                        values);
+      Runtime runtime({.threads = static_cast<int>(settings_.threads.valueOr(0))});
+      Plan plan(runtime, Program{.outputs = {first * weight.spec.scale}});
+      plan.run();
+      plan.fetch(0, {values, static_cast<size_t>(first.type().bytes())});
     };
     const SiteScope scope(sites_[ownerNumber]);
     weight = {spec, std::make_shared<Variable>(name, TensorType{DType::f32, spec.shape}, initialize),
