@@ -5,6 +5,7 @@
 #include "contexts/cuda/generated.h"
 #include "engine/planner/arena.h"
 #include "engine/planner/copies.h"
+#include "graph/lists.h"
 #include "graph/ops/attention.h"
 #include "graph/scalar.h"
 
@@ -13,16 +14,19 @@ namespace {
 
 constexpr int64_t tile = 64;
 
-// A block owns 64 rows, of queries or of keys, and a strip of the result's columns. It goes through the rows
-// of the other kind that those can see, 64 at a time. A thread has 4 x 4 of each tile of scores.
-constexpr std::string_view functionsText = R"(
+constexpr std::string_view rowsText = R"(
 enum { FORWARD, QUERY, KEY, VALUE };
 #define UNROLL _Pragma("unroll")
-#define EACH_SCORE UNROLL for (int i = 0; i < 4; ++i) UNROLL for (int j = 0; j < 4; ++j)
 struct Rows {
   Stored* first; i64 stride; int count, width;
   __device__ T at(int row, int column) const { return row < count && column < width ? WIDEN(first[row * stride + column]) : 0; }
 };
+)";
+
+// A block owns 64 rows, of queries or of keys, and a strip of the result's columns. It goes through the rows
+// of the other kind that those can see, 64 at a time. A thread has 4 x 4 of each tile of scores.
+constexpr std::string_view functionsText = R"(
+#define EACH_SCORE UNROLL for (int i = 0; i < 4; ++i) UNROLL for (int j = 0; j < 4; ++j)
 struct ALIGNED(16) Four { T e[4]; };
 constexpr int STEP = 64 / sizeof(T);
 typedef Four Stage[STEP][34];
@@ -93,7 +97,7 @@ for (i64 head = owner * SHARERS; head < (owner + 1) * SHARERS; ++head) {
       T& w = weights[i][j];
       if (MODE == FORWARD) w = seen ? w * SCALE : minusInfinity;
       else w = seen ? exp(w * SCALE - LOG_TOTALS[row]) : 0;
-      if (MODE == QUERY || MODE == KEY) w *= (pulls[i][j] - INNERS[row]) * SCALE;
+      if (MODE == QUERY || MODE == KEY) w *= (pulls[i][j] - ((T*)WORKSPACE)[row]) * SCALE;
     }
     if (MODE == FORWARD) UNROLL for (int i = 0; i < 4; ++i) {
       T most = largest[i];
@@ -129,52 +133,16 @@ UNROLL for (int i = 0; i < 4; ++i) {
 bool hasLengths(const Call& call) { return call.inputs.size() > queryOf(call) + 3; }
 
 /// The launch that writes one of the call's outputs.
-codegen::Source tiledStep(const Call& call, const codegen::Routine& routine, size_t output) {
-  const bool forward = call.op == &attentionOp;
-  const size_t query = queryOf(call);
-  const Dims& shape = call.inputs[query].shape;
-  const Operand& key = call.inputs[query + 1];
-  const Operand& result = call.outputs[output];
-  const DType compute = computeType(key.dtype);
-  const Attending how = Attending::of(call.attrs);
-  const int64_t keys = key.shape[2];
-  const int64_t reach = (how.window > 0 ? std::min(how.window, keys + shape[2]) : keys + shape[2]) - 1;
-  const int64_t parts = result.shape[3] > tile ? 2 : 1;
-  const int64_t strips = codegen::ceilDivide(result.shape[3], parts * tile);
-  const int64_t tiles = codegen::ceilDivide(result.shape[2], tile);
-
-  codegen::Code code;
-  code.line("typedef {} T; typedef {} Stored;", toString(compute), toString(key.dtype));
-  code.line("#define WIDEN(v) {}\n#define NARROW(v) {}", codegen::widened("(v)", key.dtype),
-            codegen::narrowed("(v)", compute, key.dtype));
-  code.line(
-      "constexpr int MODE = {}, SAMPLES = {}, HEADS = {}, GROUPS = {}, QUERIES = {}, PARTS = {}, STRIPS = "
-      "{}, "
-      "TILES = {};",
-      forward ? 0 : output + 1, shape[0], shape[1], key.shape[1], shape[2], parts, strips, tiles);
-  // The bounds on a key's place less its query's.
-  code.line("constexpr int EARLIEST = {}, LATEST = {};", keys - shape[2] - reach,
-            keys - shape[2] + (how.causal ? 0 : reach));
-  code.line("#define SCALE {}", codegen::constantText({.real = how.scale}, compute));
-  code.line("#define LENGTH {}",
-            hasLengths(call)
-                ? fmt::format("(int)min(max(((i64*)ARGUMENT({}))[sample], 0LL), {}LL)", query + 3, keys)
-                : std::to_string(keys));
-  code.line("#define LOG_TOTALS ((T*)ARGUMENT({}))\n#define INNERS ((T*)ARGUMENT({}))",
-            forward ? call.inputs.size() + 1 : 2, routine.workspaceArgument());
-  const auto rows = [&](std::string_view name, size_t argument, const Operand& x) {
-    code.line("#define {}_ROWS(head) Rows{{(Stored*)ARGUMENT({}) + sample * {} + (head) * {}, {}, {}, {}}}",
-              name, argument, x.strides[0], x.strides[1], x.strides[2], x.shape[2], x.shape[3]);
-  };
-  rows("QUERY", query, call.inputs[query]);
-  rows("KEY", query + 1, key);
-  rows("VALUE", query + 2, call.inputs[query + 2]);
-  rows("DY", 0, call.inputs[0]);
-  rows("RESULT", call.inputs.size() + output, result);
+codegen::Source tiledStep(const Call& call, size_t output) {
+  const Dims& shape = call.outputs[output].shape;
+  const int64_t parts = shape[3] > tile ? 2 : 1;
+  const int64_t strips = codegen::ceilDivide(shape[3], parts * tile);
+  const int64_t tiles = codegen::ceilDivide(shape[2], tile);
   return {.body = std::string(bodyText),
-          .blocks = shape[0] * result.shape[1] * tiles * strips,
+          .blocks = shape[0] * shape[1] * tiles * strips,
           .threads = 256,
-          .functions = code.text + std::string(functionsText)};
+          .functions = fmt::format("{}constexpr int PARTS = {}, STRIPS = {}, TILES = {};{}",
+                                   attentionText(call, output), parts, strips, tiles, functionsText)};
 }
 
 /// From the call's lengths to cuDNN's, which go at the start of the workspace. It makes NaNs of a length of
@@ -287,11 +255,53 @@ bool claimAttention(Call& call) {
 
 size_t queryOf(const Call& call) { return call.op == &attentionOp ? 0 : 3; }
 
+std::string attentionText(const Call& call, size_t output) {
+  const bool forward = call.op == &attentionOp;
+  const size_t query = queryOf(call);
+  const Dims& shape = call.inputs[query].shape;
+  const Operand& key = call.inputs[query + 1];
+  const DType compute = computeType(key.dtype);
+  const Attending how = Attending::of(call.attrs);
+  const int64_t keys = key.shape[2];
+  const int64_t reach = (how.window > 0 ? std::min(how.window, keys + shape[2]) : keys + shape[2]) - 1;
+
+  codegen::Code code;
+  code.line("typedef {} T; typedef {} Stored;", toString(compute), toString(key.dtype));
+  code.line("#define WIDEN(v) {}\n#define NARROW(v) {}", codegen::widened("(v)", key.dtype),
+            codegen::narrowed("(v)", compute, key.dtype));
+  code.line("constexpr int MODE = {}, SAMPLES = {}, HEADS = {}, GROUPS = {}, QUERIES = {};",
+            forward ? 0 : output + 1, shape[0], shape[1], key.shape[1], shape[2]);
+  // The bounds on a key's place less its query's.
+  code.line("constexpr int EARLIEST = {}, LATEST = {};", keys - shape[2] - reach,
+            keys - shape[2] + (how.causal ? 0 : reach));
+  code.line("#define SCALE {}", codegen::constantText({.real = how.scale}, compute));
+  code.line("#define LENGTH {}",
+            hasLengths(call)
+                ? fmt::format("(int)min(max(((i64*)ARGUMENT({}))[sample], 0LL), {}LL)", query + 3, keys)
+                : std::to_string(keys));
+  code.line("#define LOG_TOTALS ((T*)ARGUMENT({}))\n#define WORKSPACE ARGUMENT({})",
+            forward ? call.inputs.size() + 1 : 2, codegen::Routine(call).workspaceArgument());
+  const std::vector<Operand> operands = joined(call.inputs, call.outputs);
+  for (const auto& [name, argument] :
+       std::map<std::string_view, size_t>{{"DY", 0},
+                                          {"Y", 1},
+                                          {"QUERY", query},
+                                          {"KEY", query + 1},
+                                          {"VALUE", query + 2},
+                                          {"RESULT", call.inputs.size() + output},
+                                          {"LAST_RESULT", operands.size() - 1}}) {
+    const Operand& x = operands[argument];
+    code.line("#define {}_ROWS(head) Rows{{(Stored*)ARGUMENT({}) + sample * {} + (head) * {}, {}, {}, {}}}",
+              name, argument, x.strides[0], x.strides[1], x.strides[2], x.shape[2], x.shape[3]);
+  }
+  return code.text + std::string(rowsText);
+}
+
 codegen::Routine generateAttention(const Call& call, const codegen::Target& target) {
   codegen::Routine routine(call);
   routine.name += "_tiled";
   if (call.op == &attentionOp) {
-    routine.steps.push_back(tiledStep(call, routine, 0));
+    routine.steps.push_back(tiledStep(call, 0));
     return routine;
   }
   // First each row's sum of dy * y.
@@ -307,19 +317,25 @@ codegen::Routine generateAttention(const Call& call, const codegen::Target& targ
   nest.outputs[0].argument = routine.workspaceArgument();
   routine.reserve(inners.bytes());
   addStep(routine, nest, target);
-  for (size_t output = 0; output < 3; ++output) routine.steps.push_back(tiledStep(call, routine, output));
+  for (size_t output = 0; output < 3; ++output) routine.steps.push_back(tiledStep(call, output));
   return routine;
 }
 
 KernelRule attentionRule(const codegen::Target& target) {
-  return {claimAttention, [=](const Call& call, Stream& any) -> std::unique_ptr<Kernel> {
-            auto& stream = static_cast<CudaStream&>(any);
-            const DeviceScope scope(stream.device);
-            std::unique_ptr<Kernel> kernel = createCudnnAttention(call, stream);
-            if (!kernel) return createGenerated(generateAttention(call, target), stream);
-            return hasLengths(call) ? std::make_unique<Padded>(call, std::move(kernel), stream)
-                                    : std::move(kernel);
-          }};
+  const auto create = [=](const Call& call, Stream& any) -> std::unique_ptr<Kernel> {
+    auto& stream = static_cast<CudaStream&>(any);
+    const DeviceScope scope(stream.device);
+    Candidates candidates = generatedCandidates(generateWarpgroupAttention(call, target), stream);
+    candidates.source += fmt::format("cuDNN {}", cudnnGetVersion());
+    candidates.list.emplace_back([&]() -> std::unique_ptr<Kernel> {
+      std::unique_ptr<Kernel> kernel = createCudnnAttention(call, stream);
+      return kernel && hasLengths(call) ? std::make_unique<Padded>(call, std::move(kernel), stream)
+                                        : std::move(kernel);
+    });
+    std::unique_ptr<Kernel> kernel = choose(call, candidates, stream);
+    return kernel ? std::move(kernel) : createGenerated(generateAttention(call, target), stream);
+  };
+  return {claimAttention, create};
 }
 
 }  // namespace trestle::cuda

@@ -1,4 +1,5 @@
-// Attention and its gradient, with no matrix of scores in memory: by cuDNN where it can, else tile by tile.
+// Attention and its gradient, with no matrix of scores in memory: the faster of cuDNN and our kernel for
+// Hopper, or where neither applies a plain one that goes tile by tile.
 #pragma once
 
 #include "contexts/cuda/tuning.h"
@@ -10,6 +11,11 @@ KernelRule attentionRule(const codegen::Target& target);
 
 /// Takes any claimed call. It uses no matrix units, and sums in a fixed order.
 codegen::Routine generateAttention(const Call& call, const codegen::Target& target);
+
+/// For Hopper, and 16-bit heads of 64 or 128; otherwise none.
+std::vector<codegen::Routine> generateWarpgroupAttention(const Call& call, const codegen::Target& target);
+/// The sizes, the mask and the operands, for the kernels of those two that write this output.
+std::string attentionText(const Call& call, size_t output);
 
 /// Null if cuDNN has no kernel. Its lengths are not the call's: they are two lists of i32, the queries' and
 /// the keys', and take the place of the last input.

@@ -145,7 +145,8 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
   std::vector<codegen::Routine> routines;
   if (call.op == &nonzeroOp) return {generateNonzero(call, target)};
   if (call.op == &cachedAttentionOp) return {generateCachedAttention(call)};
-  if (call.op == &attentionOp || call.op == &attentionGradOp) return {generateAttention(call, target)};
+  if (call.op == &attentionOp || call.op == &attentionGradOp)
+    return joined(generateWarpgroupAttention(call, target), {generateAttention(call, target)});
   if (call.op == &talliedLoopOp) return generateRows(call, target);
   if (call.op == &sortOp) return {generateSort(call, target)};
   if (call.op == &stretchOp)

@@ -117,6 +117,8 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "rms_norm_grad",
                            "tallied_loop",
                            "long_row_loop",
+                           "attention_warpgroups",
+                           "attention_grad_warpgroups",
                            "attention_tiled",
                            "attention_grad_tiled",
                            "matmul_direct",
