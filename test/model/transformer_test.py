@@ -14,6 +14,7 @@ SMALL = [
     f"tokens.out_dim={WIDTH}",
     f"head.unit={VOCABULARY}",
     "block/attention.num_heads=4",
+    f"block/mlp.unit={4 * WIDTH}",
     # Adam turns a gradient that is only rounding error, such as a key bias's, into a full step.
     "optimizer.epsilon=1e-4",
 ]
