@@ -209,7 +209,9 @@ def prepare(network: Network, row: Row, mode: str) -> worker.Step:
     else:
         function, data = train_all, batches
         moving = {
-            name: np.ones((2, w["scale"].size), np.float32) for name, w in weights.items() if "scale" in w
+            name: np.ones((2, w["scale"].size), np.float32)
+            for name, w in weights.items()
+            if network.layers[name].type == "batch_normalization"
         }
         state = weights, moving, *(jax.tree.map(np.zeros_like, weights) for _ in range(2)), np.float32(0)
     with jax.default_matmul_precision("highest" if row.precision == "fp32" else "default"):

@@ -18,13 +18,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-#Unbound, two of OpenMP's threads may spin on one core for whole time slices. This must precede the import.
+# Unbound, two of OpenMP's threads may spin on one core for whole time slices. This must precede the import.
 os.environ.setdefault("OMP_PROC_BIND", "true")
 CORES = os.sched_getaffinity(0)
 import torch  # noqa: E402
 
-#PyTorch's form of each op in tensor_ops.cpp. After the name, `s` also runs it on strided inputs, and `d` in
-#the other dtypes.x and y are matrices; `slabs` is x as[10, -1, columns], and `tens` as[rows, -1, 10].
+# PyTorch's form of each op in tensor_ops.cpp. After the name, `s` also runs it on strided inputs, and `d` in
+# the other dtypes.x and y are matrices; `slabs` is x as[10, -1, columns], and `tens` as[rows, -1, 10].
 FAMILIES = {
     "arithmetic": {
         "add sd": "x + y",
@@ -126,7 +126,7 @@ FAMILIES = {
         "expand": "row.expand(shape)",
     },
     "chain": {"chain": "((x * y - 0.25).relu() * 2 + x).sum()"},
-#Last, since they change y.
+    # Last, since they change y.
     "in place": {
         "add_in_place sd": "y.add_(x)",
         "scale_in_place s": "x.mul_(1)",
@@ -136,7 +136,7 @@ FAMILIES = {
 }
 STATEMENTS = {key.split()[0]: statement for ops in FAMILIES.values() for key, statement in ops.items()}
 DTYPES = {"fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
-#The dtype, the layout of x, and the letter of the ops that run so.
+# The dtype, the layout of x, and the letter of the ops that run so.
 VARIANTS = [
     ("fp32", "contiguous", ""),
     ("fp32", "transposed", "s"),
@@ -181,7 +181,7 @@ def all_rows(device: str) -> Iterator[Row]:
             for family, ops in FAMILIES.items():
                 for key, statement in ops.items():
                     op, _, letters = key.partition(" ")
-#Those would not fit in memory twice, or would take most of the run.
+                    # Those would not fit in memory twice, or would take most of the run.
                     too_large = power == LARGEST_POWER[device] and (dtype == "fp64" or op == "matmul")
                     impossible = layout == "transposed" and "flat" in statement
                     if letter in letters and not too_large and not impossible:
@@ -278,10 +278,10 @@ def compile_kernels(program: Path, device: str, rows: list[Row]) -> None:
 def measure(program: Path, device: str, rows: list[Row], least_budget: float) -> Iterator[Row]:
     with start([str(program), device], subprocess.PIPE) as worker:
         assert worker.stdin and worker.stdout
-#Each side takes all the rows on one set of inputs, since its idle threads spin for a while.
+        # Each side takes all the rows on one set of inputs, since its idle threads spin for a while.
         for shared, group in itertools.groupby(rows, lambda row: row.inputs):
             some = list(group)
-#For some milliseconds after gigabytes are freed, a GPU's kernels run slower.
+            # For some milliseconds after gigabytes are freed, a GPU's kernels run slower.
             budget = max(least_budget, 5e-11 * 10 ** some[0].power)
             time.sleep(0.05)
             for row in some:
@@ -359,8 +359,7 @@ def report(rows: list[Row], device: str, by_op: bool) -> None:
         ["Elements", *(f"1e{power}" for power in powers)],
         ([name, *(cell([r for r in some if r.power == p]) for p in powers)] for name, some in groups.items()),
     )
-    required = {
-name: results for name, results in figures(rows, device).items() if results}
+    required = {name: results for name, results in figures(rows, device).items() if results}
     print_table(
         ["Required", "Met", "Rows that meet it", "Range"],
         (
