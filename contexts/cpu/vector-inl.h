@@ -52,6 +52,23 @@ HWY_INLINE void store(Vector value, float* to, int64_t count) {
 #endif
 }
 
+/// Each round sends even lanes to the first half of the vectors and odd lanes to the second.
+HWY_INLINE void transpose([[maybe_unused]] Vector (&rows)[lanes]) {
+#if HWY_TARGET != HWY_SCALAR
+  TRESTLE_UNROLL
+  for (int64_t round = 1; round < lanes; round *= 2) {
+    Vector next[lanes];
+    TRESTLE_UNROLL
+    for (int64_t i = 0; i < lanes / 2; ++i) {
+      next[i] = hn::ConcatEven(floats, rows[(2 * i) + 1], rows[2 * i]);
+      next[i + (lanes / 2)] = hn::ConcatOdd(floats, rows[(2 * i) + 1], rows[2 * i]);
+    }
+    TRESTLE_UNROLL
+    for (int64_t i = 0; i < lanes; ++i) rows[i] = next[i];
+  }
+#endif
+}
+
 /// A NaN stays one, which Max does not promise.
 HWY_INLINE Vector rectify(Vector x) { return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(floats)), x); }
 

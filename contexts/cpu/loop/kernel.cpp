@@ -238,8 +238,20 @@ class Interpreter {
   void compute(const Step& step, int64_t length) {
     Argument arguments[mostArguments];
     for (int a = 0; a < step.arity; ++a) arguments[a] = {values_[step.arguments[a]], step.steps[a]};
-    step.compute(values_[step.value] = destinationOf(step, length), arguments,
-                 step.isFlat ? blockLength : length);
+    const int64_t whole = length & -blockLength;
+    if (whole == length || whole == 0 || step.argumentBytes == 0 || !cursors_[step.access].isDirect) {
+      step.compute(values_[step.value] = destinationOf(step, length), arguments,
+                   step.isFlat ? blockLength : length);
+      return;
+    }
+    // Only the ragged end of the tile goes through the register.
+    std::byte* const out = values_[step.value] = destinationOf(step, whole);
+    step.compute(out, arguments, whole);
+    for (int a = 0; a < step.arity; ++a)
+      arguments[a].data = values_[step.arguments[a]] + (step.steps[a] == 0 ? 0 : whole * step.argumentBytes);
+    step.compute(registerOf(step), arguments, blockLength);
+    const int64_t bytes = program_.accesses[step.access].elementBytes;
+    std::memcpy(out + (whole * bytes), registerOf(step), (length - whole) * bytes);
   }
 
   const void* factorsOf(const Step& step) const {
@@ -272,7 +284,10 @@ class Interpreter {
     const TileProgram::Access& access = program_.accesses[step.access];
     std::byte* const address = addressOf(step.access);
     const std::byte* value = values_[step.arguments[0]];
-    if (value != address) access.move(address, value, access.runs, length);
+    if (value == address) return;
+    if (cursors_[step.access].isDirect && fetchesFor(step))
+      prefetchAfter<true>(address, length, step, access.elementBytes);
+    access.move(address, value, access.runs, length);
   }
 
   const TileProgram& program_;

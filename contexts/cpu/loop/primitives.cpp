@@ -163,12 +163,12 @@ HWY_INLINE float multiplySubtract(float a, float b, float c) { return (a * b) - 
 HWY_INLINE float subtractProduct(float a, float b, float c) { return c - (a * b); }
 HWY_INLINE float selectLess(float a, float b, float c, float d) { return a < b ? c : d; }
 HWY_INLINE float selectLessEqual(float a, float b, float c, float d) { return a <= b ? c : d; }
-HWY_INLINE float selectSign(float a, float b, float c, float d) { return selectLess(0, a, b, a < 0 ? c : d); }
+HWY_INLINE float sign(float a) { return a == 0 ? 0 : (std::isnan(a) ? NAN : std::copysign(1.F, a)); }
 HWY_INLINE uint32_t shiftXor(uint32_t a, uint32_t b, uint32_t c) { return (a >> (b & 31U)) ^ c; }
 
 Compute pair(Pair pair) {
   switch (pair) {
-    case Pair::selectSign: return sweep<float, float, selectSign, 0, 1, 2, 3>;
+    case Pair::sign: return sweep<float, float, sign, 0>;
     case Pair::shiftXor: return sweepOf<uint32_t, shiftXor, 3>();
     case Pair::multiplyAdd: return sweepOf<float, multiplyAdd, 3>();
     case Pair::multiplySubtract: return sweepOf<float, multiplySubtract, 3>();
@@ -539,40 +539,22 @@ void scatterRuns(void* to, const void* from, const Runs& runs, int64_t count) {
   }
 }
 
-#if HWY_TARGET != HWY_SCALAR
-/// Four by four.
-template <class T>
-HWY_INLINE void transposeSquare(T* to, int64_t pitch, const T* from, int64_t stride) {
-  const hn::CappedTag<T, 4> four;
-  const auto zip = [&](auto& a, auto& b) HWY_ATTR {
-    b = hn::InterleaveUpper(four, std::exchange(a, hn::InterleaveLower(four, a, b)), b);
-  };
-  auto a = hn::LoadU(four, from);
-  auto b = hn::LoadU(four, from + stride);
-  auto c = hn::LoadU(four, from + (2 * stride));
-  auto d = hn::LoadU(four, from + (3 * stride));
-  zip(a, c);
-  zip(b, d);
-  zip(a, b);
-  zip(c, d);
-  hn::StoreU(a, four, to);
-  hn::StoreU(b, four, to + pitch);
-  hn::StoreU(c, four, to + (2 * pitch));
-  hn::StoreU(d, four, to + (3 * pitch));
-}
-#endif
-
 template <class T>
 void transposeRuns(void* to, int64_t pitch, const void* from, int64_t stride, int64_t rows, int64_t count) {
-  constexpr int64_t side = 4;
   const auto* source = static_cast<const T*>(from);
   auto* panel = static_cast<T*>(to);
   int64_t i = 0;
-  if constexpr (sizeof(T) == 4 && HWY_TARGET != HWY_SCALAR) {
-    for (; rows == panelRows && i + side <= count; i += side) {
+  // A panel's rows are whole blocks, so the last square may overhang.
+  for (; sizeof(T) == sizeof(float) && i < count; i += lanes) {
+    for (int64_t row = 0; row < rows; row += lanes) {
+      Vector square[lanes];
       TRESTLE_UNROLL
-      for (int64_t row = 0; row < panelRows; row += side)
-        transposeSquare(panel + (row * pitch) + i, pitch, source + (i * stride) + row, stride);
+      for (int64_t j = 0; j < lanes; ++j)
+        square[j] =
+            load(static_cast<const float*>(from) + (std::min(i + j, count - 1) * stride) + row, rows - row);
+      transpose(square);
+      TRESTLE_UNROLL
+      for (int64_t j = 0; j < lanes; ++j) store(square[j], static_cast<float*>(to) + ((row + j) * pitch) + i);
     }
   }
   for (; i < count; ++i) {

@@ -61,7 +61,7 @@ enum class Pair : uint8_t {
   subtractProduct,   ///< c - a * b
   selectLess,        ///< a < b ? c : d
   selectLessEqual,   ///< a <= b ? c : d
-  selectSign,        ///< a > 0 ? b : a < 0 ? c : d
+  sign,              ///< The three selects that give the sign of a
   shiftXor,          ///< (a >> b) ^ c, in u32: half of a hash
 };
 constexpr int mostArguments = 4;

@@ -158,6 +158,27 @@ class Compiler {
     return matches ? test.args[0] : -1;
   }
 
+  /// If the instruction is `x > 0 ? 1 : x < 0 ? -1 : x <= 0 ? 0 : NaN` in f32, then x; else -1.
+  int signOf(const Instr& first) const {
+    const std::vector<Instr>& code = loop_.body.code;
+    const auto is = [&](int number, double value) {
+      return code[number].prim == Prim::constant &&
+             std::bit_cast<uint64_t>(code[number].immediate.real) == std::bit_cast<uint64_t>(value);
+    };
+    const int x = code[first.args[0]].args[1];
+    const auto gives = [&](const Instr& choice, double value, Prim prim, int side) {
+      const Instr& test = code[choice.args[0]];
+      return choice.prim == Prim::select && is(choice.args[1], value) && test.prim == prim &&
+             test.args[side] == x && is(test.args[1 - side], 0);
+    };
+    const Instr& second = code[first.args[2]];
+    const Instr& third = code[second.args[2]];
+    return first.type == DType::f32 && gives(first, 1, Prim::less, 1) && gives(second, -1, Prim::less, 0) &&
+                   gives(third, 0, Prim::lessEqual, 0) && is(third.args[2], NAN)
+               ? x
+               : -1;
+  }
+
   int lowerFormula(const Instr& instr) {
     std::vector<int> arguments(instr.arity());
     AxisSet axes = 0;
@@ -184,15 +205,8 @@ class Compiler {
     } else if (instr.prim == Prim::bitXor) {
       if (absorbs(1, Prim::shiftRight)) return paired(Pair::shiftXor, 1);
     } else if (instr.prim == Prim::select) {
-      if (absorbs(0, Prim::less) && absorbs(2, Prim::select)) {
-        const std::vector<Instr>& code = loop_.body.code;
-        const auto [zero, x, none] = code[instr.args[0]].args;
-        const auto [test, negative, other] = code[instr.args[2]].args;
-        if (code[zero].prim == Prim::constant && code[zero].immediate.real == 0 &&
-            code[test].prim == Prim::less && code[test].args[0] == x && code[test].args[1] == zero)
-          return add({.compute = primitives_.pair(Pair::selectSign)},
-                     {lowered_[x], arguments[1], lowered_[negative], lowered_[other]});
-      }
+      if (const int x = signOf(instr); x >= 0)
+        return add({.compute = primitives_.pair(Pair::sign)}, {lowered_[x]});
       if (absorbs(0, Prim::less)) return paired(Pair::selectLess, 0);
       if (absorbs(0, Prim::lessEqual)) return paired(Pair::selectLessEqual, 0);
       if (const int mask = integerTestedForZero(instr.args[0]); mask >= 0 && isFloat(instr.type))
@@ -325,6 +339,8 @@ class Compiler {
       if (maker == steps.end() || maker->kind != Kind::compute || maker->isFlat || maker->access >= 0)
         continue;
       maker->access = store.access;
+      if (maker + 2 == steps.end() && &store == &steps.back())
+        maker->argumentBytes = byteSize(typeOf(maker->arguments[0]), 1);
       for (auto later = maker + 1; later != steps.end(); ++later) {
         for (int a = 0; a < later->arity; ++a) {
           const Step& source = nodes_[later->arguments[a]].step;

@@ -29,6 +29,8 @@ struct Step {
   bool isFetched = false;
   /// If the tiles of a sweep lie apart in its tensor: how many elements ahead the next ones are.
   int lead = 0;
+  /// If only the last step, a store, reads its value: the size of its arguments' elements. Else 0.
+  int64_t argumentBytes = 0;
   /// See Tiling::compacts.
   bool isCompact = false;
   int arity = 0;

@@ -132,23 +132,6 @@ void multiply(const Block& block) {
   if (row < block.rows) multiplyRows<1, vectors>(block, row);
 }
 
-/// Each round sends even lanes to the first half of the vectors and odd lanes to the second.
-HWY_INLINE void transpose([[maybe_unused]] Vector (&rows)[lanes]) {
-#if HWY_TARGET != HWY_SCALAR
-  TRESTLE_UNROLL
-  for (int64_t round = 1; round < lanes; round *= 2) {
-    Vector next[lanes];
-    TRESTLE_UNROLL
-    for (int64_t i = 0; i < lanes / 2; ++i) {
-      next[i] = hn::ConcatEven(floats, rows[(2 * i) + 1], rows[2 * i]);
-      next[i + (lanes / 2)] = hn::ConcatOdd(floats, rows[(2 * i) + 1], rows[2 * i]);
-    }
-    TRESTLE_UNROLL
-    for (int64_t i = 0; i < lanes; ++i) rows[i] = next[i];
-  }
-#endif
-}
-
 /// A square of vectors, of which `columns` by `depth` exist.
 HWY_INLINE void packSquare(float* to, int64_t width, const float* from, int64_t stride, int64_t columns,
                            int64_t depth) {
