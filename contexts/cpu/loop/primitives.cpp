@@ -2,7 +2,6 @@
 #include "contexts/cpu/loop/primitives.h"
 
 #include <cfloat>
-#include <utility>
 
 #include "contexts/cpu/loop/vector_libm.h"
 
@@ -11,6 +10,7 @@
 #include <hwy/foreach_target.h>
 
 #include "contexts/cpu/loop/math-inl.h"
+#include "contexts/cpu/loop/moves-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace trestle::cpu::HWY_NAMESPACE {
@@ -427,163 +427,24 @@ struct Columns {
   }
 };
 
+/// The shared formulas, without the `||` that keeps a tree of them from being vectorised.
+template <class T, bool largest>
+HWY_INLINE T extreme(T a, T b, T /*unused*/) {
+  const T number = (largest ? a > b : a < b) ? a : b;
+  return std::isnan(a) ? a : number;
+}
+
 template <class T, class From>
 Descent descentOf(Prim combine, bool multiplies) {
   if (multiplies) return Columns<T, From, primitives::add<T>, true>::descend;
   if (combine == Prim::add) return Columns<T, From, primitives::add<T>, false>::descend;
-  return combine == Prim::maximum ? Columns<T, From, primitives::maximum<T>, false>::descend
-                                  : Columns<T, From, primitives::minimum<T>, false>::descend;
+  return combine == Prim::maximum ? Columns<T, From, extreme<T, true>, false>::descend
+                                  : Columns<T, From, extreme<T, false>, false>::descend;
 }
 
 Descent descent(Prim combine, DType dtype, bool multiplies) {
   if (dtype == DType::bf16) return descentOf<float, BFloat16>(combine, multiplies);
   return (dtype == DType::f32 ? descentOf<float, float> : descentOf<double, double>)(combine, multiplies);
-}
-
-/// A call to memcpy takes longer than a few vectors do.
-template <class T>
-HWY_INLINE void copyRun(T* to, const T* from, int64_t length) {
-  const int64_t words = length * static_cast<int64_t>(sizeof(T) / sizeof(float));
-  if (words == 0 || words > 16 * lanes || lanes < 8) {
-    std::memmove(to, from, length * sizeof(T));
-    return;
-  }
-  for (int64_t i = 0; i < words; i += lanes)
-    store(load(reinterpret_cast<const float*>(from) + i, words - i), reinterpret_cast<float*>(to) + i,
-          words - i);
-}
-
-/// How many elements ahead loadAlternate and storeAlternate fetch.
-[[maybe_unused]] constexpr int64_t alternateLead = 1024;
-
-/// Loads every second element, as far as whole vectors can, and returns how many that was.
-template <class T>
-HWY_INLINE int64_t loadAlternate([[maybe_unused]] T* to, [[maybe_unused]] const T* from,
-                                 [[maybe_unused]] int64_t count) {
-  int64_t done = 0;
-#if HWY_TARGET == HWY_AVX3
-  if constexpr (sizeof(T) == 4) {
-    for (const auto* x = reinterpret_cast<const float*>(from); done + lanes <= count;
-         done += lanes, x += 2 * lanes) {
-      __builtin_prefetch(x + alternateLead);
-      __builtin_prefetch(x + alternateLead + lanes);
-      store(hn::ConcatEven(floats, load(x + lanes, lanes - 1), load(x)), reinterpret_cast<float*>(to) + done);
-    }
-  }
-#endif
-  return done;
-}
-
-template <class T>
-void gatherRuns(void* to, const void* from, const Runs& runs, int64_t count) {
-  const int64_t stride = runs.stride;
-  T* tile = static_cast<T*>(to);
-  for (const int64_t* start = runs.starts.data(); count > 0; ++start) {
-    const int64_t length = std::min(runs.length, count);
-    const T* run = static_cast<const T*>(from) + *start;
-    if (stride == 0) {
-      std::fill_n(tile, length, *run);
-    } else if (stride == 1) {
-      copyRun(tile, run, length);
-    } else if (stride == 2) {
-      // With a stride that it knows, the compiler shuffles whole vectors.
-#pragma GCC ivdep
-      for (int64_t i = loadAlternate(tile, run, length); i < length; ++i) tile[i] = run[i * 2];
-    } else {
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < length; ++i) tile[i] = run[i * stride];
-    }
-    tile += length;
-    count -= length;
-  }
-}
-
-/// Stores to every second element, as far as masked vectors can, and returns how many that was.
-template <class T>
-HWY_INLINE int64_t storeAlternate([[maybe_unused]] T* to, [[maybe_unused]] const T* from,
-                                  [[maybe_unused]] int64_t count) {
-  int64_t done = 0;
-#if HWY_TARGET == HWY_AVX3
-  if constexpr (sizeof(T) == 4) {
-    for (; done + 8 <= count; done += 8) {
-      __builtin_prefetch(to + (2 * done) + alternateLead, 1);
-      _mm512_mask_storeu_epi32(
-          to + (2 * done), 0x5555,
-          hn::PromoteTo(hn::Full512<uint64_t>(), hn::LoadU(hn::Full256<T>(), from + done)).raw);
-    }
-  }
-#endif
-  return done;
-}
-
-template <class T>
-void scatterRuns(void* to, const void* from, const Runs& runs, int64_t count) {
-  const int64_t stride = runs.stride;
-  const T* tile = static_cast<const T*>(from);
-  for (const int64_t* start = runs.starts.data(); count > 0; ++start) {
-    const int64_t length = std::min(runs.length, count);
-    T* run = static_cast<T*>(to) + *start;
-    if (start != runs.starts.data() && *start == start[-1]) {
-      // Another row of the same totals.
-    } else if (stride == 0) {
-      *run = *tile;
-    } else if (stride == 1) {
-      copyRun(run, tile, length);
-    } else {
-#pragma GCC unroll 8
-      for (int64_t i = stride == 2 ? storeAlternate(run, tile, length) : 0; i < length; ++i)
-        run[i * stride] = tile[i];
-    }
-    tile += length;
-    count -= length;
-  }
-}
-
-template <class T>
-void transposeRuns(void* to, int64_t pitch, const void* from, int64_t stride, int64_t rows, int64_t count) {
-  const auto* source = static_cast<const T*>(from);
-  auto* panel = static_cast<T*>(to);
-  int64_t i = 0;
-  // A panel's rows are whole blocks, so the last square may overhang.
-  for (; sizeof(T) == sizeof(float) && i < count; i += lanes) {
-    for (int64_t row = 0; row < rows; row += lanes) {
-      Vector square[lanes];
-      TRESTLE_UNROLL
-      for (int64_t j = 0; j < lanes; ++j)
-        square[j] =
-            load(static_cast<const float*>(from) + (std::min(i + j, count - 1) * stride) + row, rows - row);
-      transpose(square);
-      TRESTLE_UNROLL
-      for (int64_t j = 0; j < lanes; ++j) store(square[j], static_cast<float*>(to) + ((row + j) * pitch) + i);
-    }
-  }
-  for (; i < count; ++i) {
-#pragma GCC unroll 4
-    for (int64_t row = 0; row < rows; ++row) panel[(row * pitch) + i] = source[(i * stride) + row];
-  }
-}
-
-Transposition transposition(DType dtype) {
-  return visit(dtype,
-               []<class T>(T) -> Transposition { return transposeRuns<hwy::UnsignedFromSize<sizeof(T)>>; });
-}
-
-void enumerate(int64_t* to, int64_t first, const Runs& runs) {
-  const int64_t length = runs.length;
-  const int64_t stride = runs.stride;
-  for (const int64_t start : runs.starts) {
-    int64_t position = first + start;
-    for (int64_t i = 0; i < length; ++i, position += stride) *to++ = position;
-  }
-}
-
-Move gather(DType dtype) {
-  return visit(dtype, []<class T>(T) -> Move { return gatherRuns<hwy::UnsignedFromSize<sizeof(T)>>; });
-}
-
-Move scatter(DType dtype) {
-  if (byteSize(dtype, 1) == 1) return scatterRuns<uint8_t>;
-  return visit(dtype, []<class T>(T) -> Move { return scatterRuns<hwy::UnsignedFromSize<sizeof(T)>>; });
 }
 
 const Primitives* table() {
