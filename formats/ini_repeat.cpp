@@ -32,6 +32,15 @@ int64_t countOf(const Section& block, int64_t limit) {
   return count;
 }
 
+void checkIsNoCopy(const Section& member, const Section& block) {
+  const size_t end = member.name.find_first_not_of("0123456789", block.name.size() + 1);
+  if (end == block.name.size() + 1 || end == std::string::npos || member.name[end] != '/' ||
+      member.find("type") != nullptr)
+    return;
+  throw InputError("{}[{}] is one copy of [{}{}]; give that a value for each copy, as in {{a | b | ...}}",
+                   member.origin.prefix(), member.name, block.name, member.name.substr(end));
+}
+
 /// "{a | b}" gives each copy the next in turn, and "{a | b | ...}" stays with the last.
 std::string valueFor(const Setting& setting, int64_t copy) {
   const std::string& text = setting.value;
@@ -96,6 +105,9 @@ Description expandRepeats(const Description& description, int64_t limit) {
     };
     const int64_t count = countOf(*section, limit);
     const auto last = std::find_if_not(section + 1, description.end(), isMember);
+    for (const Section& other : description) {
+      if (isMember(other)) checkIsNoCopy(other, *section);
+    }
     if (last == section + 1 || last - (section + 1) != std::ranges::count_if(description, isMember))
       throw InputError("{}[{}] repeats, so its layers, such as [{}/first], must come straight after it",
                        section->origin.prefix(), section->name, section->name);

@@ -89,6 +89,8 @@ class TransformerAttention final : public WeightedLayer {
     const int64_t groups = groups_.valueOr(*heads_);
     if (*heads_ % groups != 0) throw groups_.error("it must divide num_heads");
     const int64_t width = width_.valueOr(x.size(3) / *heads_);
+    if (*rotary_ != "none" && width % 2 != 0)
+      throw rotary_.error(fmt::format("it turns pairs of columns, so head_dim must be even, not {}", width));
     const Tensors parts = projections(pass, x, memory, Dims{*heads_, width}.count(), groups * width);
 
     Tensor values = parts[2];

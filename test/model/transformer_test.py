@@ -307,6 +307,8 @@ def test_a_head_in_chunks_learns_what_a_whole_one_does(trestle):
         ("block.repeat=99999", ["more than 100000 layers"]),
         ("block.unit=3", ["only repeat and input_layers"]),
         ("block/late.type=identity", ["straight after"]),
+        ("block/1/mlp.unit=8", ["one copy of [block/mlp]"]),
+        ("block/attention.head_dim=5", ["rotary", "must be even"]),
         ("block/mlp.unit={4 | 8", ["closing brace"]),
         ("block/attention.num_kv_heads=3", ["must divide num_heads"]),
         ("head.shared_from=norm", ["another type"]),
