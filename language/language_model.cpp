@@ -2,8 +2,8 @@
 
 #include "data/token_rows.h"
 #include "graph/ops/attention.h"
-#include "graph/ops/elementwise.h"
 #include "graph/ops/shape.h"
+#include "graph/ops/softmax.h"
 #include "language/row_mixing.h"
 #include "model/datasets.h"
 #include "model/runner.h"
@@ -11,8 +11,8 @@
 namespace trestle {
 namespace {
 
-/// The layer that gives the scores.
-int findLastLayer(const Network& network) {
+/// Throws unless its input and output are a language model's.
+int64_t contextOf(const Network& network) {
   const Field& input = network.inputFields()[0];
   if (network.inputFields().size() != 1 || network.resultShapes().size() != 1)
     throw InputError("a language model has one input and one output, and this has {} and {}",
@@ -28,7 +28,7 @@ int findLastLayer(const Network& network) {
         fmt::format("gives {}, and a language model has scores for the token after each, 1:{}:V",
                     toColonString(shape), input.shape[2]));
   }
-  return static_cast<int>(last - vertices.begin());
+  return shape[1];
 }
 
 Tokenizer tokenizerOf(Model& model, int64_t ids) {
@@ -59,17 +59,19 @@ void checkCausal(Network& network, int64_t context) {
 
 }  // namespace
 
-LanguageModel::LanguageModel(Model& model, std::optional<Tokenizer> tokenizer)
+LanguageModel::LanguageModel(Model& model, const std::optional<Tokenizer>& tokenizer)
     : model_(&model),
-      lastLayer_(findLastLayer(model.runner().network)),
-      context_(model.runner().network.inputFields()[0].shape[2]),
-      tokenizer_(tokenizer ? *std::move(tokenizer) : tokenizerOf(model, idCount(model.runner().network))) {
+      context_(contextOf(model.runner().network)),
+      tokenizer_(tokenizer ? *tokenizer : tokenizerOf(model, idCount(model.runner().network))) {
   Network& network = model.runner().network;
   if (tokenizer_.size() > idCount(network)) {
     throw InputError(
         "the tokenizer has {} tokens, but the model only {}; give the one that it was trained with",
         tokenizer_.size(), idCount(network));
   }
+  const std::string& known = model.runner().profile.of(network.inputFields()[0]).names.tokenizer;
+  if (tokenizer && !known.empty() && toJson(tokenizerFromJson(known)) != toJson(tokenizer_.spec()))
+    warn("the tokenizer is not the one that the model was trained with");
   uncachedLayer_ = findRowMixing(network);
   if (!uncachedLayer_.empty()) checkCausal(network, context_);
 }
@@ -95,12 +97,10 @@ Tokens LanguageModel::endTokens() const {
 }
 
 Tensor LanguageModel::scores(const Trace& trace) const {
-  const Layer& layer = *model_->runner().network.graph().vertices[lastLayer_].layer;
-  const bool isNormalized =
-      dynamic_cast<const Loss*>(&layer) != nullptr || layer.activation.valueOr("") == "softmax";
-  Tensor all = isNormalized ? trace.raw[lastLayer_] : trace.outputs[lastLayer_][0];
+  Tensor all = model_->runner().network.results(trace)[0];
+  if (all.node().op == &softmaxOp) all = all.node().inputs[0];
   // A model's vocabulary is often rounded up.
-  return cast(slice(reshape(all, {-1, all.size(3)}), 1, 0, tokenizer_.size()), DType::f32);
+  return slice(reshape(all, {-1, all.size(3)}), 1, 0, tokenizer_.size());
 }
 
 }  // namespace trestle

@@ -18,7 +18,7 @@ class LanguageModel {
   /// The tokenizer is by default that of the model's checkpoint or training set, and otherwise bytes.
   /// Throws InputError unless the model takes 1:1:T ids, gives 1:T:V scores, and has no attention that looks
   /// ahead.
-  explicit LanguageModel(Model& model, std::optional<Tokenizer> tokenizer = {});
+  explicit LanguageModel(Model& model, const std::optional<Tokenizer>& tokenizer = {});
 
   /// The start of a document, as in training. The text of a special token stays text.
   Tokens prompt(std::string_view text) const;
@@ -38,7 +38,6 @@ class LanguageModel {
 
  private:
   Model* model_;
-  int lastLayer_;
   int64_t context_;
   Tokenizer tokenizer_;
   std::string uncachedLayer_;

@@ -28,6 +28,11 @@ int64_t bucket(int64_t count, int64_t most) {
   return std::min<int64_t>(std::bit_ceil<uint64_t>(count), most);
 }
 
+/// Small batches are bound by reading the weights, so a few sizes do for them.
+int64_t batchFor(int64_t rows, int64_t most) {
+  return bucket(rows == 2 || (rows > 4 && rows <= 8) ? 2 * rows : rows, most);
+}
+
 /// Has the program replace rows of a variable. The index has no repeats, and its negative entries are
 /// dropped.
 void overwrite(Program& program, const std::shared_ptr<Variable>& variable, const Tensor& index,
@@ -86,7 +91,6 @@ class Streams::Cache final : public Decoding {
       : Decoding(places, streams.language_.context()),
         streams_(streams),
         program_(program),
-        pagesPerSlot_((streams.context_ + pageRows - 1) / pageRows),
         pages_(mapAs(
             {DType::i64, {slots.size(0), pagesPerSlot_}},
             [&](Scalar slot) { return slot * static_cast<double>(pagesPerSlot_) + indexAlong(-1); }, slots)) {
@@ -118,7 +122,8 @@ class Streams::Cache final : public Decoding {
 
   Streams& streams_;
   Program& program_;
-  int64_t pagesPerSlot_;
+  int64_t pagesPerSlot_ = (streams_.context_ + pageRows - 1) / pageRows;
+  /// A slot has pages of its own, though the op would let streams share them.
   Tensor pages_;
   size_t used_ = 0;
 };
@@ -230,7 +235,7 @@ Streams::Extension Streams::extend(std::span<const Row> rows, int64_t steps, boo
   for (const Row& row : rows) settings.push_back(row.sampling);
   const int64_t vocabulary = language_.tokenizer().size();
   const Choice choice(settings, vocabulary);
-  const int64_t batch = bucket(std::ssize(rows), slots_);
+  const int64_t batch = batchFor(std::ssize(rows), slots_);
   std::vector<Array> inputs = stepInputs(batch, settings);
   Plan& step = plan(
       fmt::format("step {} {} {} {} {}", batch, choice.penalizes, choice.draws, choice.sorted, withScores),

@@ -14,7 +14,7 @@ SMALL += ["block/attention.num_heads=2", "optimizer.learning_rate=0.01", "model.
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A folder with base.safetensors, which knows the verse, and chat.safetensors, which knows the capitals."""
+    """In its folder, base.safetensors knows the verse and chat.safetensors the capitals."""
     trestle = Command(tmp_path_factory.mktemp("trained"))
     (trestle.folder / "text.txt").write_text(f"{VERSE}\n" * 64)
     with (trestle.folder / "chat.jsonl").open("w") as file:
@@ -88,6 +88,13 @@ def test_the_seed_picks_the_text(trained):
     ]
     texts = [trained.json(*arguments, "--max-tokens=9", f"--seed={seed}")[0]["tokens"] for seed in (1, 2, 1)]
     assert texts[0] == texts[2] != texts[1]
+
+
+def test_another_tokenizer_gets_a_warning(trained):
+    (trained.folder / "other.txt").write_text("abab abab")
+    trained.run("tokenize", "train", "other.txt", "--output=other.json")
+    result = trained.run("generate", "base.safetensors", "--prompt=a", "--tokenizer=other.json")
+    assert "not the one that the model was trained with" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,13 @@ TEST(TextGenerator, ALayerThatMixesRowsIsNamedAndTheContextRecomputed) {
   }
 }
 
+TEST(TextGenerator, ProbabilitiesAreNotTakenForScores) {
+  expectTheFullPass(
+      *randomized(
+          modelOf({}, {"embedding|input_shape=9|in_dim=259|out_dim=259|activation=softmax", "identity"})),
+      {3});
+}
+
 TEST(TextGenerator, RefusesWhatIsNoLanguageModel) {
   const auto open = [](std::unique_ptr<Model> model) {
     return [model = std::move(model)] { LanguageModel{*model}; };
