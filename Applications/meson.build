@@ -1,5 +1,6 @@
 executable('line_fit', 'LineFit/main.cpp', dependencies: trestle)
 executable('mnist_loop', 'MNISTLoop/main.cpp', dependencies: trestle)
+executable('nanochat', 'NanoChat/main.cpp', dependencies: trestle)
 executable('spirals', 'Spirals/main.cpp', dependencies: trestle)
 executable('text_lstm', 'TextLSTM/main.cpp', dependencies: trestle)
 executable('plain_c', 'PlainC/main.c', dependencies: trestle_api)
