@@ -1,5 +1,7 @@
 """A transformer's layers in PyTorch, as its users write them."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -54,11 +56,12 @@ class FeedForward(nn.Module):
         super().__init__()
         width = layer.shape[2]
         self.up, self.down = nn.Linear(width, 4 * width, layer.bias), nn.Linear(4 * width, width, layer.bias)
-        self.activate = {
+        activations: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
             "tanh_gelu": lambda x: F.gelu(x, approximate="tanh"),
             # As a product, because autocast would take a power in fp32.
             "squared_relu": lambda x: F.relu(x) * F.relu(x),
-        }[layer.hidden_activation]
+        }
+        self.activate = activations[layer.hidden_activation]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.down(self.activate(self.up(x)))

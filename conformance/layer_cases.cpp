@@ -143,6 +143,13 @@ const bool added =
            return {sum(x[0], {0}), max(x[0], {0, 1}), min(x[0], {0}), x[0] * 3};
          },
          false},
+        {"tally_of_long_rows",
+         {{{140, 8200}, -1, 1, 1.0 / 64}, {{140, 1}, -1, 1, 1.0 / 8}},
+         [](const Tensors& x) -> Tensors {
+           const Tensor y = (x[0] - max(x[0], {1})) + x[1];
+           return {y, min(y, {0, 1})};
+         },
+         false},
         {"softmax",
          {{{9, 10}, -5, 5}, {{3, 3001}, -5, 5}, {{4, 1}}},
          [](const Tensors& x) -> Tensors { return {softmax(x[0]), softmax(x[1]) * 100, softmax(x[2])}; }},

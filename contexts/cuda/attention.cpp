@@ -1,5 +1,7 @@
 #include "contexts/cuda/attention.h"
 
+#include <span>
+
 #include "contexts/codegen/text.h"
 #include "contexts/codegen/writer.h"
 #include "contexts/cuda/generated.h"
@@ -244,7 +246,7 @@ bool claimAttention(Call& call) {
   }
   // The projection that follows reads each position's heads side by side.
   if (!call.attrs.has(spreadsOutputs)) {
-    for (size_t i = 0; i < (forward ? 1 : 3); ++i) call.outputs[i].require(headsInside);
+    for (Operand& output : std::span(call.outputs).first(forward ? 1 : 3)) output.require(headsInside);
     if (!forward) call.attrs = call.attrs.with(spreadsOutputs, int64_t{1});
     return true;
   }

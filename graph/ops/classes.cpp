@@ -16,7 +16,7 @@ Scalar isClass(Scalar id) { return equal(id, indexAlong(-1)); }
 
 /// The same for a row of this many. Wide integers would be most of a GPU's work for each logit.
 Scalar isClass(Scalar id, int64_t classes) {
-  if (classes >= UINT32_MAX) return isClass(id);
+  if (classes >= int64_t{UINT32_MAX}) return isClass(id);
   const Scalar within = select(id < 0, -1, minimum(id.to(DType::i64), static_cast<double>(classes)));
   return equal(within.to(DType::u32), indexAlong(-1).to(DType::u32));
 }
