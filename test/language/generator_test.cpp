@@ -291,6 +291,21 @@ TEST(TextGenerator, SeesNewWeightsAndRecoversFromBadOnes) {
   EXPECT_EQ(generator.generate(request).tokens, before);
 }
 
+// These matrices are large enough for the cpu engine's plans to share their packed copies.
+TEST(TextGenerator, EveryPlanSeesNewWeights) {
+  const auto model = smallModel("gpt2", {"block/mlp.unit=8192", "tokens.input_shape=8"});
+  const auto other = smallModel("gpt2", {"block/mlp.unit=8192", "tokens.input_shape=8"});
+  TextGenerator generator(LanguageModel(*model), {.streams = 2});
+  const Request request{{1, 2, 3}, 5, {.temperature = 0}};
+  const Tokens before = generator.generateAll({request, request})[0].tokens;
+  const std::string name = "block/0/mlp:up_weight";
+  for (Model* each : {model.get(), other.get()}) each->setWeight(name, randomFloats({16, 8192}, 99));
+  const Tokens after = TextGenerator(LanguageModel(*other)).generate(request).tokens;
+  EXPECT_NE(after, before);
+  EXPECT_EQ(generator.generate(request).tokens, after);
+  EXPECT_EQ(generator.generateAll({request, request})[1].tokens, after);
+}
+
 TEST(TextGenerator, PromptsAreAsInTraining) {
   const auto model = reciting("");
   const LanguageModel language(*model);

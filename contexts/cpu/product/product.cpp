@@ -1,6 +1,7 @@
 #include "contexts/cpu/product/product.h"
 
 #include "graph/error.h"
+#include "graph/per_thread.h"
 
 namespace trestle::cpu {
 namespace {
@@ -26,6 +27,18 @@ constexpr int64_t mostStreamedRows = 8;
 bool worthPacking(const Product::Layout& layout, int64_t panelWidth) {
   return layout.aRows.strides[-1] == 1 && layout.aDepth.strides[-1] >= stripRows &&
          layout.aRows.shape[-1] >= stripRows && layout.columns > panelWidth;
+}
+
+/// The copy that other products of this thread have made of the same matrix in the same way, or a new one.
+/// So a model's plans, which are many when it generates text, hold one packed copy of a weight between them.
+std::shared_ptr<Packed> sharedCopy(const float* matrix, const std::array<int64_t, 5>& layout) {
+  auto& copies =
+      perThread<std::map<std::pair<const float*, std::array<int64_t, 5>>, std::weak_ptr<Packed>>>();
+  std::erase_if(copies, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<Packed>& known = copies[{matrix, layout}];
+  std::shared_ptr<Packed> copy = known.lock();
+  if (!copy) known = copy = std::make_shared<Packed>();
+  return copy;
 }
 
 }  // namespace
@@ -146,9 +159,16 @@ void Product::divide() {
 
 void Product::keep(const float* b) {
   const int64_t padded = roundUp(layout_.columns, kernel_.lanes);
-  kept_.allocate(depth_ * padded);
+  if (!kept_ && depth_ * padded >= cachedFloats) {
+    kept_ = sharedCopy(b, {depth_, depthStep_, layout_.columns, layout_.bDepthStride, layout_.bColumnStride});
+    sharedSource_ = b;
+  } else if (!kept_ || (sharedSource_ != nullptr && sharedSource_ != b)) {
+    kept_ = std::make_shared<Packed>();
+    sharedSource_ = nullptr;
+  }
+  kept_->allocate(depth_ * padded);
   for (int64_t k = 0; k < depth_; k += depthStep_) {
-    kernel_.pack(kept_.data() + (k * padded), b + (k * layout_.bDepthStride), layout_.bDepthStride,
+    kernel_.pack(kept_->data() + (k * padded), b + (k * layout_.bDepthStride), layout_.bDepthStride,
                  layout_.bColumnStride, std::min(depthStep_, depth_ - k), layout_.columns);
   }
 }
@@ -226,7 +246,7 @@ void Product::streamShare(const Operands& operands, const Share& share) const {
 }
 
 const float* Product::keptPanels(const Share& box) const {
-  return kept_.data() + (box.depth.first * roundUp(layout_.columns, kernel_.lanes)) +
+  return kept_->data() + (box.depth.first * roundUp(layout_.columns, kernel_.lanes)) +
          (box.columns.first * box.depth.size());
 }
 

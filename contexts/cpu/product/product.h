@@ -101,7 +101,9 @@ class Product {
   int columnParts_ = 1;
   int depthParts_ = 1;
 
-  Packed kept_;
+  std::shared_ptr<Packed> kept_;
+  /// While other products may hold the same copy: the b that it is of.
+  const float* sharedSource_ = nullptr;
   Scratch<float> panels_;
   Scratch<float> strips_;
   Scratch<float> partials_;
