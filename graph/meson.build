@@ -16,6 +16,7 @@ sources += files(
   'ops/iterate.cpp',
   'ops/math.cpp',
   'ops/matmul.cpp',
+  'ops/scaled_matmul.cpp',
   'ops/norm.cpp',
   'ops/pool.cpp',
   'ops/recurrence.cpp',

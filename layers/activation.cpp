@@ -28,7 +28,9 @@ const std::map<std::string, Function>& functions() {
       {"gelu", [](Scalar x) { return 0.5 * x * (1 + erf(x * (1 / std::numbers::sqrt2))); }},
       {"tanh_gelu",
        [](Scalar x) {
-         return 0.5 * x * (1 + tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+         // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
+         const double twice = 2 * std::sqrt(2 / std::numbers::pi);
+         return x * sigmoid(x * (twice + twice * 0.044715 * (x * x)));
        }},
       {"sigmoid_gelu", [](Scalar x) { return x * sigmoid(1.702 * x); }},
       {"softplus", softplus},

@@ -1,6 +1,8 @@
 // The kernel generator's entry points. It touches no device, and knows no GPU language but through dialect.h.
 #pragma once
 
+#include <optional>
+
 #include "contexts/codegen/routine.h"
 
 namespace trestle::codegen {
@@ -28,6 +30,9 @@ std::vector<Generator> rmsNormGenerators();
 /// Each of `boldnesses` may give another tiling, to be timed against the rest; the likeliest is first.
 Routine generateProduct(const Call& call, const Target& target, int boldness);
 inline constexpr std::array boldnesses{2, 0, 1, 3, 4};
+/// A map whose large operands are not all laid out alike, in bands of this many along the axis that most
+/// follow, so that neighbouring threads move whole sectors of the others too. Nothing for any other call.
+std::optional<Routine> generateInBands(const Call& call, const Target& target, int64_t band);
 Routine generateCopy(const Operand& from, const Operand& to, const Target& target);
 /// Copies an image so that it starts `shift` rows and columns further on, with zeros where it does not reach.
 Routine generateShift(const Operand& from, const Operand& to, const Dims& shift, const Target& target);

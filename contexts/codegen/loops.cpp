@@ -72,6 +72,33 @@ Routine generateTogether(const Call& call, const Target& target, bool /*determin
 
 }  // namespace
 
+std::optional<Routine> generateInBands(const Call& call, const Target& target, int64_t band) {
+  const Loop loop(call);
+  Nest nest(loop);
+  const auto isTurned = [](const Access& x) { return x.strides[-1] > 1 && x.strides.contains(1); };
+  if (loop.reduces() || nest.shape.size() == Dims::maxRank || nest.shape[-1] % band != 0 ||
+      nest.shape[-1] == band ||
+      (std::ranges::none_of(nest.inputs, isTurned) && std::ranges::none_of(nest.outputs, isTurned))) {
+    return std::nullopt;
+  }
+  const auto prepend = [](Dims& dims, int64_t first) {
+    Dims longer{first};
+    for (const int64_t entry : dims) longer.push_back(entry);
+    dims = longer;
+  };
+  for (auto* accesses : {&nest.inputs, &nest.outputs}) {
+    for (Access& access : *accesses) prepend(access.strides, access.strides[-1] * band);
+  }
+  for (Dims& weights : nest.body.positions) prepend(weights, weights[-1] * band);
+  prepend(nest.shape, nest.shape[-1] / band);
+  nest.shape[-1] = band;
+  prepend(nest.reduced, 1);
+  Routine routine(call);
+  routine.name = "map";
+  addStep(routine, nest, target);
+  return routine;
+}
+
 Routine generateCopy(const Operand& from, const Operand& to, const Target& target) {
   return generateLoop({&mapOp, copyAttrs(from.dtype), {from}, {to}}, target, true);
 }

@@ -27,6 +27,18 @@ struct Target {
   int64_t largestShared = 0;
   /// Whether it has Hopper's matrix instructions, which later cards lack too.
   bool warpgroups = false;
+  /// Whether it converts and multiplies 8-bit floats.
+  bool fp8 = false;
+};
+
+/// An operand that Hopper's copy engine fetches in boxes, with 128-byte lines whose units it reorders.
+struct TiledMatrix {
+  int argument = 0;
+  DType dtype = DType::bf16;
+  Dims shape;
+  /// Elements from one row to the next.
+  int64_t leading = 0;
+  Dims box;
 };
 
 /// One launch. The text is C, with the macros of dialect.h for all that differs between GPU languages.
@@ -41,6 +53,8 @@ struct Source {
   int64_t sharedBytes = 0;
   /// Text that comes before the kernel.
   std::string functions;
+  /// The kernel finds their descriptions in `maps.at`.
+  std::vector<TiledMatrix> matrices;
 };
 
 /// The launches that carry out one call, in order. All take the same addresses: the call's inputs, its

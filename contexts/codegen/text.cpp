@@ -5,7 +5,7 @@
 namespace trestle::codegen {
 namespace {
 
-bool isNarrowFloat(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
+bool isNarrowFloat(DType dtype) { return isFloat(dtype) && byteSize(dtype, 1) <= 2; }
 
 }  // namespace
 
@@ -18,6 +18,9 @@ std::string instructionText(const Expr& body, const Instr& instr, const std::arr
 std::string formulaText(Prim prim, DType type, const std::array<std::string, 3>& args) {
   if (type == DType::f32 && prim == Prim::divide) return fmt::format("DIVIDE_f32({}, {})", args[0], args[1]);
   if (type == DType::f32 && prim == Prim::sqrt) return fmt::format("SQRT_f32({})", args[0]);
+  if (type == DType::f32 && prim == Prim::sigmoid) return fmt::format("SIGMOID_f32(({}))", args[0]);
+  if (type == DType::f32 && prim == Prim::maximum)
+    return fmt::format("MAXIMUM_f32({}, {})", args[0], args[1]);
   const std::string_view formula = info(prim).formula;
   const auto isLetter = [&](size_t i) { return i < formula.size() && std::isalnum(formula[i]) != 0; };
   std::string text;

@@ -1,11 +1,30 @@
 #include "contexts/codegen/values.h"
 
 #include "graph/error.h"
+#include "graph/ops/scaled_matmul.h"
 
 namespace trestle::codegen {
 namespace {
 
 std::string vectorType(DType dtype, int64_t width) { return fmt::format("{}x{}", toString(dtype), width); }
+
+/// The other argument of an instruction that is `prim` of it and this constant, or -1.
+int limitedBy(const Expr& body, int instruction, Prim prim, double limit) {
+  if (instruction < 0 || body.code[instruction].prim != prim) return -1;
+  const Instr& bound = body.code[body.code[instruction].args[1]];
+  return bound.prim == Prim::constant && bound.immediate.real == limit ? body.code[instruction].args[0] : -1;
+}
+
+/// CUDA converts two numbers with one instruction.
+std::string storeAsWords(const std::string& place, const std::vector<std::string>& numbers, DType dtype) {
+  const int64_t perWord = 4 / byteSize(dtype, 1);
+  std::vector<std::string> words;
+  for (auto first = numbers.begin(); first != numbers.end(); first += perWord)
+    words.push_back(fmt::format("word_{}({})", toString(dtype), join({first, first + perWord})));
+  const std::string type = vectorType(DType::u32, std::ssize(words));
+  return fmt::format("{} = {}{{{{{}}}}}", "ELEMENTS(" + type + place.substr(place.find(',')), type,
+                     join(words));
+}
 
 }  // namespace
 
@@ -84,6 +103,11 @@ std::string Values::locate(const Access& access, const std::string& pointer, con
 
 std::string Values::load(int input, const Point& point) {
   const Access& access = nest_.inputs[input];
+  if (std::ranges::count(held, input) > 0) {
+    return code_.define(
+        toString(computeType(access.dtype)),
+        widened(fmt::format("held{}[{}][{}]", input, point.delta[0], point.delta[1]), access.dtype));
+  }
   const auto [axis, width] = vectorOf(access);
   const int64_t element = point.delta[axis] % width;
   std::vector<std::string> conditions;
@@ -121,21 +145,40 @@ std::string Values::evaluate(int instruction, const Point& point, std::vector<st
   return name = code_.define(toString(instr.type), value);
 }
 
-void Values::store(int output, const Corner& corner, const std::string& condition) {
+void Values::store(int output, const Corner& corner, const std::string& condition, int64_t row) {
   const Access& access = nest_.outputs[output];
-  const int result = nest_.body.results[output];
+  const Expr& body = nest_.body;
+  // Storing rounds by itself, and for an 8-bit float it can clip too.
+  int result = body.results[output];
+  while (body.code[result].prim == Prim::cast &&
+         static_cast<DType>(body.code[result].immediate.integer) == access.dtype)
+    result = body.code[result].args[0];
+  const double largest = largestOf(access.dtype);
+  const int unclipped = isFp8(access.dtype) ? limitedBy(body, limitedBy(body, result, Prim::minimum, largest),
+                                                        Prim::maximum, -largest)
+                                            : -1;
   const auto [axis, width] = vectorOf(access);
   for (const Dims& delta : deltas(nest_.variesInRow(access))) {
-    if (delta[axis] % width != 0) continue;
-    std::vector<std::string> elements;
-    for (int64_t i = 0; i < width; ++i) {
-      elements.push_back(narrowed(at(result, {corner, delta.with(axis, delta[axis] + i)}),
-                                  nest_.body.code[result].type, access.dtype));
-    }
-    const std::string vector = code_.define(vectorType(access.dtype, width), "{{" + join(elements) + "}}");
+    if (delta[axis] % width != 0 || (row >= 0 && delta[0] + (axis == 0 ? width - 1 : 0) != row)) continue;
     std::vector<std::string> none;
     const std::string place = locate(access, fmt::format("out{}", output), {corner, delta}, none);
     std::string guard = condition.empty() ? "" : "if (" + condition + ") ";
+    const bool converts =
+        unclipped >= 0 || (inPairs && isFloat(access.dtype) && byteSize(access.dtype, 1) == 2);
+    if (converts && byteSize(access.dtype, width) >= 4 && access.replaces < 0) {
+      std::vector<std::string> numbers;
+      for (int64_t i = 0; i < width; ++i)
+        numbers.push_back(
+            at(unclipped >= 0 ? unclipped : result, {corner, delta.with(axis, delta[axis] + i)}));
+      code_.line("{}{};", guard, storeAsWords(place, numbers, access.dtype));
+      continue;
+    }
+    std::vector<std::string> elements;
+    for (int64_t i = 0; i < width; ++i) {
+      elements.push_back(narrowed(at(result, {corner, delta.with(axis, delta[axis] + i)}),
+                                  body.code[result].type, access.dtype));
+    }
+    const std::string vector = code_.define(vectorType(access.dtype, width), "{{" + join(elements) + "}}");
     if (access.replaces >= 0) {
       const std::string old =
           locate(nest_.inputs[access.replaces], fmt::format("in{}", access.replaces), {corner, delta}, none);

@@ -24,9 +24,15 @@ class Values {
   std::string at(int instruction, const Point& point);
   std::string accumulator(int instruction, const Dims& delta) const;
   /// Stores an output's part of the tile, if `condition` holds or is empty.
-  void store(int output, const Corner& corner, const std::string& condition);
+  /// With a `row`, only the vectors that end at that place along the tile's first axis.
+  void store(int output, const Corner& corner, const std::string& condition, int64_t row = -1);
   /// The points of the tile; only its first along the reduced axes unless `whole`.
   std::vector<Dims> deltas(bool whole) const;
+
+  /// Only for CUDA, from Ampere on: stores convert 16-bit floats two at a time.
+  bool inPairs = false;
+  /// Inputs whose part of a tile with two axes is already at hand, as `held<input>[row][column]`.
+  std::vector<int> held;
 
  private:
   /// An axis along which `width` elements of an operand move as one.

@@ -3,6 +3,7 @@
 #include "contexts/common/gemm.h"
 #include "contexts/cuda/libraries.h"
 #include "graph/error.h"
+#include "graph/ops/scaled_matmul.h"
 
 namespace trestle::cuda {
 namespace {
@@ -21,9 +22,14 @@ cudaDataType_t typeOf(DType dtype) {
     case DType::f64: return CUDA_R_64F;
     case DType::f16: return CUDA_R_16F;
     case DType::bf16: return CUDA_R_16BF;
+    case DType::f8e4m3: return CUDA_R_8F_E4M3;
+    case DType::f8e5m2: return CUDA_R_8F_E5M2;
     default: return CUDA_R_32F;
   }
 }
+
+/// Sums of 8-bit products keep only about 14 bits, unless they are moved to f32 every so often.
+constexpr int64_t deepestShortSum = 4096;
 
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
@@ -47,8 +53,9 @@ struct Problem {
       : gemm(call),
         epilogue(epilogue),
         dtype(call.outputs[0].dtype),
-        a(layoutOf(gemm, gemm.a, gemm.m, gemm.k, dtype)),
-        b(layoutOf(gemm, gemm.b, gemm.k, gemm.n, dtype)),
+        scaled(call.op == &scaledMatmulOp),
+        a(layoutOf(gemm, gemm.a, gemm.m, gemm.k, call.inputs[0].dtype)),
+        b(layoutOf(gemm, gemm.b, gemm.k, gemm.n, call.inputs[1].dtype)),
         c(layoutOf(gemm, gemm.c, gemm.m, gemm.n, dtype)) {
     const cublasComputeType_t single =
         dtype == DType::f32 && tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
@@ -64,6 +71,9 @@ struct Problem {
     const cublasLtEpilogue_t linear = epilogue.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
     set(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
         epilogue.activation ? rectified : linear);
+    if (scaled)
+      set(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+          static_cast<int8_t>(gemm.k <= deepestShortSum));
     if (epilogue.bias) {
       set(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE,
           typeOf(call.inputs[*epilogue.bias].dtype));
@@ -73,6 +83,8 @@ struct Problem {
   Gemm gemm;
   Epilogue epilogue;
   DType dtype;
+  /// It then has no batch.
+  bool scaled;
   Layout a;
   Layout b;
   Layout c;
@@ -89,7 +101,11 @@ class CublasKernel final : public Kernel {
   }
 
   void run(const Launch& launch) override {
-    const auto& [gemm, epilogue, dtype, a, b, c, operation] = *problem_;
+    const auto& [gemm, epilogue, dtype, scaled, a, b, c, operation] = *problem_;
+    if (scaled) {
+      set(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, launch.inputs[3]);
+      set(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, launch.inputs[2]);
+    }
     if (epilogue.bias) {
       set(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
           launch.inputs[*epilogue.bias]);

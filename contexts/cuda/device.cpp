@@ -24,7 +24,8 @@ Device Device::open(int number) {
       {.processors = properties.multiProcessorCount,
        .cluster = largestCluster(properties),
        .largestShared = properties.major >= 8 ? static_cast<int64_t>(properties.sharedMemPerBlockOptin) : 0,
-       .warpgroups = properties.major == 9}};
+       .warpgroups = properties.major == 9,
+       .fp8 = properties.major > 8 || (properties.major == 8 && properties.minor == 9)}};
   if (device.architecture < 75) {
     throw Error("{} has compute capability {}.{}, and 7.5 or more is needed", device.name, properties.major,
                 properties.minor);

@@ -1,10 +1,13 @@
 #include "contexts/cuda/generated.h"
 
+#include <cudaTypedefs.h>
+
 #include <future>
 #include <set>
 
 #include "contexts/codegen/dialect.h"
 #include "contexts/cuda/compiler.h"
+#include "graph/error.h"
 
 namespace trestle::cuda {
 namespace {
@@ -51,6 +54,28 @@ class Module {
   cudaKernel_t function_ = nullptr;
 };
 
+CUtensorMap describe(const codegen::TiledMatrix& matrix, void* address) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+          "describing a matrix");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const std::array<cuuint64_t, 2> sizes{cuuint64_t(matrix.shape[1]), cuuint64_t(matrix.shape[0])};
+  const std::array<cuuint32_t, 2> box{cuuint32_t(matrix.box[1]), cuuint32_t(matrix.box[0])};
+  const std::array<cuuint32_t, 2> steps{1, 1};
+  const cuuint64_t pitch = byteSize(matrix.dtype, matrix.leading);
+  CUtensorMap map{};
+  const CUresult status = encode(
+      &map, byteSize(matrix.dtype, 1) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      2, address, sizes.data(), &pitch, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw Error("CUDA cannot describe a matrix of {}: error {}", toString(matrix.shape),
+                static_cast<int>(status));
+  return map;
+}
+
 class GeneratedKernel final : public Kernel {
  public:
   GeneratedKernel(const codegen::Routine& routine, CudaStream& stream) : stream_(stream) {
@@ -60,7 +85,7 @@ class GeneratedKernel final : public Kernel {
       steps_.push_back(
           {Module::of(programText(codegen::cudaPrelude, routine, step), stream.device.architecture),
            static_cast<unsigned>(step.blocks), static_cast<unsigned>(step.threads),
-           static_cast<unsigned>(step.cluster), static_cast<int>(step.sharedBytes)});
+           static_cast<unsigned>(step.cluster), static_cast<int>(step.sharedBytes), step.matrices});
     }
     if (routine.counters == 0) return;
     const int64_t bytes = byteSize(DType::u32, routine.counters);
@@ -84,12 +109,16 @@ class GeneratedKernel final : public Kernel {
     std::vector<void*> addresses = launch.inputs;
     addresses.insert(addresses.end(), launch.outputs.begin(), launch.outputs.end());
     addresses.insert(addresses.end(), {launch.workspace, counters_.get()});
-    void* parameter = static_cast<void*>(addresses.data());
     // The first lets the kernel start early and wait in ENTER, which hides the time that starting takes.
     std::array<cudaLaunchAttribute, 2> attributes{{{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
                                                    {.id = cudaLaunchAttributeClusterDimension}}};
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     for (const Step& step : steps_) {
+      std::vector<CUtensorMap> maps;
+      maps.reserve(step.matrices.size());
+      for (const codegen::TiledMatrix& matrix : step.matrices)
+        maps.push_back(describe(matrix, addresses[matrix.argument]));
+      std::array<void*, 2> parameters{static_cast<void*>(addresses.data()), maps.data()};
       attributes[1].val.clusterDim = {step.cluster, 1, 1};
       const unsigned given = step.cluster > 0 ? 2 : 1;
       const cudaLaunchConfig_t config{.gridDim = {step.blocks, 1, 1},
@@ -98,7 +127,7 @@ class GeneratedKernel final : public Kernel {
                                       .stream = stream_.queue(),
                                       .attrs = attributes.data(),
                                       .numAttrs = stream_.device.architecture >= 90 ? given : 0};
-      check(cudaLaunchKernelExC(&config, step.module->function(), &parameter), "a launch");
+      check(cudaLaunchKernelExC(&config, step.module->function(), parameters.data()), "a launch");
     }
   }
 
@@ -109,6 +138,7 @@ class GeneratedKernel final : public Kernel {
     unsigned threads;
     unsigned cluster;
     int sharedBytes;
+    std::vector<codegen::TiledMatrix> matrices;
   };
 
   CudaStream& stream_;

@@ -5,8 +5,10 @@
 #include "contexts/common/gemm.h"
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/libraries.h"
+#include "graph/error.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
+#include "graph/ops/scaled_matmul.h"
 
 namespace trestle::cuda {
 namespace {
@@ -22,8 +24,8 @@ auto filterAndResult(CallType& call) {
 /// A library's kernel, and then the epilogue as a kernel of its own.
 class Unfused final : public Kernel {
  public:
-  Unfused(std::unique_ptr<Kernel> product, std::unique_ptr<Kernel> epilogue)
-      : product_(std::move(product)), epilogue_(std::move(epilogue)) {
+  Unfused(std::unique_ptr<Kernel> product, size_t factors, std::unique_ptr<Kernel> epilogue)
+      : product_(std::move(product)), factors_(factors), epilogue_(std::move(epilogue)) {
     name = product_->name + "+map";
     workspaceBytes = product_->workspaceBytes;
   }
@@ -34,34 +36,38 @@ class Unfused final : public Kernel {
   }
   void run(const Launch& launch) override {
     Launch factors = launch;
-    factors.inputs.resize(2);
+    factors.inputs.resize(factors_);
     product_->run(factors);
     epilogue_->run(launch);
   }
 
  private:
   std::unique_ptr<Kernel> product_;
+  size_t factors_;
   std::unique_ptr<Kernel> epilogue_;
 };
 
+bool isMatmul(const Call& call) { return call.op == &matmulOp || call.op == &scaledMatmulOp; }
+
 Call withoutEpilogue(const Call& call) {
-  return {
-      call.op,
-      call.op == &matmulOp ? Attrs{} : Window::from(call.attrs).attrs().with("groups", groupsOf(call.attrs)),
-      {call.inputs[0], call.inputs[1]},
-      call.outputs};
+  return {call.op,
+          isMatmul(call) ? Attrs{} : Window::from(call.attrs).attrs().with("groups", groupsOf(call.attrs)),
+          {call.inputs.begin(), call.inputs.end() - (call.epilogue()->inputs - 1)},
+          call.outputs};
 }
 
 Candidates libraryCandidates(const Call& call, CudaStream& stream) {
-  const auto ask = call.op == &matmulOp ? cublasCandidates : convolutionCandidates;
+  const auto ask = isMatmul(call) ? cublasCandidates : convolutionCandidates;
   Candidates candidates = ask(call, stream);
   if (call.epilogue() == nullptr) return candidates;
   const codegen::Routine epilogue = codegen::generateEpilogue(call, stream.device.target);
-  for (const Candidate& plain : ask(withoutEpilogue(call), stream).list) {
-    candidates.list.emplace_back([=, &stream]() -> std::unique_ptr<Kernel> {
+  const Call bare = withoutEpilogue(call);
+  for (const Candidate& plain : ask(bare, stream).list) {
+    candidates.list.emplace_back([=, factors = bare.inputs.size(), &stream]() -> std::unique_ptr<Kernel> {
       std::unique_ptr<Kernel> product = plain();
-      return product ? std::make_unique<Unfused>(std::move(product), createGenerated(epilogue, stream))
-                     : nullptr;
+      return product
+                 ? std::make_unique<Unfused>(std::move(product), factors, createGenerated(epilogue, stream))
+                 : nullptr;
     });
   }
   return candidates;
@@ -123,6 +129,31 @@ bool claimProduct(Call& call) {
   if (!isGemm && (withoutGroups(call.op) != &conv2dOp || !epilogue->bias)) return false;
   epilogue->require(call);
   return true;
+}
+
+// Both factors must lie along the sum, in whole lines of 16 bytes.
+bool claimScaledProduct(Call& call) {
+  const Dims order = allAxes(call.outputs[0].shape.size());
+  Operand& b = call.inputs[1];
+  if (b.shape.count() != b.shape[-2] * b.shape[-1] || b.shape[-2] % 16 != 0 || b.shape[-1] % 16 != 0 ||
+      (call.inputs[0].dtype == DType::f8e5m2 && b.dtype == DType::f8e5m2)) {
+    return false;
+  }
+  call.inputs[0].require(order);
+  b.require(order.with(-2, order[-1]).with(-1, order[-2]));
+  call.outputs[0].require(order);
+  for (const int unit : {2, 3}) call.inputs[unit].require({});
+  const std::optional<Epilogue> epilogue = Epilogue::of(call, -1);
+  if (!epilogue || epilogue->activation) return false;
+  epilogue->require(call);
+  return true;
+}
+
+std::unique_ptr<Kernel> createScaledProduct(const Call& call, CudaStream& stream) {
+  const DeviceScope scope(stream.device);
+  std::unique_ptr<Kernel> kernel = choose(call, libraryCandidates(call, stream), stream);
+  if (!kernel) throw Error("cuBLASLt has no kernel for {}; use precision = bf16", toString(call));
+  return kernel;
 }
 
 std::unique_ptr<Kernel> createProduct(const Call& call, CudaStream& stream) {

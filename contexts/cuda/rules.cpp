@@ -14,9 +14,11 @@
 #include "contexts/cuda/sort.h"
 #include "contexts/cuda/stretch.h"
 #include "contexts/cuda/tiled_convolution.h"
+#include "contexts/cuda/tiled_product.h"
 #include "contexts/cuda/unfolded.h"
 #include "contexts/cuda/winograd.h"
 #include "engine/loop.h"
+#include "engine/planner/product_loops.h"
 #include "engine/steps.h"
 #include "engine/stretch.h"
 #include "graph/lists.h"
@@ -28,6 +30,7 @@
 #include "graph/ops/norm.h"
 #include "graph/ops/recurrence.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/scaled_matmul.h"
 #include "graph/ops/scan.h"
 #include "graph/ops/sort.h"
 
@@ -59,6 +62,13 @@ std::vector<codegen::Routine> tilingsOf(const codegen::Generator& generator, con
   routines.push_back(generator.generate(call, target, deterministic));
   const bool isLoop =
       call.op == &mapOp || call.op == &reduceOp || call.op == &loopOp || call.op == &argExtremeOp;
+  if (call.op == &mapOp || call.op == &loopOp) {
+    for (const int64_t band : {32, 64, 128}) {
+      const auto banded =
+          bytesMoved(call) >= large / 4 ? codegen::generateInBands(call, target, band) : std::nullopt;
+      if (banded) routines.push_back(*banded);
+    }
+  }
   if (!isLoop || bytesMoved(call) < large) return routines;
   for (const int quarters : {2, 8, 16}) {
     codegen::Target other = target;
@@ -135,6 +145,21 @@ void addRules(Context& context, const codegen::Target& target) {
                            Stream& stream) { return createProduct(call, static_cast<CudaStream&>(stream)); },
               .epilogues = true});
   }
+  if (target.fp8) {
+    factory.add(scaledMatmulOp, {.claim = claimScaledProduct,
+                                 .create =
+                                     [](const Call& call, Stream& stream) {
+                                       return createScaledProduct(call, static_cast<CudaStream&>(stream));
+                                     },
+                                 .epilogues = true});
+  }
+  if (target.warpgroups) {
+    factory.add(productLoopOp, {[=](Call& call) { return claimTiledProduct(call, target); },
+                                [=](const Call& call, Stream& stream) {
+                                  return createGenerated(generateTiledProduct(call, target),
+                                                         static_cast<CudaStream&>(stream));
+                                }});
+  }
 }
 
 std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Target& target,
@@ -148,6 +173,7 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
   if (call.op == &attentionOp || call.op == &attentionGradOp)
     return joined(generateWarpgroupAttention(call, target), {generateAttention(call, target)});
   if (call.op == &talliedLoopOp) return generateRows(call, target);
+  if (call.op == &productLoopOp) return {generateTiledProduct(call, target)};
   if (call.op == &sortOp) return {generateSort(call, target)};
   if (call.op == &stretchOp)
     return {generateStretch(call, target, false).value(), generateStretch(call, target, true).value()};

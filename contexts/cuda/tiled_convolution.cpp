@@ -6,6 +6,7 @@
 
 #include "contexts/codegen/text.h"
 #include "contexts/common/epilogue.h"
+#include "contexts/cuda/wgmma.h"
 #include "graph/error.h"
 #include "graph/ops/conv.h"
 
@@ -100,23 +101,6 @@ for (int half = 0; tile < TILES; tile += stride, half ^= 1) {
 }
 )";
 
-/// The macros that name each register of the sums.
-void defineProduct(codegen::Code& code, DType dtype, int64_t rows, bool back) {
-  std::vector<std::string> numbers;
-  std::vector<std::string> sums;
-  for (int64_t i = 0; i < rows * 4; ++i) {
-    numbers.push_back(fmt::format("%{}", i));
-    sums.push_back(fmt::format("\"+f\"(d[{}])", i));
-  }
-  code.line("#define SUMS {}", join(sums));
-  code.line(
-      "#define MULTIPLY(a, b, adds) asm volatile(\"{{ .reg .pred p; setp.ne.b32 p, %{0}, 0; "
-      "wgmma.mma_async.sync.aligned.m64n{1}k16.f32.{2}.{2} {{{3}}}, %{4}, %{5}, p, 1, 1, {6}, 0; }}\" "
-      ": SUMS : \"r\"(adds), \"l\"(a), \"l\"(b))",
-      rows * 4, rows * tileWidth, toString(dtype), join(numbers), (rows * 4) + 1, (rows * 4) + 2,
-      back ? 1 : 0);
-}
-
 void defineEpilogue(codegen::Code& code, const Call& call, const Epilogue& epilogue) {
   const DType dtype = call.outputs[0].dtype;
   std::string bias = "0";
@@ -193,7 +177,8 @@ std::optional<codegen::Routine> generate(const Call& call, const Epilogue& epilo
                                                               {"OUTPUT", call.inputs.size()}}) {
     code.line("constexpr int {} = {};", name, value);
   }
-  defineProduct(code, dtype, rows, back);
+  defineWgmma(code, rows * tileWidth, fmt::format("k16.f32.{0}.{0}", toString(dtype)),
+              back ? ", 1, 0" : ", 0, 0");
   defineEpilogue(code, call, epilogue);
   codegen::Routine routine(call);
   routine.name += "_tiled";

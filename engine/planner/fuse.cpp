@@ -11,6 +11,7 @@ namespace trestle {
 namespace {
 
 constexpr size_t largestGroup = 64;
+constexpr int64_t largeSlice = int64_t{1} << 20;
 
 struct Group {
   std::vector<int> members;
@@ -127,7 +128,10 @@ class Fusion {
     for (size_t i = 0; i < own.inputs.size(); ++i) {
       const std::vector<int>& readers = uses_.readers[own.inputs[i].buffer];
       const auto self = std::ranges::lower_bound(readers, task);
-      if (self != readers.begin() && own.call.inputs[i].shape == domain->shape)
+      // Large slices of one buffer have nothing to share, and the first would wait for the last.
+      const bool isPart = own.call.inputs[i].bytes() >= largeSlice && self != readers.begin() &&
+                          std::ranges::count(schedule_.tasks[*(self - 1)].inputs, own.inputs[i]) == 0;
+      if (self != readers.begin() && own.call.inputs[i].shape == domain->shape && !isPart)
         candidates.push_back(*(self - 1));
     }
     for (const int candidate : candidates) {

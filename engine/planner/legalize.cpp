@@ -7,6 +7,7 @@
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/scaled_matmul.h"
 #include "graph/ops/shape.h"
 
 namespace trestle {
@@ -91,10 +92,30 @@ bool anyInstruction(const Node& node, bool (*test)(const Instr&)) {
   return node.op == &mapOp && std::ranges::any_of(node.attrs.expr("body").code, test);
 }
 
+/// An engine that multiplies 8-bit floats also converts them, from and to f32. A copy keeps the bits of a
+/// NaN.
+bool takesFp8(const Node& node) {
+  const auto isOther = [](DType dtype) { return dtype == DType::f64 || (isEncoded(dtype) && !isFp8(dtype)); };
+  if (!contextOf(node).factory.has(scaledMatmulOp) ||
+      std::ranges::any_of(node.types, isOther, &TensorType::dtype) ||
+      std::ranges::any_of(node.inputs, isOther, &Tensor::dtype)) {
+    return false;
+  }
+  if (node.op != &mapOp) return node.op == &scaledMatmulOp || node.op->view != nullptr;
+  const Expr& body = node.attrs.expr("body");
+  return !(body.code.size() == 1 && body.inputs == 1 && node.inputs[0].dtype() == node.types[0].dtype) &&
+         std::ranges::none_of(body.code, [&](const Instr& instr) {
+           return isOther(instr.prim == Prim::cast ? static_cast<DType>(instr.immediate.integer)
+                                                   : instr.type);
+         });
+}
+
 bool needsCodes(const Node& node) {
   if (node.op == nullptr) return false;
-  return std::ranges::any_of(node.types, isEncoded, &TensorType::dtype) ||
-         std::ranges::any_of(node.inputs, isEncoded, &Tensor::dtype) || anyInstruction(node, castsToEncoded);
+  return (std::ranges::any_of(node.types, isEncoded, &TensorType::dtype) ||
+          std::ranges::any_of(node.inputs, isEncoded, &Tensor::dtype) ||
+          anyInstruction(node, castsToEncoded)) &&
+         !takesFp8(node);
 }
 
 bool needsDefinitions(const Node& node) {

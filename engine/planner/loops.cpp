@@ -47,7 +47,7 @@ std::optional<Domain> Domain::joinedWith(const Domain& other) const {
 }
 
 bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB) {
-  return atA == atB && a.shape == b.shape && sameLayout(a.shape, a.strides, b.strides);
+  return atA == atB && a.dtype == b.dtype && a.shape == b.shape && sameLayout(a.shape, a.strides, b.strides);
 }
 
 Scalar Loads::read(ExprBuilder& builder, const Operand& operand, Place place) {

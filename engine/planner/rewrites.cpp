@@ -8,6 +8,7 @@
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
+#include "graph/ops/scaled_matmul.h"
 
 namespace trestle {
 namespace {
@@ -143,7 +144,8 @@ bool isClaimed(const Node& node) {
   for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));
   const Context& context = contextOf(node);
   const auto isFit = [&](const Operand& operand) {
-    return operand.shape.count() > 0 && !isEncoded(operand.dtype) && context.stores(operand.dtype);
+    return operand.shape.count() > 0 && (!isEncoded(operand.dtype) || node.op == &scaledMatmulOp) &&
+           context.stores(operand.dtype);
   };
   return std::ranges::all_of(call.inputs, isFit) && std::ranges::all_of(call.outputs, isFit) &&
          context.factory.claim(call);

@@ -87,11 +87,12 @@ Schedules makeSchedules(const Program& program) {
   foldConcats(schedules.step);
   fuse(schedules.step);
   recompute(schedules.step);
-  joinProductLoops(schedules.step);
+  joinProductLoops(schedules.step, true);
   placeUpdates(schedules.step);
   if (!program.inputs.empty() && program.inputs[0].rank() > 0)
     joinStretches(schedules.step, program.inputs[0].size(0));
   shrink(schedules.step, program.savesMemory);
+  joinProductLoops(schedules.step, false);
   joinChains(schedules.step);
   joinOpeningMaps(schedules.step);
   reuseInputs(schedules.step);

@@ -3,10 +3,12 @@
 #include <cmath>
 #include <numeric>
 
+#include "engine/loop.h"
 #include "engine/planner/loops.h"
+#include "engine/planner/product_loops.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/conv.h"
-#include "graph/ops/matmul.h"
+#include "graph/ops/elementwise.h"
 #include "graph/ops/recurrence.h"
 
 namespace trestle {
@@ -20,10 +22,13 @@ double costOf(const Task& task) {
   const Call& call = task.call;
   const auto bytes = static_cast<double>(bytesMoved(call));
   const auto count = [](const Operand& x) { return static_cast<double>(x.shape.count()); };
-  const double termsPerByte = task.context->isHost() ? 2 : 32;
+  // A GPU's matrix units come near their peak in dense products of narrow floats, and not in convolutions.
+  const bool isDense = isDenseProduct(call);
+  const auto width = static_cast<double>(call.inputs.empty() ? 4 : byteSize(call.inputs[0].dtype, 1));
+  const double termsPerByte = task.context->isHost() ? 2 : (isDense && width < 4 ? 256 / width : 32);
   if (call.op == &attentionOp)
     return bytes + (2 * count(call.inputs[0]) * static_cast<double>(call.inputs[1].shape[2]) / termsPerByte);
-  if (call.op != &matmulOp && !isRecurrence(call.op) && withoutGroups(call.op) == nullptr) return bytes;
+  if (!isDense && !isRecurrence(call.op) && withoutGroups(call.op) == nullptr) return bytes;
   const auto steps = static_cast<double>(isRecurrence(call.op) ? call.attrs.integer("steps") : 1);
   return bytes +
          (std::sqrt(count(call.inputs[0]) * count(call.inputs[1]) * count(call.outputs.back()) * steps) /
@@ -50,7 +55,7 @@ class Shrinking {
   int64_t peak() const { return held_[fullest_]; }
 
   /// Drops one value that is held at the fullest point, if that can be done for `budget` or less.
-  bool dropOne(double& budget) {
+  bool dropOne(double& budget, bool hard) {
     std::optional<Recipe> best;
     const auto gain = [&](const Recipe& recipe) {
       return static_cast<double>(schedule_.buffers[recipe.buffer].bytes) / recipe.cost;
@@ -65,12 +70,17 @@ class Shrinking {
         continue;
       }
       Recipe recipe{buffer, *next};
-      if (!add(recipe, buffer, 0) || recipe.cost > budget) continue;
+      if (!add(recipe, buffer, 0)) continue;
+      if (ridesAlong(recipe)) recipe.cost = static_cast<double>(recipe.bytes);
+      // Unasked, it stops where memory gets about twice as dear as it was at first.
+      if (!hard && gain(recipe) < 0.55 * bestGain_) continue;
+      if (recipe.cost > budget) continue;
       if (held_[recipe.before] + recipe.bytes - schedule_.buffers[buffer].bytes >= peak()) continue;
       if (!best || gain(recipe) > gain(*best)) best = std::move(recipe);
     }
     if (!best) return false;
     budget -= best->cost;
+    bestGain_ = std::max(bestGain_, gain(*best));
     follow(*best);
     uses_ = Uses(schedule_);
     measure();
@@ -125,6 +135,32 @@ class Shrinking {
     return recipe.tasks.size() <= longestRecipe;
   }
 
+  /// Whether it is a loop over one value that a loop behind a product reads at about the same time, as an
+  /// activation's gradient does. joinProductLoops then makes one kernel of them, and only storing costs more.
+  bool ridesAlong(const Recipe& recipe) const {
+    const Task& task = schedule_.tasks[recipe.tasks[0]];
+    const auto isOnePass = [](const Call& call) {
+      return call.attrs.has("domain") ? Loop(call).passes() == 1 : call.op == &mapOp;
+    };
+    const auto isLarge = [](const Operand& x) { return x.shape.count() > 1; };
+    if (recipe.tasks.size() > 1 || !isOnePass(task.call) ||
+        std::ranges::count_if(task.call.inputs, isLarge) != 1 || task.context->isHost() ||
+        !task.context->factory.has(productLoopOp)) {
+      return false;
+    }
+    const Place value =
+        task.inputs[std::ranges::find_if(task.call.inputs, isLarge) - task.call.inputs.begin()];
+    const auto isProduct = [&](Place input) {
+      const std::vector<int>& writers = uses_.writers[input.buffer];
+      return input != value && !writers.empty() && isDenseProduct(schedule_.tasks[writers[0]].call);
+    };
+    return std::ranges::any_of(uses_.readers[value.buffer], [&](int reader) {
+      return std::abs(reader - recipe.before) < nearTasks && reader < std::ssize(schedule_.tasks) &&
+             isOnePass(schedule_.tasks[reader].call) &&
+             std::ranges::any_of(schedule_.tasks[reader].inputs, isProduct);
+    });
+  }
+
   void follow(const Recipe& recipe) {
     std::map<int, int> fresh;
     std::vector<Task> again;
@@ -159,6 +195,7 @@ class Shrinking {
   /// The temporary bytes at each task.
   std::vector<int64_t> held_;
   int fullest_ = 0;
+  double bestGain_ = 0;
 };
 
 }  // namespace
@@ -172,7 +209,8 @@ void shrink(Schedule& schedule, bool hard) {
   for (const Task& task : schedule.tasks) budget += costOf(task) * (hard ? 0.4 : 0.03);
   // Each round looks at every task, so a huge graph gets fewer.
   int64_t rounds = 4'000'000 / std::ssize(schedule.tasks);
-  for (int64_t least = shrinking.peak(); rounds-- > 0 && least > negligible && shrinking.dropOne(budget);) {
+  for (int64_t least = shrinking.peak();
+       rounds-- > 0 && least > negligible && shrinking.dropOne(budget, hard);) {
     if (shrinking.peak() >= least) continue;
     least = shrinking.peak();
     schedule = trial;

@@ -152,9 +152,19 @@ class ProductLoopKernel final : public Kernel {
   Scratch<std::byte> memory_;
 };
 
-/// It takes sums of outer products, in which a is stored transposed.
+/// It takes sums of outer products, in which a is stored transposed. Each operand of the loop is laid out
+/// like the product, or is one value that it reads.
 bool claim(Call& call) {
-  if (call.inputs[0].dtype != DType::f32) return false;
+  const Call& loop = call.parts[1];
+  const auto follows = [&](const Operand& x) {
+    return x.shape == loop.attrs.dims("domain") && x.isDense({0, 1});
+  };
+  if (call.inputs[0].dtype != DType::f32 || !loop.attrs.expr("body").positions.empty() ||
+      !std::ranges::all_of(loop.outputs, follows) || !std::ranges::all_of(loop.inputs, [&](const Operand& x) {
+        return follows(x) || x.shape.count() == 1;
+      })) {
+    return false;
+  }
   const Gemm gemm(call.parts[0]);
   return gemm.batch.count() == 1 && gemm.a.rowStride() == 1 && gemm.k > 0 && gemm.k <= mostDepth &&
          gemm.m >= pieceRows && gemm.n >= microkernel().panelWidth && gemm.m * gemm.n >= smallestResult;
