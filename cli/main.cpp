@@ -189,7 +189,7 @@ class Parser {
         ->required();
     command->add_option("--engine", options_.engine, "For layers that name none: cpu, cuda, auto, ...")
         ->type_name("NAME");
-    command->add_option("--precision", options_.precision, "fp32, tf32, bf16 or fp16")->type_name("P");
+    command->add_option("--precision", options_.precision, "fp32, tf32, bf16, fp16 or fp8")->type_name("P");
     command->add_option("--threads", options_.threads, "For the cpu engine; by default all cores")
         ->type_name("N");
     command->add_option("--seed", options_.seed, "For first weights, shuffling, dropout and sampling")

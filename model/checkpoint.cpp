@@ -9,6 +9,7 @@
 #include "formats/ini.h"
 #include "formats/nntrainer_bin.h"
 #include "formats/safetensors.h"
+#include "model/fp8.h"
 #include "model/runner.h"
 
 namespace trestle {
@@ -216,6 +217,12 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
   std::vector<std::string> missing;
   for (const Weight* weight : model.runner().network.weights()) {
     if (!match(*weight->variable)) missing.push_back(weight->variable->name);
+  }
+  // Which units a model has is known only once a step has been planned.
+  const std::string unit = fmt::format("run:{}:", fp8Owner);
+  for (const auto& [name, array] : arrays) {
+    if (name.starts_with(unit) && *model.precision == "fp8")
+      model.runner().state.number(fp8Owner, name.substr(unit.size()), DType::f32, 0);
   }
   for (Variable* slot : trainingVariables(model)) match(*slot);
 

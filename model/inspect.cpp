@@ -133,15 +133,20 @@ Benchmark benchmark(Model& model, bool training, bool profile, double seconds) {
     if (training && !canTrain(model))
       throw InputError("timing a training step needs a loss and an optimizer; time inference instead");
     const std::unique_ptr<Samples> samples = randomSamples(model, training);
-    plan = &planFor(model, *samples, training);
     Loader loader(*samples, {.batchSize = samples->size()});
-    feed(*plan, *loader.next());
+    const Batch& batch = *loader.next();
+    if (training) {
+      for (Stepper stepper(model, samples->columns()); stepper.measures(); stepper.run(batch))
+        result.memoryBytes = stepper.planFor(batch.size, true).memoryBytes();
+    }
+    plan = &planFor(model, *samples, training);
+    feed(*plan, batch);
     plan->run();
     model.runner().runtime.synchronize();
   });
   result.stepSeconds = secondsPerRun(*plan, model.runner().runtime, seconds / windows);
   result.kernels = std::ssize(plan->schedule().tasks);
-  result.memoryBytes = plan->memoryBytes();
+  result.memoryBytes = std::max(result.memoryBytes, plan->memoryBytes());
   for (const Task& task : plan->schedule().tasks) result.onHost = result.onHost && task.context->isHost();
   if (profile) result.profile = medianProfile(*plan);
   return result;

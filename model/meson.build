@@ -8,6 +8,7 @@ sources += files(
   'descent.cpp',
   'evaluation.cpp',
   'files.cpp',
+  'fp8.cpp',
   'inference.cpp',
   'inspect.cpp',
   'layer_graph.cpp',

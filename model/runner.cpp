@@ -2,6 +2,7 @@
 
 #include "engine/variable.h"
 #include "formats/description_json.h"
+#include "model/fp8.h"
 #include "model/loss_scale.h"
 #include "tensor/evaluate.h"
 
@@ -45,8 +46,9 @@ Plan& Runner::trainingPlan(const BatchType& batch, const Optimizer& optimizer, c
   Description settings{optimizer.describe()};
   if (optimizer.scheduler() != nullptr) settings.push_back(optimizer.scheduler()->describe());
   for (const auto& group : optimizer.groups()) settings.push_back(group.second->describe());
-  const std::string key = fmt::format("train {} {} {} {} {}", kind.accumulates, kind.updates, kind.records,
-                                      kind.loss != nullptr ? kind.loss->key : "", toJson(settings));
+  const std::string key =
+      fmt::format("train {} {} {} {} {} {}", kind.accumulates, kind.updates, kind.records,
+                  static_cast<int>(kind.fp8), kind.loss != nullptr ? kind.loss->key : "", toJson(settings));
   return plan(key, batch, [&] { return trainingStep(network, state, optimizer, batch, kind); });
 }
 
@@ -105,6 +107,7 @@ std::vector<Variable*> trainingVariables(Model& model) {
   if (const auto scaling = LossScale::of(model, model.runner().state))
     variables.insert(variables.end(),
                      {scaling->scale.get(), scaling->goodSteps.get(), scaling->skippedSteps.get()});
+  std::ranges::copy(model.runner().state.numbersOf(fp8Owner), std::back_inserter(variables));
   return variables;
 }
 

@@ -30,7 +30,7 @@ class ModelSettings : public Configurable {
                                "For layers that name none: a registered name, auto or gpu.", kinds::name()};
   Property<std::string> precision{this, "precision", "fp32",
                                   "Of matrix products and convolutions. Weights and sums stay fp32.",
-                                  kinds::oneOf({"fp32", "tf32", "bf16", "fp16"})};
+                                  kinds::oneOf({"fp32", "tf32", "bf16", "fp16", "fp8"})};
   Property<int64_t> seed{this, "seed", "0", "Fixes the first weights, the shuffling and the dropout masks.",
                          kinds::integer(0)};
   Property<bool> deterministic{this, "deterministic", "false",

@@ -4,6 +4,7 @@
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
+#include "model/fp8.h"
 #include "model/loss_scale.h"
 #include "model/update.h"
 
@@ -90,12 +91,15 @@ struct TrainingBatch {
 
   Program write() {
     differentiate();
+    const Tensor batchLoss = loss;
+    const Tensors batchSlopes = slopes;
     if (kind.accumulates) accumulate();
     const Tensor squaredNorm = kind.updates ? finishStep() : Tensor();
     if (scaling) skipUnlessFinite(kind.updates ? squaredNorm + loss : loss);
     program.updates.insert(program.updates.end(), learnt.begin(), learnt.end());
     program.savesMemory = *network.settings().recompute;
-    return program;
+    if (kind.fp8 == StepKind::Fp8::off) return program;
+    return withFp8(program, kind.fp8, state, batch.size, batchLoss, batchSlopes);
   }
 
   Objective measureOwn(const Trace& trace) {

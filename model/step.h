@@ -28,6 +28,10 @@ struct StepKind {
   /// Whether the step writes a row of the state's history.
   bool records = false;
   const OwnLoss* loss = nullptr;
+  /// See model/fp8.h. A batch that is measuring keeps its products in bf16.
+  enum class Fp8 : uint8_t { off, measuring, on } fp8 = Fp8::off;
+
+  bool operator==(const StepKind&) const = default;
 };
 
 Program inferenceStep(Network& network, const BatchType& batch);

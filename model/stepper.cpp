@@ -1,5 +1,7 @@
 #include "model/stepper.h"
 
+#include "model/fp8.h"
+
 namespace trestle {
 namespace {
 
@@ -20,18 +22,20 @@ Stepper::Stepper(Model& model, std::vector<Column> columns, bool records, const 
       loss_(loss),
       batchesPerStep_(*model.accumulate),
       scheduleState_(readScheduleState(model)),
+      fp8Size_(*model.precision == "fp8" && loss == nullptr ? *model.batchSize : 0),
       step_(runner_.read(runner_.network.step()).values<int64_t>()[0]),
       taken_(step_) {
   runner_.clear(*runner_.state.groupSamples);  // An error may have ended the last pass within a step.
+  if (fp8Size_ > 0)
+    toMeasure_ = measuredBatches - std::llround(runner_.readNumber(measuredCount(runner_.state, fp8Size_)));
 }
 
 Plan& Stepper::planFor(int64_t batchSize, bool updates) {
   Cached& cached = plans_[updates ? 1 : 0];
-  if (cached.batchSize != batchSize) {
-    const StepKind kind{
-        .accumulates = batchesPerStep_ > 1, .updates = updates, .records = records_, .loss = loss_};
-    cached = {&runner_.trainingPlan({batchSize, columns_}, optimizer_, kind), batchSize};
-  }
+  StepKind kind{.accumulates = batchesPerStep_ > 1, .updates = updates, .records = records_, .loss = loss_};
+  if (batchSize == fp8Size_) kind.fp8 = measures() ? StepKind::Fp8::measuring : StepKind::Fp8::on;
+  if (cached.batchSize != batchSize || cached.kind != kind)
+    cached = {&runner_.trainingPlan({batchSize, columns_}, optimizer_, kind), batchSize, kind};
   const HostScheduler* scheduler = optimizer_.hostScheduler();
   if (!updates || scheduler == nullptr) return *cached.plan;
 
@@ -51,6 +55,7 @@ bool Stepper::run(const Batch& batch) {
   feed(plan, batch);
   plan.run();
   if (updates) ++step_;
+  if (batch.size == fp8Size_ && measures()) --toMeasure_;
   return updates;
 }
 

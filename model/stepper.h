@@ -18,6 +18,8 @@ class Stepper {
   /// Call it after anything else has used the model, which may have dropped plans.
   void forgetPlans() { plans_ = {}; }
 
+  /// Whether the next whole batch would only measure for fp8.
+  bool measures() const { return toMeasure_ > 0; }
   /// Steps finished, across epochs.
   int64_t step() const { return step_; }
   /// The learning rate of the last of them.
@@ -29,6 +31,7 @@ class Stepper {
   struct Cached {
     Plan* plan = nullptr;
     int64_t batchSize = 0;
+    StepKind kind;
     std::optional<float> rate;
   };
 
@@ -40,6 +43,10 @@ class Stepper {
   int64_t batchesPerStep_;
   HostScheduler::State scheduleState_;
   float hostRate_ = 1;
+  /// The size of the batches that run in fp8, or 0. A short one is rare, and its units would be stale; and
+  /// a caller's own loss may change its scale from one batch to the next.
+  int64_t fp8Size_;
+  int64_t toMeasure_ = 0;
   /// By whether they update.
   std::array<Cached, 2> plans_;
   int64_t batches_ = 0;

@@ -39,6 +39,14 @@ const std::shared_ptr<Variable>& TrainingState::number(const std::string& owner,
   return entry.variable;
 }
 
+std::vector<Variable*> TrainingState::numbersOf(const std::string& owner) const {
+  std::vector<Variable*> numbers;
+  for (const auto& [name, entry] : entries_) {
+    if (name.starts_with("run:" + owner + ":")) numbers.push_back(entry.variable.get());
+  }
+  return numbers;
+}
+
 void TrainingState::restart(Runtime& runtime) {
   for (const auto& [name, entry] : entries_) {
     const TensorType& type = entry.variable->type;

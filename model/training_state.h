@@ -19,6 +19,8 @@ class TrainingState {
   /// A number that belongs to the whole run, named "run:owner:name". It starts as `first`.
   const std::shared_ptr<Variable>& number(const std::string& owner, const std::string& name, DType dtype,
                                           double first);
+  /// Those that one owner has so far.
+  std::vector<Variable*> numbersOf(const std::string& owner) const;
   /// Takes every slot and number back to its start.
   void restart(Runtime& runtime);
 
