@@ -38,11 +38,6 @@ INLINE void awaitCopies() {
 }
 INLINE void meet(u32 barrier, u32 threads) { asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
 INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
-#if __CUDA_ARCH__ >= 800
-INLINE f32 larger(f32 a, f32 b) { f32 c; asm("max.NaN.f32 %0, %1, %2;" : "=f"(c) : "f"(a), "f"(b)); return c; }
-#else
-INLINE f32 larger(f32 a, f32 b) { return a > b || a != a ? a : b; }
-#endif
 )";
 
 // The built-in forms would take longer than the memory does, for digits that bf16 does not have.
@@ -168,8 +163,7 @@ std::vector<Layout> layoutsOf(const Rows& rows, bool tallied, const Target& targ
 }
 
 std::string combined(Prim combine, const std::string& a, const std::string& b) {
-  return combine == Prim::maximum ? fmt::format("larger({}, {})", a, b)
-                                  : codegen::formulaText(combine, DType::f32, {a, b});
+  return codegen::formulaText(combine, DType::f32, {a, b});
 }
 
 std::string identityText(Prim combine) {
