@@ -19,8 +19,20 @@ json write(const Fields& fields) {
     if (!field.names.tokenizer.empty()) entry["tokenizer"] = field.names.tokenizer;
     if (!field.scaling.mean.empty())
       entry.update({{"mean", field.scaling.mean}, {"std", field.scaling.deviation}});
+    if (const TextFormat& text = field.text; text != TextFormat{}) {
+      entry["text"] = {{"chat_template", text.chatTemplate},
+                       {"bos_token", text.bosToken},
+                       {"eos_token", text.eosToken},
+                       {"end_tokens", text.endTokens},
+                       {"starts_with_bos", text.startsWithBos}};
+    }
   }
   return object;
+}
+
+TextFormat readText(const json& text) {
+  return {text.value("chat_template", ""), text.value("bos_token", ""), text.value("eos_token", ""),
+          text.value("end_tokens", std::vector<int32_t>{}), text.value("starts_with_bos", true)};
 }
 
 Fields read(const json& object) {
@@ -35,7 +47,8 @@ Fields read(const json& object) {
     }
     fields[layer] = {
         {entry.value("columns", noNames), entry.value("classes", noNames), entry.value("tokenizer", "")},
-        scaling};
+        scaling,
+        entry.contains("text") ? readText(entry.at("text")) : TextFormat{}};
   }
   return fields;
 }

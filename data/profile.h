@@ -8,10 +8,24 @@ namespace trestle {
 
 class Dataset;
 
+/// What the makers of an imported language model say about its text, besides the tokenizer.
+struct TextFormat {
+  /// Jinja, and the texts of its `bos_token` and `eos_token`.
+  std::string chatTemplate;
+  std::string bosToken;
+  std::string eosToken;
+  std::vector<int32_t> endTokens;
+  /// Whether a prompt gets the tokenizer's BOS token in front.
+  bool startsWithBos = true;
+
+  bool operator==(const TextFormat&) const = default;
+};
+
 /// What the training set fixed about one input or label.
 struct FieldProfile {
   Names names;
   Scaling scaling;
+  TextFormat text;
 };
 
 /// What a model knows about the data that it was trained on. It travels in checkpoints.

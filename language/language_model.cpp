@@ -40,6 +40,10 @@ Tokenizer tokenizerOf(Model& model, int64_t ids) {
   return Tokenizer::bytes(ids >= Tokenizer::bytes().size());
 }
 
+const TextFormat& formatOf(Model& model) {
+  return model.runner().profile.of(model.runner().network.inputFields()[0]).text;
+}
+
 int64_t idCount(const Network& network) {
   return std::min(network.inputFields()[0].idCount, network.resultShapes()[0][2]);
 }
@@ -79,7 +83,9 @@ LanguageModel::LanguageModel(Model& model, const std::optional<Tokenizer>& token
 Tokens LanguageModel::prompt(std::string_view text) const {
   Tokenizer::Encoder encoder(tokenizer_);
   Tokens tokens;
-  appendDocument({std::string(text)}, tokenizer_, encoder, tokens);
+  // Even a model that takes no BOS needs a token to start from.
+  const bool bare = !formatOf(*model_).startsWithBos && !text.empty();
+  appendDocument({.text = std::string(text), .continues = bare}, tokenizer_, encoder, tokens);
   return tokens;
 }
 
@@ -88,7 +94,7 @@ Tokens LanguageModel::chatPrompt(const std::vector<Message>& messages) const {
 }
 
 Tokens LanguageModel::endTokens() const {
-  Tokens tokens;
+  Tokens tokens = formatOf(*model_).endTokens;
   for (const std::optional<TokenId> id :
        {tokenizer_.bos(), tokenizer_.find(documentToken), tokenizer_.find(turnEndToken)}) {
     if (id && std::ranges::count(tokens, *id) == 0) tokens.push_back(*id);

@@ -138,6 +138,7 @@ std::shared_ptr<const Samples> learnProfile(Model& model) {
     FieldProfile& own = profile.edit(fields[i]);
     own.names.columns = samples->names[i].columns;
     own.names.tokenizer = samples->names[i].tokenizer;
+    if (own.names.tokenizer == fields[i].known.tokenizer) own.text = old.of(fields[i]).text;
     if (fields[i].partlyIds && (measures(set) || givesScaling(set))) {
       warn(
           fmt::format("{}, holds ids, so none of it is normalised; give other features an input of their own",
