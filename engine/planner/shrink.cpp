@@ -42,6 +42,7 @@ struct Recipe {
   std::vector<int> tasks;
   double cost = 0;
   int64_t bytes = 0;
+  bool rides = false;
 };
 
 class Shrinking {
@@ -71,16 +72,17 @@ class Shrinking {
       }
       Recipe recipe{buffer, *next};
       if (!add(recipe, buffer, 0)) continue;
-      if (ridesAlong(recipe)) recipe.cost = static_cast<double>(recipe.bytes);
-      // Unasked, it stops where memory gets about twice as dear as it was at first.
-      if (!hard && gain(recipe) < 0.55 * bestGain_) continue;
+      recipe.rides = ridesAlong(recipe);
+      if (recipe.rides) recipe.cost = static_cast<double>(recipe.bytes);
+      // Where memory comes that cheaply, dearer memory is not taken unasked.
+      if (!hard && hasRidden_ && !recipe.rides) continue;
       if (recipe.cost > budget) continue;
       if (held_[recipe.before] + recipe.bytes - schedule_.buffers[buffer].bytes >= peak()) continue;
       if (!best || gain(recipe) > gain(*best)) best = std::move(recipe);
     }
     if (!best) return false;
     budget -= best->cost;
-    bestGain_ = std::max(bestGain_, gain(*best));
+    hasRidden_ = hasRidden_ || best->rides;
     follow(*best);
     uses_ = Uses(schedule_);
     measure();
@@ -195,7 +197,7 @@ class Shrinking {
   /// The temporary bytes at each task.
   std::vector<int64_t> held_;
   int fullest_ = 0;
-  double bestGain_ = 0;
+  bool hasRidden_ = false;
 };
 
 }  // namespace
