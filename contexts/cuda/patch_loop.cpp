@@ -86,12 +86,6 @@ PatchLoop::PatchLoop(const Call& loop, std::vector<Access> inputs, int64_t warps
   nest_.shape = loop.attrs.dims("domain");
   nest_.reduced = {1, 1};
   nest_.body = loop.attrs.expr("body");
-  // As in a library's epilogue, a value is rounded only where it is stored.
-  for (Instr& instr : nest_.body.code) {
-    const bool rounds = instr.prim == Prim::cast && instr.type == DType::f32 &&
-                        byteSize(static_cast<DType>(instr.immediate.integer), 1) == 2;
-    if (rounds) instr.immediate.integer = static_cast<int64_t>(DType::f32);
-  }
   nest_.inputs = std::move(inputs);
   auto argument = static_cast<int>(routine.operands - loop.outputs.size());
   for (const Operand& y : loop.outputs)

@@ -103,11 +103,11 @@ bool takesFp8(const Node& node) {
   }
   if (node.op != &mapOp) return node.op == &scaledMatmulOp || node.op->view != nullptr;
   const Expr& body = node.attrs.expr("body");
-  return !(body.code.size() == 1 && body.inputs == 1 && node.inputs[0].dtype() == node.types[0].dtype) &&
-         std::ranges::none_of(body.code, [&](const Instr& instr) {
-           return isOther(instr.prim == Prim::cast ? static_cast<DType>(instr.immediate.integer)
-                                                   : instr.type);
-         });
+  const bool copies =
+      body.code.size() == 1 && body.inputs == 1 && node.inputs[0].dtype() == node.types[0].dtype;
+  return !copies && std::ranges::none_of(body.code, [&](const Instr& instr) {
+    return isOther(instr.prim == Prim::cast ? static_cast<DType>(instr.immediate.integer) : instr.type);
+  });
 }
 
 bool needsCodes(const Node& node) {

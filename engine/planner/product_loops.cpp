@@ -113,10 +113,11 @@ class Joining {
     Call& call = task.call;
     const Dims domain = domainOf(call);
     size_t anchor = 0;
-    const auto covers = [&](const Operand& x) { return x.shape.count() == matrix_.count() && x.isDense(); };
-    while (anchor < task.inputs.size() && !(anchors.contains(task.inputs[anchor].buffer) &&
-                                            task.inputs[anchor].offset == 0 && covers(call.inputs[anchor])))
-      ++anchor;
+    const auto covers = [&](Place place, const Operand& x) {
+      return anchors.contains(place.buffer) && place.offset == 0 && x.shape.count() == matrix_.count() &&
+             x.isDense();
+    };
+    while (anchor < task.inputs.size() && !covers(task.inputs[anchor], call.inputs[anchor])) ++anchor;
     if (anchor == task.inputs.size() || domain.count() != matrix_.count()) return false;
     const Flattening flat(matrix_, domain, call.inputs[anchor]);
 

@@ -25,7 +25,8 @@ double costOf(const Task& task) {
   // A GPU's matrix units come near their peak in dense products of narrow floats, and not in convolutions.
   const bool isDense = isDenseProduct(call);
   const auto width = static_cast<double>(call.inputs.empty() ? 4 : byteSize(call.inputs[0].dtype, 1));
-  const double termsPerByte = task.context->isHost() ? 2 : (isDense && width < 4 ? 256 / width : 32);
+  const double onDevice = isDense && width < 4 ? 256 / width : 32;
+  const double termsPerByte = task.context->isHost() ? 2 : onDevice;
   if (call.op == &attentionOp)
     return bytes + (2 * count(call.inputs[0]) * static_cast<double>(call.inputs[1].shape[2]) / termsPerByte);
   if (!isDense && !isRecurrence(call.op) && withoutGroups(call.op) == nullptr) return bytes;

@@ -20,8 +20,8 @@ namespace {
 struct ProductCase {
   explicit ProductCase(unsigned seed) : seed(seed), random(seed) {
     // Each fills at least four fifths of its last round of tiles.
-    rows = (256 * (seed % 3 == 0 ? 33 : 11)) - (16 * pick(0, 9));
-    columns = (192 * 6) - (16 * pick(0, 3));
+    rows = (256L * (seed % 3 == 0 ? 33 : 11)) - (16 * pick(0, 9));
+    columns = (192L * 6) - (16 * pick(0, 3));
     depth = 16 * pick(1, seed % 2 == 0 ? 5 : 40);
   }
 
@@ -32,7 +32,7 @@ struct ProductCase {
     const Dims stored = turned ? Dims{shape[1], shape[0]} : shape;
     std::vector<float> numbers(shape.count());
     for (float& number : numbers) number = static_cast<float>(random() % 3) - 1;
-    values.push_back(Array(stored, numbers));
+    values.emplace_back(stored, numbers);
     const Tensor x = cast(program.inputs.emplace_back(placeholder({DType::f32, stored})), dtype);
     return turned ? transpose(x) : x;
   }
@@ -40,16 +40,17 @@ struct ProductCase {
   void write(const std::string& engine) {
     const SiteScope scope(Site{"product", engine});
     const DType dtype = seed % 4 == 3 && !isFp8() ? DType::f16 : DType::bf16;
-    const Tensor a =
-        input({rows, depth}, isFp8() ? (seed % 2 == 0 ? DType::f8e4m3 : DType::f8e5m2) : dtype, seed & 1U);
-    const Tensor b = input({depth, columns}, isFp8() ? DType::f8e4m3 : dtype, seed & 2U);
+    const DType narrow = seed % 2 == 0 ? DType::f8e4m3 : DType::f8e5m2;
+    const Tensor a = input({rows, depth}, isFp8() ? narrow : dtype, seed % 2 == 1);
+    const Tensor b = input({depth, columns}, isFp8() ? DType::f8e4m3 : dtype, seed % 4 >= 2);
     const Tensor bias = input({1, columns}, dtype);
     const Tensor other = input({rows, columns}, dtype);
     const Tensor unit = full({DType::f32, {}}, 0.5);
     const Tensor y = (isFp8() ? scaledMatmul(a, b, unit, unit) : matmul(a, b)) + bias;
     const Tensor z =
         map([](Scalar y, Scalar other) { return y * other + (indexAlong(-2) % 3).to(DType::f32); }, y, other);
-    program.outputs = {y, map(sigmoid, y)};
+    // The last shows whether a value that is not stored is still rounded.
+    program.outputs = {y, map(sigmoid, y), map([](Scalar y) { return y * 1.01; }, y) - y};
     if (seed % 4 == 0) return;
     program.outputs = {y, sum(z, {0}), max(z, {0, 1})};
     // 448 units are 1.75, so some values are clipped.
