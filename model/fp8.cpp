@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "data/hash.h"
 #include "engine/planner/rewrites.h"
 #include "engine/variable.h"
 #include "graph/ops/elementwise.h"
@@ -57,19 +58,26 @@ Tensor nextUnit(const Tensor& unit, const Tensor& x, DType dtype) {
   return map(formula, unit, reshape(max(sizes, allAxes(x.rank())), {}));
 }
 
-const std::shared_ptr<Variable>& numberNamed(TrainingState& state, int64_t batchSize,
-                                             const std::string& name) {
-  return state.number(fp8Owner, fmt::format("{}:{}", batchSize, name), DType::f32, 0);
+/// Stands for what decides which products a step has, and how large their gradients are.
+uint32_t keyOf(const Network& network, int64_t batchSize) {
+  uint64_t key = batchSize;
+  for (const Field& input : network.inputFields()) key = randomBits(key, input.shape.count());
+  for (const Weight* weight : network.weights()) key = randomBits(key, weight->trained ? 1 : 0);
+  return static_cast<uint32_t>(key);
+}
+
+const std::shared_ptr<Variable>& numberNamed(TrainingState& state, uint32_t key, const std::string& name) {
+  return state.number(fp8Owner, fmt::format("{:08x}:{}", key, name), DType::f32, 0);
 }
 
 }  // namespace
 
-Variable& measuredCount(TrainingState& state, int64_t batchSize) {
-  return *numberNamed(state, batchSize, "measured");
+Variable& measuredCount(TrainingState& state, const Network& network, int64_t batchSize) {
+  return *numberNamed(state, keyOf(network, batchSize), "measured");
 }
 
-Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state, int64_t batchSize,
-                const Tensor& loss, const Tensors& gradients) {
+Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state, const Network& network,
+                int64_t batchSize, const Tensor& loss, const Tensors& gradients) {
   const std::set<const Node*> forward = nodesBehind({loss});
   const std::set<const Node*> backward = nodesBehind(gradients);
   const auto typeOf = [&](const Tensor& factor) {
@@ -81,6 +89,7 @@ Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state
     Tensor unit;
   };
   std::map<std::pair<uint64_t, int>, Converted> converted;
+  const uint32_t key = keyOf(network, batchSize);
   std::map<std::string, int> counts;
   std::vector<Update> updates;
   const auto convert = [&](const Tensor& factor, DType dtype) {
@@ -88,7 +97,7 @@ Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state
     const auto [entry, isNew] = converted.try_emplace(source.id());
     if (isNew) {
       const std::string& layer = SiteScope::current()->layer;
-      const auto& unit = numberNamed(state, batchSize, fmt::format("{}:{}", layer, counts[layer]++));
+      const auto& unit = numberNamed(state, key, fmt::format("{}:{}", layer, counts[layer]++));
       entry->second = {inUnits(source, unit->tensor(), dtype), unit->tensor()};
       updates.push_back({unit, nextUnit(unit->tensor(), source, dtype)});
     }
@@ -107,7 +116,7 @@ Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state
   });
   result.updates.insert(result.updates.end(), updates.begin(), updates.end());
   if (part == StepKind::Fp8::measuring) {
-    Variable& count = measuredCount(state, batchSize);
+    Variable& count = measuredCount(state, network, batchSize);
     result.updates.push_back({count.shared_from_this(), map([](Scalar n) { return n + 1; }, count.tensor())});
   }
   return result;

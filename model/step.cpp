@@ -99,7 +99,7 @@ struct TrainingBatch {
     program.updates.insert(program.updates.end(), learnt.begin(), learnt.end());
     program.savesMemory = *network.settings().recompute;
     if (kind.fp8 == StepKind::Fp8::off) return program;
-    return withFp8(program, kind.fp8, state, batch.size, batchLoss, batchSlopes);
+    return withFp8(program, kind.fp8, state, network, batch.size, batchLoss, batchSlopes);
   }
 
   Objective measureOwn(const Trace& trace) {

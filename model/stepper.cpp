@@ -26,8 +26,9 @@ Stepper::Stepper(Model& model, std::vector<Column> columns, bool records, const 
       step_(runner_.read(runner_.network.step()).values<int64_t>()[0]),
       taken_(step_) {
   runner_.clear(*runner_.state.groupSamples);  // An error may have ended the last pass within a step.
-  if (fp8Size_ > 0)
-    toMeasure_ = measuredBatches - std::llround(runner_.readNumber(measuredCount(runner_.state, fp8Size_)));
+  if (fp8Size_ == 0) return;
+  Variable& measured = measuredCount(runner_.state, runner_.network, fp8Size_);
+  toMeasure_ = measuredBatches - std::llround(runner_.readNumber(measured));
 }
 
 Plan& Stepper::planFor(int64_t batchSize, bool updates) {

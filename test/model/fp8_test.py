@@ -96,3 +96,16 @@ def test_a_resumed_run_has_the_same_bits(trestle):
     whole, parts = (load_file(trestle.folder / f"{name}.safetensors") for name in ("whole", "parts"))
     assert sum(name.startswith("run:fp8:") for name in whole) == 7
     np.testing.assert_equal(parts, whole)
+
+
+def test_a_run_measures_again_when_it_resumes_with_a_layer_thawed(trestle):
+    prepare(trestle, 10 * BATCH)
+    # The ReLU leaves zeros in the gradient that is new, and those times a unit never measured are NaN.
+    head = f"[head]\ntype = fully_connected\nunit = {WIDTH}\n"
+    (trestle.folder / "model.ini").write_text(MODEL.replace("tanh", "relu") + head)
+    common = ["train", "model.ini", "--set=optimizer.learning_rate=0.05", "--save", "run.safetensors"]
+    trestle.run(*common, "--set=mlp.trainable=false")
+    trestle.run(*common, "--set=model.epochs=2", "--resume")
+    saved = load_file(trestle.folder / "run.safetensors")
+    assert all(np.isfinite(values).all() for values in saved.values())
+    assert [values for name, values in saved.items() if name.endswith(":measured")] == [MEASURED] * 2
