@@ -143,6 +143,10 @@ const bool added =
            return {sum(x[0], {0}), max(x[0], {0, 1}), min(x[0], {0}), x[0] * 3};
          },
          false},
+        {"tally_across_part_of_a_row",
+         {{{270, 8, 128}, -1, 1, 1.0 / 64}},
+         [](const Tensors& x) -> Tensors { return {sum(x[0], {1, 2}), sum(x[0], {0, 1})}; },
+         false},
         {"tally_of_long_rows",
          {{{140, 8200}, -1, 1, 1.0 / 64}, {{140, 1}, -1, 1, 1.0 / 8}},
          [](const Tensors& x) -> Tensors {

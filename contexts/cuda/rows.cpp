@@ -76,11 +76,19 @@ struct Rows : Nest {
     return found;
   }
 
+  /// Whether it has an element for each of a row's, or just one.
+  bool isAllOrOne(const Access& tally) const {
+    const auto isKept = [&](int64_t axis) {
+      return reduced[axis] == 0 || tally.variesAlong(static_cast<int>(axis));
+    };
+    return !variesInRow(tally) || std::ranges::all_of(allAxes(shape.size()), isKept);
+  }
+
   bool fits(const Target& target) const {
     bool fit = areManyRows(count(false), length(), target) && std::ranges::is_sorted(reduced);
     for (size_t i = 0; i < outputs.size(); ++i) {
       fit = fit && changesWithRow(outputs[i].strides) != tallies[i].has_value() &&
-            (!tallies[i] || body.code[body.results[i]].type == DType::f32);
+            (!tallies[i] || (body.code[body.results[i]].type == DType::f32 && isAllOrOne(outputs[i])));
     }
     return fit && std::ranges::none_of(body.code, [](const Instr& instr) {
              return instr.prim == Prim::reduce && instr.type != DType::f32;

@@ -124,6 +124,13 @@ TEST(CudaCompile, ATransformerCopiesNoGradientOfAttentionAndHoldsOneChunkOfLogit
   EXPECT_LT(packArenas(schedule, 0).sizes.begin()->second, logits * 2 / 3);
 }
 
+TEST(CudaCompile, ATallyKeepsAllOfARowsAxesOrNone) {
+  const SiteScope scope(Site{"sums", planningEngine()});
+  const Tensor x = placeholder({DType::f32, {270, 8, 128}});
+  for (const auto& [axes, loops] : {std::pair{Dims{0}, 1}, {{0, 1, 2}, 1}, {{0, 1}, 0}})
+    EXPECT_EQ(callsTo(makeSchedules({{x}, {sum(x, {1, 2}), sum(x, axes)}}).step, talliedLoopOp), loops);
+}
+
 TEST(CudaCompile, ANarrowNetworkIsOneStretch) { EXPECT_EQ(callsTo(stepOf("narrow_mlp"), stretchOp), 1); }
 
 TEST(CudaCompile, ReportsTheCompilersLog) {
