@@ -70,6 +70,12 @@ struct Rows : Nest {
     for (const Access& input : inputs) bytes += streams(input) ? byteSize(input.dtype, length()) : 0;
     return bytes;
   }
+  /// Whether it starts from rows of bf16. An outer product of vectors starts from no rows at all.
+  bool isCoarse() const {
+    return streamedBytes() > 0 && std::ranges::all_of(inputs, [&](const Access& x) {
+             return !streams(x) || x.dtype == DType::bf16;
+           });
+  }
   int columnTallies() const {
     int found = 0;
     for (size_t i = 0; i < outputs.size(); ++i) found += tallies[i] && variesInRow(outputs[i]) ? 1 : 0;
@@ -206,14 +212,11 @@ class Writer {
     routine_.steps.emplace_back();
     publish(true);
     publish(false);
-    const auto isCoarse = [&](const Access& x) { return !rows_.streams(x) || x.dtype == DType::bf16; };
-    routine_.steps[0] = {
-        .body = std::move(code_.text),
-        .blocks = layout_.blocks,
-        .threads = static_cast<int>(layout_.threads()),
-        .sharedBytes = sharedBytes_,
-        .functions = fmt::format("{}{}", functionsText,
-                                 std::ranges::all_of(rows_.inputs, isCoarse) ? coarseText : "")};
+    routine_.steps[0] = {.body = std::move(code_.text),
+                         .blocks = layout_.blocks,
+                         .threads = static_cast<int>(layout_.threads()),
+                         .sharedBytes = sharedBytes_,
+                         .functions = fmt::format("{}{}", functionsText, rows_.isCoarse() ? coarseText : "")};
     return std::move(routine_);
   }
 

@@ -7,6 +7,7 @@
 #include "graph/ops/attention.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
+#include "graph/ops/reduce.h"
 #include "graph/ops/softmax.h"
 #include "model/model.h"
 #include "model/runner.h"
@@ -129,6 +130,22 @@ TEST(CudaCompile, ATallyKeepsAllOfARowsAxesOrNone) {
   const Tensor x = placeholder({DType::f32, {270, 8, 128}});
   for (const auto& [axes, loops] : {std::pair{Dims{0}, 1}, {{0, 1, 2}, 1}, {{0, 1}, 0}})
     EXPECT_EQ(callsTo(makeSchedules({{x}, {sum(x, {1, 2}), sum(x, axes)}}).step, talliedLoopOp), loops);
+}
+
+TEST(CudaCompile, OnlyRowsOfBf16GetCoarseFunctions) {
+  const SiteScope scope(Site{"sums", planningEngine()});
+  const Tensor column = placeholder({DType::f32, {512, 1}});
+  for (const TensorType& type :
+       {TensorType{DType::bf16, {512, 1024}}, {DType::f32, {512, 1024}}, {DType::f32, {1, 1024}}}) {
+    const Tensor x = placeholder(type);
+    const Tensor y = map([](Scalar a, Scalar b) { return tanh(a * b); }, column, x);
+    Programs programs;
+    collect({{column, x}, {sum(y, {0}), sum(y, {1})}}, false, programs);
+    const auto isCoarse = [](const std::string& text) {
+      return text.find("coarseTanh") != std::string::npos;
+    };
+    EXPECT_EQ(std::ranges::any_of(programs.at("tallied_loop"), isCoarse), type.dtype == DType::bf16);
+  }
 }
 
 TEST(CudaCompile, ANarrowNetworkIsOneStretch) { EXPECT_EQ(callsTo(stepOf("narrow_mlp"), stretchOp), 1); }
