@@ -44,6 +44,10 @@ const Op chunkedOp{
     },
     .gradient = [](const Backward& b) -> Tensors {
       const Tensor& table = b.inputs[1];
+      // A total in 16 bits halves the traffic, but is rounded once for each chunk.
+      constexpr size_t fewChunks = 8;
+      const DType totalType =
+          b.inputs.size() / 2 - 1 <= fewChunks ? table.dtype() : computeType(table.dtype());
       Tensors pulls;
       Tensor total;
       int64_t start = 0;
@@ -55,10 +59,10 @@ const Op chunkedOp{
         const SiteScope scope(product.node().site);
         pulls.push_back(matmul(slopes, table));
         const Tensor term = matmul(transpose(slopes), product.node().inputs[0]);
-        total = total ? term + total : term;
+        total = total ? term + total : cast(term, totalType);
         start = stop;
       }
-      return {concat(pulls), total};
+      return {concat(pulls), cast(total, table.dtype())};
     },
 };
 
