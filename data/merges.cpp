@@ -39,6 +39,11 @@ void Merges::apply(std::vector<TokenId>& ids, size_t first, Scratch& scratch) co
   if (merges_.empty() || ids.size() - first < 2) return;
   if (ids.size() - first > wordLimit)
     throw InputError("a word is longer than the limit of {} MiB", wordLimit >> 20U);
+  // Indentation is long, and often has nothing to join.
+  const auto run = ids.end() - static_cast<int64_t>(ids.size() - first - 1);
+  if (std::equal(run + 1, ids.end(), run) && slots_[slotOf(run[-1], run[0])].rank == Symbol::none &&
+      slots_[slotOf(run[0], run[0])].rank == Symbol::none)
+    return;
   std::vector<Symbol>& symbols = scratch.symbols;
   symbols.clear();
   for (int32_t at = 0; first + at < ids.size(); ++at) symbols.push_back({ids[first + at], at - 1, at + 1});

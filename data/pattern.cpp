@@ -45,6 +45,17 @@ std::shared_ptr<pcre2_code> compile(const std::string& regex) {
   return {code, pcre2_code_free};
 }
 
+/// Errs towards yes. PCRE2 does not count `^` as looking back.
+bool looksBack(const std::string& regex, const pcre2_code* code) {
+  uint32_t farthest = 0;
+  pcre2_pattern_info(code, PCRE2_INFO_MAXLOOKBEHIND, &farthest);
+  for (size_t at = 0; at < regex.size(); ++at) {
+    const bool negates = at > 0 && regex[at - 1] == '[' && (at == 1 || regex[at - 2] != '\\');
+    if (regex[at] == '^' && !negates) return true;
+  }
+  return farthest > 0;
+}
+
 pcre2_match_data* newMatch() {
   pcre2_match_data* match = pcre2_match_data_create(1, nullptr);
   if (match == nullptr) throw std::bad_alloc();
@@ -55,13 +66,27 @@ pcre2_match_data* newMatch() {
 
 Pattern::Pattern(const std::string& regex)
     : code_(compile(regex)),
-      isMachineCode_(pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE) == 0),
+      isMachineCode_(pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE | PCRE2_JIT_PARTIAL_HARD) == 0),
+      looksBack_(looksBack(regex, code_.get())),
       match_(newMatch()) {}
 
 Pattern::Pattern(const Pattern& other)
-    : code_(other.code_), isMachineCode_(other.isMachineCode_), match_(newMatch()) {}
+    : code_(other.code_),
+      isMachineCode_(other.isMachineCode_),
+      looksBack_(other.looksBack_),
+      match_(newMatch()) {}
 
 Pattern::~Pattern() { pcre2_match_data_free(match_); }
+
+// A hard partial match gives up as soon as it would look past the end.
+size_t Pattern::settledBy(std::string_view opening) {
+  if (looksBack_ || static_cast<unsigned char>(opening.back()) > 127) return 0;
+  const int status = (isMachineCode_ ? pcre2_jit_match : pcre2_match)(
+      code_.get(), reinterpret_cast<PCRE2_SPTR>(opening.data()), opening.size(), 0,
+      PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY_ATSTART | PCRE2_PARTIAL_HARD, match_, nullptr);
+  const size_t* ends = pcre2_get_ovector_pointer(match_);
+  return status >= 0 && ends[0] == 0 && ends[1] < opening.size() ? ends[1] : 0;
+}
 
 std::pair<size_t, size_t> Pattern::find(std::string_view text, size_t from) {
   const int status = (isMachineCode_ ? pcre2_jit_match : pcre2_match)(

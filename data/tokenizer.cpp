@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "data/merges.h"
+#include "data/openings.h"
 #include "data/pattern.h"
 #include "data/profile.h"
 #include "formats/description.h"
@@ -28,6 +29,7 @@ class AddedTokens {
  public:
   void add(std::string text, const Added& token) {
     std::vector<size_t>& lengths = lengths_[static_cast<unsigned char>(text[0])];
+    if (lengths.empty()) firstBytes_ += text[0];
     const auto place = std::ranges::lower_bound(lengths, text.size(), std::greater());
     if (place == lengths.end() || *place != text.size()) lengths.insert(place, text.size());
     tokens_.emplace(std::move(text), &token);
@@ -38,6 +40,8 @@ class AddedTokens {
   void split(std::string_view text, Specials specials, std::vector<TokenId>& ids, const Visit& visit) const {
     size_t start = 0;
     for (size_t at = 0; !tokens_.empty() && at < text.size();) {
+      if (firstBytes_.size() == 1) at = text.find(firstBytes_[0], at);
+      if (at == std::string_view::npos) break;
       const auto [token, length] = startOf(text.substr(at));
       if (token != nullptr && (!token->special || specials == Specials::asTokens)) {
         if (at > start) visit(text.substr(start, at - start));
@@ -62,6 +66,7 @@ class AddedTokens {
   std::map<std::string, const Added*, std::less<>> tokens_;
   /// Of the tokens that start with each byte, longest first.
   std::array<std::vector<size_t>, 256> lengths_;
+  std::string firstBytes_;
 };
 
 /// A short word and its ids, in one line of the processor's cache.
@@ -129,7 +134,10 @@ class Tokenizer::Encoder::Work {
     // The memory of words grows with the work, so that a short text does not pay for a large one.
     bytesSeen_ += bytes.size();
     const size_t slots = std::bit_ceil(std::min<size_t>(bytesSeen_ / 16, 1U << 16U));
-    if (slots > known_.size()) known_.assign(slots, {});
+    if (slots > known_.size()) {
+      known_.assign(slots, {});
+      openings_.assign(slots, {});
+    }
     while (!bytes.empty()) {
       const std::string_view text = validUtf8Start(bytes);
       tables_->beforeNfc.split(text, specials, ids, [&](std::string_view raw) {
@@ -150,9 +158,63 @@ class Tokenizer::Encoder::Work {
       appendPiece(" " + std::string(piece), step, ids);
     } else if (step == patterns_.size()) {
       appendWord(piece, ids);
+    } else if (step + 1 == patterns_.size() && (spec.gpt2Pattern || !spec.prefixSpace)) {
+      appendWords(piece, ids);
     } else {
       patterns_[step].split(piece, [&](std::string_view part) { appendPiece(part, step + 1, ids); });
     }
+  }
+
+  /// By the last pattern, whose matches need nothing more done to them.
+  void appendWords(std::string_view piece, std::vector<TokenId>& ids) {
+    size_t at = 0;
+    while (at + WordStarts::stretch + Opening::reach <= piece.size()) at = appendStretch(piece, at, ids);
+    while (at < piece.size()) at = appendMatch(piece, at, ids);
+  }
+
+  size_t appendMatch(std::string_view piece, size_t at, std::vector<TokenId>& ids) {
+    return patterns_.back().step(piece, at, [&](std::string_view word) { appendWord(word, ids); });
+  }
+
+  /// Returns where its last word ends.
+  size_t appendStretch(std::string_view piece, size_t first, std::vector<TokenId>& ids) {
+    const char* const text = &piece[first];
+    KnownOpening* const table = openings_.data();
+    const size_t last = openings_.size() - 1;
+    std::array<TokenId, WordStarts::stretch + std::tuple_size_v<decltype(KnownOpening::ids)>>
+        found;  // NOLINT(*-member-init)
+    TokenId* end = found.data();
+    WordStarts starts(text);
+    for (uint16_t* start = starts.begin();;) {
+      const size_t length = start[1] - start[0];
+      const Opening opening(text + start[0], length);
+      KnownOpening& known = table[opening.hash() & last];
+      if (known.opening == opening && known.length == length && known.count > 0 &&
+          start[1] < WordStarts::stretch) {
+        std::memcpy(end, known.ids.data(), sizeof known.ids);
+        end += known.count;
+        ++start;
+        continue;
+      }
+      ids.insert(ids.end(), found.data(), std::exchange(end, found.data()));
+      const size_t at = appendOpening(piece, first + start[0], opening, known, ids) - first;
+      if (at >= WordStarts::stretch) return first + at;
+      while (start[1] <= at) ++start;
+      start[0] = at;
+    }
+  }
+
+  /// Returns where its word ends.
+  size_t appendOpening(std::string_view piece, size_t at, const Opening& opening, KnownOpening& known,
+                       std::vector<TokenId>& ids) {
+    if (known.opening != opening)
+      known = {opening, static_cast<uint8_t>(patterns_.back().settledBy(piece.substr(at, opening.size())))};
+    if (known.length == 0) return appendMatch(piece, at, ids);
+    const size_t first = ids.size();
+    appendWord(piece.substr(at, known.length), ids);
+    known.count = ids.size() - first <= known.ids.size() ? ids.size() - first : 0;
+    std::copy_n(ids.data() + first, known.count, known.ids.data());
+    return at + known.length;
   }
 
   void appendWord(std::string_view word, std::vector<TokenId>& ids) {
@@ -198,6 +260,7 @@ class Tokenizer::Encoder::Work {
   std::shared_ptr<const Tables> tables_;
   std::vector<Pattern> patterns_;
   std::vector<KnownWord> known_;
+  std::vector<KnownOpening> openings_;
   size_t bytesSeen_ = 0;
   Merges::Scratch scratch_;
 };
@@ -240,6 +303,7 @@ std::optional<TokenId> Tokenizer::bos() const {
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, Specials specials) const {
   std::vector<TokenId> ids;
+  ids.reserve(text.size() / 3);
   Encoder(*this).append(text, ids, specials);
   return ids;
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <vector>
 
 namespace trestle {
@@ -42,6 +43,13 @@ void appendComposed(std::string& out, std::string_view text, std::vector<int32_t
 std::string_view validUtf8Start(std::string_view bytes) {
   size_t end = 0;
   for (int32_t character = 0; end < bytes.size();) {
+    if (uint64_t eight = 0; end + sizeof eight <= bytes.size()) {
+      std::memcpy(&eight, &bytes[end], sizeof eight);
+      if ((eight & 0x8080808080808080U) == 0) {
+        end += sizeof eight;
+        continue;
+      }
+    }
     const int64_t length = isAscii(bytes[end]) ? 1 : readCharacter(bytes.substr(end), character);
     if (length < 0) break;
     end += length;

@@ -125,6 +125,18 @@ def test_their_files_give_their_ids_and_are_written_back(trestle, style, tmp_pat
     assert Tokenizer.from_str(written).encode(text).ids == Tokenizer.from_file(str(path)).encode(text).ids
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [r"^ ?\p{L}|\p{L}+|.", r"(?<=,| )\p{L}|\p{L}{2}", r"\p{L}+$|\p{L}+ +\d|\b..|.", r"\p{L}(?=....e)|\s+"],
+)
+def test_a_word_may_depend_on_what_surrounds_it(trestle, pattern, tmp_path):
+    path = train_theirs("llama", tmp_path / "theirs.json")
+    file = json.loads(path.read_text())
+    file["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = pattern
+    path.write_text(json.dumps(file))
+    check_ids(trestle, path, "".join(random.Random(3).choices([*WORDS.split(), *"    ,\n"], k=30_000)))
+
+
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_files_on_a_megabyte_of_prose_code_and_emoji(trestle, source, name):
     try:
