@@ -28,6 +28,8 @@ void sweep(void* out, const Argument* arguments, int64_t count) {
 #pragma GCC ivdep
 #pragma GCC unroll 4
     for (int64_t i = 0; i < blockLength; ++i) to[i] = function(from[numbers][i]...);
+    // A block of these is one line. Widening pauses between tiles, so the processor does not fetch far ahead.
+    if constexpr (std::is_same_v<From, BFloat16>) __builtin_prefetch(from[0] + (64 * blockLength));
     ((from[numbers] += steps[numbers]), ...);
   }
 }

@@ -100,10 +100,14 @@ int64_t lightTarget(const Loop& loop) {
   const auto leaps = [](const Loop::Access& access) { return access.strides[-1] > 1; };
   if (std::ranges::count_if(loop.inputs, leaps) + (leaps(loop.outputs[0]) && !loop.reduces() ? 1 : 0) > 1)
     return usualLength / 2;
-  const Loop::Access& first = loop.inputs[0];
-  const bool isDirect = loop.inputs.size() == 1 && loop.reduces() && loop.body.code[1].prim == Prim::reduce &&
-                        first.dtype == computeType(first.dtype) && !leaps(first);
-  return isDirect ? longestRun : lightLength;
+  const auto isCopied = [&](const Loop::Access& access) {
+    return leaps(access) || access.dtype != computeType(access.dtype);
+  };
+  const bool needsNoRegister =
+      loop.reduces()
+          ? loop.shape.size() <= 2 && loop.inputs.size() == 1 && loop.body.code[1].prim == Prim::reduce
+          : loop.shape.size() == 1 && sweepsOf(loop) == 1 && !isCopied(loop.outputs[0]);
+  return needsNoRegister && std::ranges::none_of(loop.inputs, isCopied) ? longestRun : lightLength;
 }
 
 int64_t targetLength(const Loop& loop, bool isLight) {
