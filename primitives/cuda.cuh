@@ -104,13 +104,6 @@ class Batch {
     return std::bit_cast<Loaded<T>>(values);
   }
 
-  /// Into the second-level cache, where writes of kernels that are still running land too.
-  template <size_t operand, class Pointer>
-  __device__ void prefetch(Pointer from) const {
-    if constexpr (std::is_pointer_v<Pointer>)
-      forEachPack([&](int p) { asm volatile("prefetch.L2 [%0];" ::"l"(from + start(p)[operand])); });
-  }
-
   template <size_t operand, class Pointer, class T = ElementAt<Pointer>>
   __device__ Values<T> unpack(Pointer, const Loaded<T>& loaded) const {
     auto values = std::bit_cast<Values<T>>(loaded);
@@ -154,8 +147,6 @@ struct Team {
   unsigned blocks = 1;
   /// A bit for each source.
   unsigned aligned = 0;
-  /// Whether memory is set going while the kernel before ends.
-  bool prefetches = false;
 };
 
 constexpr int reductionBatch = 4;
@@ -185,20 +176,13 @@ __global__ void __launch_bounds__(blockThreads, residentBlocks<Index, Pack<T, wi
   const auto length = static_cast<Index>(job.parts.length);
   const Index first = part * length;
   const Index end = pack < job.kept.count ? first + std::min(job.reduced.count - first, length) : 0;
-  const auto batchAt = [&](Index step) {
-    return Batch<reductionBatch, width, Job::operands, Index>(job.reduced.at(step, start), job.packed,
-                                                              job.spread);
-  };
-  if (team.prefetches && first + lane < end) {
-    const auto batch = batchAt(first + lane);
-    (batch.template prefetch<n>(std::get<n>(job.sources)), ...);
-  }
   awaitEarlierKernels();
 
   T totals[width];
   for (T& total : totals) total = job.identity;
   for (Index step = first + lane; step < end; step += team.lanes) {
-    const auto batch = batchAt(step);
+    const Batch<reductionBatch, width, Job::operands, Index> batch(job.reduced.at(step, start), job.packed,
+                                                                   job.spread);
     const std::tuple loaded{
         batch.template load<n>(std::get<n>(job.sources), (team.aligned >> n & 1U) != 0)...};
     const std::tuple values{batch.template unpack<n>(std::get<n>(job.sources), std::get<n>(loaded))...};
@@ -392,7 +376,6 @@ class Cuda {
     const int64_t wanted = std::clamp(blocks * rounds / (2 * fewRounds), +waveBlocks, 16 * waveBlocks);
     const int64_t parts = rounds <= fewRounds ? 1 : std::max(wanted / blocks, divideUp(rounds, mostRounds));
     job.parts = Parts::of(batches, std::max<int64_t>(divideUp(rounds, parts), 1) * lanes);
-    team_.prefetches = job.parts.count > 1 && blocks * job.parts.count <= waveBlocks;
   }
 
   template <class Index, class T, class Map, class Combine, class... Sources>
