@@ -136,13 +136,17 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   // Threads that shared a row this short would have too few bytes in flight each.
   const int64_t busy = int64_t{target.processors} * 512;
   if (nest.count(true) <= 16 && nest.count(false) >= 4 * busy) tileReducedAxes(nest, 16, tiling.tile);
+  // A few columns that do not divide a warp would leave threads idle, so each thread takes them all.
+  constexpr int64_t huge = 1 << 26;
+  if (tiling.rowsAdjacent && nest.shape.count() >= huge && nest.count(false) <= 16 &&
+      !std::has_single_bit<uint64_t>(nest.count(false)))
+    tiling.tile[-1] = nest.shape[-1];
   const int64_t rows = nest.count(false, tiling.tile);
   const int64_t length = nest.count(true, tiling.tile);
   const int64_t repeats = repeatsFor(nest, tiling.tile);
 
   // Memory gives long stretches of each row faster than single lines, and here splitting costs next to
   // nothing.
-  constexpr int64_t huge = 1 << 26;
   if (tiling.rowsAdjacent && nest.passes() == 1 && nest.shape.count() >= huge && rows >= 256 &&
       length >= 1024) {
     tiling.rows = 32;
@@ -167,7 +171,8 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   if (tiling.rounds(nest) >= 4 && tiling.rounds(nest) * tiling.rowBlocks(nest) * 2 <= target.processors &&
       nest.passes() == 1)
     tiling.lanes /= 2;
-  const int64_t blocksEach = light && tiling.rowsAdjacent && nest.shape.count() >= huge ? 4 : (light ? 2 : 1);
+  const int64_t blocksEach =
+      (light ? 2 : 1) * (light && tiling.rowsAdjacent && nest.shape.count() >= huge ? 2 : 1);
   chooseSplits(nest, target.processors * blocksEach, 4, tiling);
   return tiling;
 }
