@@ -25,7 +25,8 @@ class WordStarts {
     for (size_t i = 0; i < stretch; ++i) {
       const uint8_t own = kindOf(text[i]);
       const uint8_t next = kindOf(text[i + 1]);
-      kinds[i] = (text[i] == ' ') & (next != blank) ? next + 4 : own;
+      const uint8_t ifSpace = next != blank ? next + 4 : blank;
+      kinds[i] = text[i] == ' ' ? ifSpace : own;
     }
     kinds[stretch] = 4;
     for (size_t i = 0; i < stretch; ++i) follows[i] = (kinds[i] & 3U) != kinds[i + 1] ? 1 : 0;

@@ -54,8 +54,8 @@ struct Rank {
     int32_t key = 0;
     if constexpr (std::is_floating_point_v<T>) {
       const auto bits = std::bit_cast<int32_t>(largest ? 0 - value : 0 + value);  // Neither is ever -0.
-      key = value == value ? bits ^ ((bits >> 31) & INT32_MAX)
-                           : INT32_MIN;  // NOLINT(misc-redundant-expression)
+      const bool isNumber = value == value;  // NOLINT(misc-redundant-expression)
+      key = isNumber ? bits ^ ((bits >> 31) & INT32_MAX) : INT32_MIN;
     } else {
       key = static_cast<int32_t>(value) ^ (std::is_signed_v<T> ? 0 : INT32_MIN) ^ (largest ? -1 : 0);
     }

@@ -99,7 +99,7 @@ TEST(CpuMath, OpsOnMoreThanTheCachesHoldCountEveryElement) {
   const Tensor odd = x[{Slice{}, Slice{.start = 1, .step = 2}}];
   odd += x[{Slice{}, Slice{.step = 2}}] + 1;
   odd *= odd;
-  EXPECT_EQ(odd.sum().item(), (rows * columns) + (8 * 1501) + 3);
+  EXPECT_EQ(odd.sum().item(), (rows * columns) + (8 * 1501L) + 3);
 }
 
 TEST(CpuMath, ProductsOfF64CrossEveryBlock) {

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "contexts/cpu/loop/program.h"
 #include "contexts/cpu/rules.h"
@@ -372,7 +373,7 @@ class LoopKernel final : public Kernel {
       bytes = std::max(bytes, Interpreter::bytesFor(part.program));
     }
     workers_ = workersFor(threads, cycles);
-    isOnStack_ = bytes <= static_cast<int64_t>(sizeof(Stack));
+    isOnStack_ = std::cmp_less_equal(bytes, sizeof(Stack));
     if (!isOnStack_) memory_ = {workspaceBytes, bytes, workers_};
   }
 

@@ -15,7 +15,7 @@ namespace trestle::cpu::HWY_NAMESPACE {
 /// A call to memcpy takes longer than a few vectors do. Returns whether the runs are so short.
 template <bool gathers, class T>
 HWY_INLINE bool moveShortRuns(void* to, const void* from, const Runs& runs, int64_t count) {
-  constexpr int64_t words = sizeof(T) / sizeof(float);
+  constexpr int64_t words = sizeof(T) / 4;
   const int64_t length = runs.length * words;
   if (words == 0 || runs.stride != 1 || length > 16 * lanes || count % runs.length != 0) return false;
   const auto moveAll = [&](int64_t vectors) HWY_ATTR {

@@ -165,7 +165,10 @@ HWY_INLINE float multiplySubtract(float a, float b, float c) { return (a * b) - 
 HWY_INLINE float subtractProduct(float a, float b, float c) { return c - (a * b); }
 HWY_INLINE float selectLess(float a, float b, float c, float d) { return a < b ? c : d; }
 HWY_INLINE float selectLessEqual(float a, float b, float c, float d) { return a <= b ? c : d; }
-HWY_INLINE float sign(float a) { return a == 0 ? 0 : (std::isnan(a) ? NAN : std::copysign(1.F, a)); }
+HWY_INLINE float sign(float a) {
+  const float number = a == 0 ? 0 : std::copysign(1.F, a);
+  return std::isnan(a) ? NAN : number;
+}
 HWY_INLINE uint32_t shiftXor(uint32_t a, uint32_t b, uint32_t c) { return (a >> (b & 31U)) ^ c; }
 
 Compute pair(Pair pair) {
@@ -432,7 +435,8 @@ struct Columns {
 /// The shared formulas, without the `||` that keeps a tree of them from being vectorised.
 template <class T, bool largest>
 HWY_INLINE T extreme(T a, T b, T /*unused*/) {
-  const T number = (largest ? a > b : a < b) ? a : b;
+  const bool wins = largest ? a > b : a < b;
+  const T number = wins ? a : b;
   return std::isnan(a) ? a : number;
 }
 
