@@ -90,6 +90,16 @@ TEST(CpuMath, StoresToEverySecondElementLeaveTheOthers) {
   for (int i = 0; i < std::ssize(values); ++i) EXPECT_EQ(values[i], i % 2 * (i + 1) / 2) << i;
 }
 
+TEST(CpuMath, ANanAnywhereIsTheExtreme) {
+  for (int64_t place = 0; place < 200; ++place) {
+    const Tensor x = reshape(arange(0, 200, 1, DType::f32), {5, 40});
+    x[{place / 40, place % 40}] = NAN;
+    for (const Tensor& y :
+         Tensors{x.max(), x.min(), x.max(0)[place % 40], x.min(0)[place % 40], x.min(1)[place / 40]})
+      ASSERT_TRUE(std::isnan(y.item())) << place;
+  }
+}
+
 TEST(CpuMath, OpsOnMoreThanTheCachesHoldCountEveryElement) {
   constexpr int64_t rows = 2100;
   constexpr int64_t columns = 1001;

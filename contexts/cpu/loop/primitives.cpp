@@ -300,7 +300,12 @@ struct Reduction {
 
   static HWY_INLINE Lanes combined(Lanes a, Lanes b) {
     if constexpr (adds) return hn::Add(a, b);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+    // These instructions give b if either is a NaN.
+    return hn::IfThenElse(hn::Eq(a, a), maximises ? hn::Max(a, b) : hn::Min(a, b), a);
+#else
     return hn::IfThenElse(hn::Or(maximises ? hn::Gt(a, b) : hn::Lt(a, b), hn::Not(hn::Eq(a, a))), a, b);
+#endif
   }
 
   template <bool multiplies>
