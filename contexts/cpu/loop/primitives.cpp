@@ -324,9 +324,15 @@ struct Reduction {
       const int64_t end = first + count;
       Lanes total = at(first);
       int64_t i = first + span;
-      for (; i + (4 * span) <= end; i += 4 * span)
+      // Comparing takes enough instructions to keep the processor from reading far ahead by itself. Only a
+      // tensor has so long a run: past a register there is nothing to fetch.
+      const int64_t lead = count > 2048 ? 1024 : 0;
+      for (; i + (4 * span) <= end; i += 4 * span) {
+        TRESTLE_UNROLL
+        for (int64_t v = 0; v < (adds ? 0 : 4); ++v) __builtin_prefetch(values + i + lead + (v * span));
         total = combined(
             total, combined(combined(at(i), at(i + span)), combined(at(i + (2 * span)), at(i + (3 * span)))));
+      }
       for (; i + span <= end; i += span) total = combined(total, at(i));
       // The last vector overlaps the one before, which matters only to a sum.
       const Lanes last = at(end - span);

@@ -95,7 +95,11 @@ bool isAllF32(const Loop& loop) {
 
 int64_t lightTarget(const Loop& loop) {
   if (loop.reduces() && loop.reduced[-1] == 0) return std::min(loop.shape[-1], longestRun);
-  if (loop.shape.count() < uncachedElements || loop.inputs.empty()) return lightLength;
+  if (loop.shape.count() < uncachedElements || loop.inputs.empty()) {
+    // With an outer axis reduced too, a tile of one row keeps a block of totals, and not a tile of them.
+    const bool takesRow = loop.reduces() && loop.shape.size() > 2 && loop.shape[-1] >= usualLength;
+    return takesRow ? std::min(loop.shape[-1], lightLength) : lightLength;
+  }
   // Memory is fastest if the operands take short turns; and if there is one, without pauses between tiles.
   const auto leaps = [](const Loop::Access& access) { return access.strides[-1] > 1; };
   if (std::ranges::count_if(loop.inputs, leaps) + (leaps(loop.outputs[0]) && !loop.reduces() ? 1 : 0) > 1)
