@@ -172,7 +172,7 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
       nest.passes() == 1)
     tiling.lanes /= 2;
   const int64_t blocksEach =
-      (light ? 2 : 1) * (light && tiling.rowsAdjacent && nest.shape.count() >= huge ? 2 : 1);
+      (light ? 2L : 1L) * (light && tiling.rowsAdjacent && nest.shape.count() >= huge ? 2 : 1);
   chooseSplits(nest, target.processors * blocksEach, 4, tiling);
   return tiling;
 }
