@@ -31,15 +31,16 @@ def bf16(x):
     return x.bfloat16().float()
 
 
-def trained(start, x, y, rate, fp8):
+def trained(start, inputs, labels, rate, fp8):
     up, down, units = (
         torch.tensor(start["mlp:up_weight"])[0, 0],
         torch.tensor(start["mlp:down_weight"])[0, 0],
         {},
     )
-    for step, (x, y) in enumerate(zip(x.split(BATCH), y.split(BATCH), strict=True)):
+    for step, (x, y) in enumerate(zip(inputs.split(BATCH), labels.split(BATCH), strict=True)):
+        whole = len(x) == BATCH
 
-        def factor(name, value, step=step, whole=len(x) == BATCH):
+        def factor(name, value, step=step, whole=whole):
             dtype, room = (torch.float8_e5m2, 64) if name.startswith("d_") else (torch.float8_e4m3fn, 4)
             largest, unit = torch.finfo(dtype).max, units.get(name, 0)
             units[name] = max(value.abs().max() * (room / largest), unit * 0.9)
