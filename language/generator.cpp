@@ -63,12 +63,14 @@ class TextGenerator::Job {
     pending_.erase(0, certain);
     if (!end) return true;
     completion_.end = *end;
+    completion_.cachedTokens = cachedTokens;
     if (done_) done_(std::move(completion_));
     return false;
   }
 
   const Request request;
   Tokens sequence;
+  int64_t cachedTokens = 0;
 
  private:
   bool cutAtStopString() {
@@ -102,7 +104,7 @@ TextGenerator::TextGenerator(const LanguageModel& language, const GeneratorOptio
   if (context_ < 1 || context_ > language.context())
     throw InputError("the context must be from 1 to the model's {} tokens, not {}", language.context(),
                      context_);
-  streams_ = std::make_unique<Streams>(language, options.streams, context_);
+  streams_ = std::make_unique<Streams>(language, options.streams, context_, options.reusesPrefixes);
 }
 
 TextGenerator::~TextGenerator() = default;
@@ -142,7 +144,9 @@ void TextGenerator::admit() {
   }
   if (rows.empty()) return;
   language_.model().exchangeWeights();
-  stats_.promptSeconds += secondsOf(*streams_, [&] { streams_->fill(rows); });
+  std::vector<int64_t> cached;
+  stats_.promptSeconds += secondsOf(*streams_, [&] { cached = streams_->fill(rows); });
+  for (size_t i = 0; i < rows.size(); ++i) running_[rows[i].slot]->cachedTokens = cached[i];
 }
 
 void TextGenerator::extend() {
@@ -168,6 +172,7 @@ void TextGenerator::extend() {
       ++stats_.tokens;
       if (!job->add(extension.tokens[(i * steps) + step])) job.reset();
     }
+    if (!job) streams_->release(rows[i].slot);
   }
 }
 

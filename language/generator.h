@@ -24,6 +24,8 @@ struct Completion {
   /// Without the prompt, but with what stopped it.
   Tokens tokens;
   End end = End::length;
+  /// How many tokens of the prompt were in the cache, and so were not computed.
+  int64_t cachedTokens = 0;
 };
 
 struct Request {
@@ -45,6 +47,9 @@ struct GeneratorOptions {
   int64_t streams = 1;
   /// The tokens that the cache holds for each; by default the model's context, which is also the most.
   std::optional<int64_t> context;
+  /// Whether a request takes the pages of others, running or ended, that start with the same tokens. The
+  /// weights must then not change.
+  bool reusesPrefixes = false;
 };
 
 /// It shares the model's weights and its thread, and sees any change to them from the next request on.
@@ -75,12 +80,13 @@ class TextGenerator {
   /// If it throws, all requests are dropped.
   bool advance();
 
+  /// Throws InputError if it is not valid. Any thread may call this.
+  void check(const Request& request) const;
   const Stats& stats() const { return stats_; }
 
  private:
   class Job;
 
-  void check(const Request& request) const;
   void admit();
   void extend();
 

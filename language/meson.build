@@ -3,6 +3,7 @@ sources += files(
   'generator.cpp',
   'grpo.cpp',
   'language_model.cpp',
+  'page_table.cpp',
   'row_mixing.cpp',
   'streams.cpp',
 )

@@ -1,6 +1,8 @@
 #include "language/streams.h"
 
 #include <bit>
+#include <numeric>
+#include <set>
 
 #include "engine/planner/rewrites.h"
 #include "engine/variable.h"
@@ -16,7 +18,7 @@
 namespace trestle {
 namespace {
 
-constexpr int64_t pageRows = 16;
+constexpr int64_t pageRows = PageTable::pageRows;
 /// A prompt goes in by chunks of this many tokens, or fewer. Short ones go together, up to the second number.
 constexpr int64_t longestChunk = 128;
 constexpr int64_t tokensInFill = 512;
@@ -63,38 +65,16 @@ void run(Plan& plan, const std::vector<Array>& inputs) {
   plan.run();
 }
 
-/// Slots, the places of the chunk's tokens, and their ids.
-std::vector<Array> fillInputs(std::span<const Streams::Row> rows, int64_t batch, int64_t start,
-                              int64_t chunk) {
-  std::vector<Array> inputs{unused({batch, 1}), unused({batch, chunk}), Array(DType::i64, {batch, chunk})};
-  for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    inputs[0].values<int64_t>()[i] = rows[i].slot;
-    for (int64_t place = start; place < std::min(start + chunk, std::ssize(rows[i].tokens)); ++place) {
-      inputs[1].values<int64_t>()[(i * chunk) + place - start] = place;
-      inputs[2].values<int64_t>()[(i * chunk) + place - start] = rows[i].tokens[place];
-    }
-  }
-  return inputs;
-}
-
-/// Slots, the places of their last tokens, and the settings of a Choice.
-std::vector<Array> stepInputs(int64_t batch, std::span<const Sampling> settings = {}) {
-  return joined(std::vector(2, unused({batch, 1})), Choice::settings(settings, batch));
-}
-
 }  // namespace
 
 /// Attention reads the cache as it was and the new rows beside it, which then go in where they belong.
 class Streams::Cache final : public Decoding {
  public:
-  Cache(Streams& streams, Program& program, const Tensor& slots, const Tensor& places)
+  Cache(Streams& streams, Program& program, Tensor pages, const Tensor& places)
       : Decoding(places, streams.language_.context()),
         streams_(streams),
         program_(program),
-        pages_(mapAs(
-            {DType::i64, {slots.size(0), pagesPerSlot_}},
-            [&](Scalar slot) { return slot * static_cast<double>(pagesPerSlot_) + indexAlong(-1); }, slots)) {
-  }
+        pages_(std::move(pages)) {}
 
   Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const Attending& how) override {
     const std::shared_ptr<Variable> keys = nextVariable(key);
@@ -113,7 +93,7 @@ class Streams::Cache final : public Decoding {
     if (used_ == streams_.caches_.size()) {
       // The host's kernel takes only f32.
       const DType dtype = contextOf(heads.node()).isHost() ? DType::f32 : SiteScope::current()->productType;
-      const Dims pages{streams_.slots_, pagesPerSlot_, heads.size(1), pageRows};
+      const Dims pages{streams_.slots_, streams_.pagesPerSlot_, heads.size(1), pageRows};
       streams_.caches_.push_back(std::make_shared<Variable>(
           "the cache of " + SiteScope::current()->layer, TensorType{dtype, {pages.count(), heads.size(3)}}));
     }
@@ -122,14 +102,16 @@ class Streams::Cache final : public Decoding {
 
   Streams& streams_;
   Program& program_;
-  int64_t pagesPerSlot_ = (streams_.context_ + pageRows - 1) / pageRows;
-  /// A slot has pages of its own, though the op would let streams share them.
   Tensor pages_;
   size_t used_ = 0;
 };
 
-Streams::Streams(const LanguageModel& language, int64_t slots, int64_t context)
-    : language_(language), slots_(slots), context_(context) {
+Streams::Streams(const LanguageModel& language, int64_t slots, int64_t context, bool sharesPages)
+    : language_(language),
+      slots_(slots),
+      context_(context),
+      sharesPages_(sharesPages && language.uncachedLayer().empty()),
+      pages_(slots, pagesPerSlot_, sharesPages_) {
   const SiteScope scope(language.model().runner().network.home());
   tokens_ = std::make_shared<Variable>("the tokens so far",
                                        TensorType{DType::i64, {Dims{slots, context + 1}.count()}});
@@ -143,8 +125,31 @@ Tensor Streams::tokenIndex(const Tensor& slots, const Tensor& places) const {
   return map(index, slots, places);
 }
 
-Tensor Streams::cachedScores(Program& program, const Tensor& slots, const Tensor& places, const Tensor& ids) {
-  Cache cache(*this, program, slots, places);
+std::vector<Array> Streams::chunkInputs(std::span<const Piece> pieces, int64_t batch, int64_t start,
+                                        int64_t chunk) {
+  std::vector<Array> inputs{unused({batch, 1}), unused({batch, chunk}), Array(DType::i64, {batch, chunk})};
+  for (int64_t i = 0; i < std::ssize(pieces); ++i) {
+    inputs[0].values<int64_t>()[i] = pieces[i].slot;
+    for (int64_t j = 0; j < std::min(chunk, pieces[i].size() - start); ++j) {
+      const int64_t place = pieces[i].first + start + j;
+      inputs[1].values<int64_t>()[(i * chunk) + j] = place;
+      inputs[2].values<int64_t>()[(i * chunk) + j] = pieces[i].tokens[place];
+    }
+  }
+  return inputs;
+}
+
+Array Streams::pagesInput(const Array& slots) const {
+  Array pages = unused(slots.shape().with(1, pagesPerSlot_));
+  for (int64_t i = 0; const int64_t slot : slots.values<int64_t>()) {
+    if (slot >= 0) std::ranges::copy(pages_.pagesOf(slot), &pages.values<int64_t>()[i * pagesPerSlot_]);
+    ++i;
+  }
+  return pages;
+}
+
+Tensor Streams::cachedScores(Program& program, const Tensor& pages, const Tensor& places, const Tensor& ids) {
+  Cache cache(*this, program, pages, places);
   const Tensor input = reshape(cast(ids, DType::f32), {ids.size(0), 1, 1, ids.size(1)});
   return language_.scores(language_.model().runner().network.trace({input}, false, {}, &cache));
 }
@@ -158,18 +163,19 @@ Tensor Streams::recomputedScores(const Tensor& places, const Tensor& history) {
   return gather(language_.scores(trace), squeeze(rows, 1), 0);
 }
 
-Program Streams::fillProgram(int64_t batch, int64_t chunk) {
+Program Streams::fillProgram(const std::vector<Array>& inputs, bool withCache) {
   Program program;
-  const Tensors in = addInputs(program, fillInputs({}, batch, 0, chunk));
+  const Tensors in = addInputs(program, inputs);
   overwrite(program, tokens_, tokenIndex(in[0], in[1]), in[2]);
   // Nothing reads the scores, so the planner drops all that comes after the last keys and values.
-  if (language_.uncachedLayer().empty()) cachedScores(program, in[0], in[1], in[2]);
+  if (withCache) cachedScores(program, in[3], in[1], in[2]);
   return program;
 }
 
-Program Streams::stepProgram(int64_t batch, const Choice& choice, bool withScores) {
+Program Streams::stepProgram(const std::vector<Array>& inputs, const Choice& choice, bool withScores) {
   Program program;
-  const Tensors in = addInputs(program, stepInputs(batch));
+  const Tensors in = addInputs(program, inputs);
+  const int64_t batch = in[0].size(0);
   const Tensor& slots = in[0];
   const Tensor& places = in[1];
   const auto tokensAt = [&](int64_t count, const std::function<Scalar(Scalar)>& place) {
@@ -182,9 +188,9 @@ Program Streams::stepProgram(int64_t batch, const Choice& choice, bool withScore
   const Tensor history = tokensAt(isCached ? context_ : language_.context(), [](Scalar last) {
     return select(indexAlong(-1) <= last, indexAlong(-1), -1);
   });
-  const Tensor scores = isCached ? cachedScores(program, slots, places, slice(recent, 1, 0, 1))
+  const Tensor scores = isCached ? cachedScores(program, in[2], places, slice(recent, 1, 0, 1))
                                  : recomputedScores(places, history);
-  const Tensor next = choice.choose(scores, part(in, 2), places, history);
+  const Tensor next = choice.choose(scores, part(in, 3), places, history);
   overwrite(program, tokens_, tokenIndex(slots, places + 1), next);
   program.outputs = {concat({next, recent}, 1)};
   if (withScores) program.outputs.push_back(scores);
@@ -212,22 +218,60 @@ Plan& Streams::plan(const std::string& key, const std::vector<Array>& idle,
   return made;
 }
 
-void Streams::fill(std::span<const Row> rows) {
+void Streams::recall(const Piece& piece) {
+  const std::vector<Array> idle = chunkInputs({}, 1, 0, context_);
+  run(plan("recall", idle, [&] { return fillProgram(idle, false); }),
+      chunkInputs({&piece, 1}, 1, 0, context_));
+}
+
+void Streams::fillTogether(std::vector<Piece> pieces) {
   // The longest first, so that those that go together need as many chunks.
-  std::vector<Row> sorted(rows.begin(), rows.end());
-  std::ranges::stable_sort(sorted, std::greater(), [](const Row& row) { return row.tokens.size(); });
-  for (std::span<const Row> left = sorted; !left.empty();) {
-    const int64_t longest = std::ssize(left[0].tokens);
+  std::ranges::stable_sort(pieces, std::greater(), &Piece::size);
+  for (std::span<const Piece> left = pieces; !left.empty();) {
+    const int64_t longest = left[0].size();
     const int64_t chunk = bucket(std::max(longest, pageRows), longestChunk);
     const int64_t batch = bucket(std::ssize(left), std::min(slots_, tokensInFill / chunk));
+    const auto inputsOf = [&](std::span<const Piece> some, int64_t start) {
+      std::vector<Array> inputs = chunkInputs(some, batch, start, chunk);
+      inputs.push_back(pagesInput(inputs[0]));
+      return inputs;
+    };
     const std::span together = left.first(std::min<size_t>(batch, left.size()));
-    Plan& filling = plan(fmt::format("fill {} {}", batch, chunk), fillInputs({}, batch, 0, chunk),
-                         [&] { return fillProgram(batch, chunk); });
-    for (int64_t start = 0; start < longest; start += chunk)
-      run(filling, fillInputs(together, batch, start, chunk));
+    const std::vector<Array> idle = inputsOf({}, 0);
+    Plan& filling = plan(fmt::format("fill {} {}", batch, chunk), idle,
+                         [&] { return fillProgram(idle, language_.uncachedLayer().empty()); });
+    for (int64_t start = 0; start < longest; start += chunk) run(filling, inputsOf(together, start));
     left = left.subspan(together.size());
   }
   language_.model().runner().runtime.synchronize();
+  for (const Piece& piece : pieces) pages_.settle(piece.slot, piece.tokens);
+}
+
+std::vector<int64_t> Streams::fill(std::span<const Row> rows) {
+  std::vector<int64_t> cached(rows.size());
+  std::vector<size_t> left(rows.size());
+  std::iota(left.begin(), left.end(), 0);
+  while (!left.empty()) {
+    // All take their known pages before any takes a new one, which may be a known one given up.
+    for (const size_t i : left) cached[i] = pages_.start(rows[i].slot, rows[i].tokens);
+    std::vector<Piece> pieces;
+    std::set<Tokens> starts;
+    for (const size_t i : std::exchange(left, {})) {
+      const auto& [slot, tokens, sampling] = rows[i];
+      // If another is about to compute its next page, it waits for that.
+      const int64_t next = cached[i] + pageRows;
+      if (sharesPages_ && next < std::ssize(tokens) &&
+          !starts.emplace(tokens.begin(), tokens.begin() + next).second) {
+        left.push_back(i);
+        continue;
+      }
+      pages_.reserve(slot, std::ssize(tokens));
+      if (cached[i] > 0) recall({slot, tokens.first(cached[i]), 0});
+      pieces.push_back({slot, tokens, cached[i]});
+    }
+    fillTogether(std::move(pieces));
+  }
+  return cached;
 }
 
 Streams::Extension Streams::extend(std::span<const Row> rows, int64_t steps, bool withScores) {
@@ -236,15 +280,21 @@ Streams::Extension Streams::extend(std::span<const Row> rows, int64_t steps, boo
   const int64_t vocabulary = language_.tokenizer().size();
   const Choice choice(settings, vocabulary);
   const int64_t batch = batchFor(std::ssize(rows), slots_);
-  std::vector<Array> inputs = stepInputs(batch, settings);
+  // Slots, the places of their last tokens, their pages, and the settings of the choice.
+  std::vector<Array> inputs =
+      joined<Array>({unused({batch, 1}), unused({batch, 1}), unused({batch, pagesPerSlot_})},
+                    Choice::settings(settings, batch));
   Plan& step = plan(
       fmt::format("step {} {} {} {} {}", batch, choice.penalizes, choice.draws, choice.sorted, withScores),
-      inputs, [&] { return stepProgram(batch, choice, withScores); });
+      inputs, [&] { return stepProgram(inputs, choice, withScores); });
+  for (size_t i = 0; i < rows.size(); ++i) {
+    pages_.reserve(rows[i].slot, std::ssize(rows[i].tokens) - 1 + steps);
+    inputs[0].values<int64_t>()[i] = rows[i].slot;
+  }
+  inputs[2] = pagesInput(inputs[0]);
   for (int64_t done = 0; done < steps; ++done) {
-    for (size_t i = 0; i < rows.size(); ++i) {
-      inputs[0].values<int64_t>()[i] = rows[i].slot;
+    for (size_t i = 0; i < rows.size(); ++i)
       inputs[1].values<int64_t>()[i] = std::ssize(rows[i].tokens) - 1 + done;
-    }
     run(step, inputs);
   }
   // Each row has its newest token first.
@@ -253,6 +303,9 @@ Streams::Extension Streams::extend(std::span<const Row> rows, int64_t steps, boo
   for (int64_t i = 0; i < std::ssize(rows) * steps; ++i)
     extension.tokens.push_back(
         static_cast<TokenId>(newest.values<int64_t>()[(i / steps * (burst_ + 1)) + steps - 1 - (i % steps)]));
+  for (int64_t i = 0; sharesPages_ && i < std::ssize(rows); ++i)
+    pages_.settle(rows[i].slot, joined(Tokens(rows[i].tokens.begin(), rows[i].tokens.end()),
+                                       part(extension.tokens, i * steps, (i + 1) * steps)));
   if (withScores) extension.scores = fetch(step, 1, {DType::f32, {batch, vocabulary}}).toVector();
   return extension;
 }

@@ -7,6 +7,7 @@
 #include "engine/plan.h"
 #include "language/choice.h"
 #include "language/language_model.h"
+#include "language/page_table.h"
 
 namespace trestle {
 
@@ -27,12 +28,14 @@ class Streams {
   };
 
   /// A sequence may grow to `context` + 1 tokens: nothing looks at the last.
-  Streams(const LanguageModel& language, int64_t slots, int64_t context);
+  Streams(const LanguageModel& language, int64_t slots, int64_t context, bool sharesPages);
 
   /// Starts their slots afresh, and waits. The head does not run: `extend` goes over the last token again.
-  void fill(std::span<const Row> rows);
+  /// Returns how many tokens of each were in the cache already.
+  std::vector<int64_t> fill(std::span<const Row> rows);
   /// Adds `steps` tokens to each, at most `burst()`, and waits only after the last.
   Extension extend(std::span<const Row> rows, int64_t steps, bool withScores);
+  void release(int64_t slot) { pages_.release(slot); }
   int64_t burst() const { return burst_; }
   /// Spent on making plans and on their first runs.
   std::chrono::duration<double> setupTime() const { return setupTime_; }
@@ -40,9 +43,26 @@ class Streams {
  private:
   class Cache;
 
-  Program fillProgram(int64_t batch, int64_t chunk);
-  Program stepProgram(int64_t batch, const Choice& choice, bool withScores);
-  Tensor cachedScores(Program& program, const Tensor& slots, const Tensor& places, const Tensor& ids);
+  /// The tokens of a slot from `first` on.
+  struct Piece {
+    int64_t slot;
+    std::span<const TokenId> tokens;
+    int64_t first;
+
+    int64_t size() const { return std::ssize(tokens) - first; }
+  };
+
+  void fillTogether(std::vector<Piece> pieces);
+  /// Puts tokens whose rows are in the cache into `tokens_`.
+  void recall(const Piece& piece);
+  /// Slots, the places of the chunk's tokens, and their ids.
+  static std::vector<Array> chunkInputs(std::span<const Piece> pieces, int64_t batch, int64_t start,
+                                        int64_t chunk);
+  /// i64 [batch, pages of a slot], for `slots` [batch, 1].
+  Array pagesInput(const Array& slots) const;
+  Program fillProgram(const std::vector<Array>& inputs, bool withCache);
+  Program stepProgram(const std::vector<Array>& inputs, const Choice& choice, bool withScores);
+  Tensor cachedScores(Program& program, const Tensor& pages, const Tensor& places, const Tensor& ids);
   Tensor recomputedScores(const Tensor& places, const Tensor& history);
   /// Where `tokens_` has these places; negative where the slot or the place is.
   Tensor tokenIndex(const Tensor& slots, const Tensor& places) const;
@@ -53,6 +73,9 @@ class Streams {
   int64_t slots_;
   int64_t context_;
   int64_t burst_;
+  int64_t pagesPerSlot_ = (context_ + PageTable::pageRows - 1) / PageTable::pageRows;
+  bool sharesPages_;
+  PageTable pages_;
   /// i64 [slots * (context + 1)].
   std::shared_ptr<Variable> tokens_;
   /// Keys and then values, for each attention in the order of a trace.

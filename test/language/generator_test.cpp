@@ -104,6 +104,47 @@ TEST_P(Generation, SoDoesBf16) {
                     0.3F);
 }
 
+/// Prompts branch from one another, in a cache so small that pages are given up all the time.
+TEST_P(Generation, ReusedPagesGiveTheSameTokens) {
+  if (isSampled(engine())) GTEST_SKIP() << "slow to compile; runs with TRESTLE_FULL=1";
+  const auto model =
+      smallModel("gpt2", {"model.engine=" + engine(), "block.repeat=1", "tokens.input_shape=70"});
+  const LanguageModel language(*model);
+  TextGenerator fresh(language);
+  TextGenerator reusing(language, {.streams = 3, .reusesPrefixes = true});
+  std::mt19937 random(1);
+  std::vector<Tokens> seen{randomTokens(60, 1), randomTokens(60, 2)};
+  int64_t cached = 0;
+  for (int round = 0; round < (engine() == "cpu" ? 60 : 4); ++round) {
+    std::vector<Request> requests(1 + (random() % 5));
+    for (Request& request : requests) {
+      const Tokens& other = seen[random() % seen.size()];
+      request = {.prompt = part(other, 0, std::min(other.size(), 1 + (random() % 70))),
+                 .maxTokens = static_cast<int64_t>(1 + (random() % 30)),
+                 .sampling = {.repetitionPenalty = 3, .seed = round / 2}};
+    }
+    const std::vector<Completion> completions = reusing.generateAll(requests);
+    for (size_t i = 0; i < requests.size(); ++i) {
+      ASSERT_EQ(completions[i].tokens, fresh.generate(requests[i]).tokens) << round << " " << i;
+      cached += completions[i].cachedTokens;
+      seen.push_back(joined(requests[i].prompt, completions[i].tokens));
+    }
+  }
+  EXPECT_GT(cached, 0);
+}
+
+TEST(TextGenerator, ASharedPrefixIsComputedOnce) {
+  const auto model = smallModel("nanochat", {"tokens.input_shape=80"});
+  TextGenerator generator(LanguageModel(*model), {.streams = 2, .reusesPrefixes = true});
+  const Request first{.prompt = randomTokens(48, 1), .maxTokens = 17, .stopTokens = Tokens{}};
+  const std::vector<Completion> both = generator.generateAll({first, first});
+  EXPECT_EQ(both[0].cachedTokens, 0);
+  EXPECT_EQ(both[1].cachedTokens, 32) << "the page of the last token is still to be written";
+  EXPECT_EQ(generator.generate({randomTokens(70, 2), 1}).cachedTokens, 0);
+  EXPECT_EQ(generator.generate({joined(first.prompt, both[0].tokens), 1}).cachedTokens, 64);
+  EXPECT_EQ(generator.generate({part(first.prompt, 16), 1}).cachedTokens, 0);
+}
+
 TEST(TextGenerator, ALongPromptGoesInByChunks) {
   expectTheFullPass(*smallModel("gpt2", {"tokens.input_shape=300"}), {290, 129, 128, 3});
   expectTheFullPass(*smallModel("nanochat", {"tokens.input_shape=300", "block/attention.window={140 | 1}",
