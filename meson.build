@@ -91,7 +91,12 @@ plugin_folder = custom_target(output: 'trestle-plugins',
 # Defined here and not in cli/, so that the program is build/trestle.
 subdir('cli')
 command = executable('trestle', command_sources,
-  dependencies: [trestle, dependency('CLI11', include_type: 'system'), dependency('nlohmann_json', include_type: 'system')],
+  dependencies: [
+    trestle,
+    dependency('CLI11', include_type: 'system'),
+    dependency('cpp-httplib', include_type: 'system'),
+    dependency('nlohmann_json', include_type: 'system'),
+  ],
   override_options: ['optimization=1'],
   install: true,
   install_rpath: '$ORIGIN/../@0@:$ORIGIN/../@0@/trestle'.format(get_option('libdir')),

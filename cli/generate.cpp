@@ -1,8 +1,13 @@
+#include "cli/generate.h"
+
+#include <unistd.h>
+
 #include <bit>
+#include <csignal>
+#include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "cli/models.h"
-#include "language/generator.h"
+#include "cli/terminal_text.h"
 
 namespace trestle::cli {
 namespace {
@@ -31,49 +36,142 @@ Tokens promptOf(const GenerateOptions& own, const LanguageModel& language) {
 
 double rate(int64_t tokens, double seconds) { return static_cast<double>(tokens) / seconds; }
 
+volatile std::sig_atomic_t interrupted = 0;
+
+/// Prints the text as it comes, unless the output is JSON.
+Completion write(TextGenerator& generator, Tokens prompt, int64_t seed, const Options& options,
+                 bool isAnswer) {
+  const GenerateOptions& own = options.generate;
+  Request request{std::move(prompt), own.maxTokens, own.sampling, {}, own.stopStrings};
+  request.sampling.seed = seed;
+  if (own.ignoresEnd) request.stopTokens.emplace();
+  const bool toTerminal = isatty(STDOUT_FILENO) != 0;
+  const char* noColor = std::getenv("NO_COLOR");
+  TerminalText terminal(isAnswer && (noColor == nullptr || *noColor == 0));
+  request.onText = [&](std::string_view text) {
+    if (!options.json) printPart(toTerminal ? terminal.push(text) : text);
+    return interrupted == 0;
+  };
+  Completion completion = generator.generate(std::move(request));
+  if (!options.json && !completion.text.ends_with('\n')) print(terminal.finish());
+  return completion;
+}
+
+Json fieldsOf(const Completion& completion, int64_t promptTokens) {
+  constexpr std::array ends{"stop", "length", "context", "cancelled"};
+  return {{"text", completion.text},
+          {"tokens", completion.tokens},
+          {"end", ends.at(static_cast<size_t>(completion.end))},
+          {"prompt_tokens", promptTokens}};
+}
+
+void noteFullContext(const Completion& completion, const LanguageModel& language) {
+  if (completion.end == Completion::End::context)
+    note(fmt::format("note: stopped because the model's context of {} tokens is full", language.context()));
+}
+
+/// The next line that is not blank.
+std::optional<std::string> readTurn() {
+  for (std::string line;;) {
+    if (isatty(STDIN_FILENO) != 0) std::cerr << "> ";
+    if (!std::getline(std::cin, line)) return {};
+    if (line.starts_with("\xef\xbb\xbf")) line.erase(0, 3);
+    if (line.ends_with('\r')) line.pop_back();
+    if (line.find_first_not_of(" \t") != std::string::npos) return line;
+  }
+}
+
+/// Forgets the oldest exchanges until `room` tokens are left for the answer, or only the newest turn is.
+Tokens fittedPrompt(std::vector<Message>& history, const LanguageModel& language, int64_t room) {
+  const int64_t first = history[0].role == "system" ? 1 : 0;
+  Tokens prompt = language.chatPrompt(history);
+  while (std::ssize(prompt) + room > language.context() + 1 && std::ssize(history) > first + 1) {
+    history.erase(history.begin() + first, history.begin() + first + 2);
+    prompt = language.chatPrompt(history);
+  }
+  return prompt;
+}
+
 }  // namespace
+
+LanguageModel languageOf(Model& model, const Options& options) {
+  const std::string& tokenizer = options.generate.tokenizer;
+  LanguageModel language(model, tokenizer.empty() ? std::nullopt : std::optional(Tokenizer::load(tokenizer)));
+  if (!language.uncachedLayer().empty())
+    note(fmt::format("note: [{}] cannot use a cache, so the whole context is computed for each token",
+                     language.uncachedLayer()));
+  return language;
+}
 
 void generate(const Options& options) {
   const GenerateOptions& own = options.generate;
   own.sampling.check();
   const std::unique_ptr<Model> model = openTrainedModel(options);
-  const LanguageModel language(
-      *model, own.tokenizer.empty() ? std::nullopt : std::optional(Tokenizer::load(own.tokenizer)));
-  if (!language.uncachedLayer().empty())
-    note(fmt::format("note: [{}] cannot use a cache, so the whole context is computed for each token",
-                     language.uncachedLayer()));
-
-  Request request{promptOf(own, language), own.maxTokens, own.sampling, {}, own.stopStrings};
-  request.sampling.seed = *model->seed;
-  if (own.ignoresEnd) request.stopTokens.emplace();
-  if (!options.json) {
-    request.onText = [](std::string_view text) {
-      printPart(text);
-      return true;
-    };
-  }
-  const int64_t promptTokens = std::ssize(request.prompt);
+  const LanguageModel language = languageOf(*model, options);
+  Tokens prompt = promptOf(own, language);
+  const int64_t promptTokens = std::ssize(prompt);
   // A power of two, so that runs of about one length find the same kernels in a device's cache.
   const uint64_t needed = promptTokens + std::clamp<int64_t>(own.maxTokens, 1, language.context());
   TextGenerator generator(language,
                           {.context = std::min<int64_t>(std::bit_ceil(needed), language.context())});
-  const Completion completion = generator.generate(std::move(request));
-
-  const TextGenerator::Stats& stats = generator.stats();
-  if (options.json) {
-    constexpr std::array ends{"stop", "length", "context"};
-    printJson({{"text", completion.text},
-               {"tokens", completion.tokens},
-               {"end", ends.at(static_cast<size_t>(completion.end))},
-               {"prompt_tokens", promptTokens},
-               {"prompt_tokens_per_s", rate(promptTokens, stats.promptSeconds)},
-               {"tokens_per_s", rate(stats.tokens, stats.seconds)},
-               {"setup_s", stats.setupSeconds}});
+  const Completion completion =
+      write(generator, std::move(prompt), *model->seed, options, own.chats || own.system);
+  if (!options.json) {
+    noteFullContext(completion, language);
     return;
   }
-  if (!completion.text.ends_with('\n')) print("");
-  if (completion.end == Completion::End::context)
-    note(fmt::format("note: stopped because the model's context of {} tokens is full", language.context()));
+  const TextGenerator::Stats& stats = generator.stats();
+  Json fields = fieldsOf(completion, promptTokens);
+  fields.update({{"prompt_tokens_per_s", rate(promptTokens, stats.promptSeconds)},
+                 {"tokens_per_s", rate(stats.tokens, stats.seconds)},
+                 {"setup_s", stats.setupSeconds}});
+  printJson(fields);
+}
+
+void chat(const Options& options) {
+  const GenerateOptions& own = options.generate;
+  own.sampling.check();
+  const std::unique_ptr<Model> model = openTrainedModel(options);
+  const LanguageModel language = languageOf(*model, options);
+  TextGenerator generator(language, {.reusesPrefixes = true});
+  // Before anything is typed.
+  generator.check({language.chatPrompt({{"user", ""}}), own.maxTokens, own.sampling, {}, own.stopStrings});
+  const bool isTyped = isatty(STDIN_FILENO) != 0;
+  if (isTyped) note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.");
+
+  std::vector<Message> history;
+  while (const std::optional<std::string> line = readTurn()) {
+    if (*line == "/clear") {
+      history.clear();
+      continue;
+    }
+    if (history.empty() && own.system) history.push_back({"system", *own.system});
+    std::vector<Message> next = history;
+    next.push_back({"user", *line});
+    const Tokens prompt = fittedPrompt(next, language, std::min(own.maxTokens, language.context() / 4));
+    if (isTyped && std::ssize(prompt) > language.context()) {
+      note(fmt::format("note: that makes {} tokens, and the context holds {}; shorten it", prompt.size(),
+                       language.context()));
+      continue;
+    }
+    if (next.size() <= history.size()) note("note: the context is full, so the oldest turns are forgotten");
+
+    interrupted = 0;
+    if (isTyped) std::signal(SIGINT, [](int) { interrupted = 1; });
+    const Completion completion = write(generator, prompt, *model->seed, options, true);
+    if (isTyped) std::signal(SIGINT, SIG_DFL);
+    history = std::move(next);
+    history.push_back({"assistant", completion.text});
+    if (options.json) {
+      Json fields = fieldsOf(completion, std::ssize(prompt));
+      fields["cached_tokens"] = completion.cachedTokens;
+      printJson(fields);
+    } else if (completion.end == Completion::End::length) {
+      note(fmt::format("note: stopped after {} tokens; --max-tokens allows more", own.maxTokens));
+    } else {
+      noteFullContext(completion, language);
+    }
+  }
 }
 
 }  // namespace trestle::cli

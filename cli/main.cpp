@@ -63,6 +63,7 @@ class Parser {
         ->type_name("FILE");
 
     addGenerate();
+    addServe();
     addTokenize();
 
     withJson(add("engines", engines, "List the engines, and whether each can be used here"));
@@ -116,14 +117,23 @@ class Parser {
     GenerateOptions& own = options_.generate;
     CLI::App* command =
         withWeights(withModel("generate", generate, "Have a language model go on with a text, or answer it"));
-    const auto option = [&](const char* name, auto& value, const char* type, const char* help) {
-      return command->add_option(name, value, help)->type_name(type);
-    };
     CLI::App* source = command->add_option_group("Prompt")->require_option(1)->footer("");
     source->add_option("--prompt", own.prompt, "The text to go on with");
     source->add_option("--prompt-file", own.promptFile, "The same from a UTF-8 file")->type_name("FILE");
     command->add_flag("--chat", own.chats, "Make the prompt a user's turn, and print the assistant's");
-    option("--system", own.system, "TEXT", "The same after this system turn");
+    command->add_option("--system", own.system, "The same after this system turn")->type_name("TEXT");
+    withSampling(command);
+
+    command = withWeights(withModel("chat", chat, "Talk with a language model, a line for each turn"));
+    command->add_option("--system", own.system, "A system turn to start with")->type_name("TEXT");
+    withSampling(command);
+  }
+
+  void withSampling(CLI::App* command) {
+    GenerateOptions& own = options_.generate;
+    const auto option = [&](const char* name, auto& value, const char* type, const char* help) {
+      return command->add_option(name, value, help)->type_name(type);
+    };
     option("--max-tokens", own.maxTokens, "N", "256 by default");
     option("--temperature", own.sampling.temperature, "T",
            "1 by default; 0 always takes the likeliest token");
@@ -134,7 +144,39 @@ class Parser {
            "Above 1, tokens that have come are less likely");
     option("--stop", own.stopStrings, "TEXT", "End before this text; repeatable")->allow_extra_args(false);
     command->add_flag("--ignore-end", own.ignoresEnd, "Go on after the token that ends a document or a turn");
-    option("--tokenizer", own.tokenizer, "FILE", "For weights that came without one");
+    withTokenizer(command);
+  }
+
+  void withTokenizer(CLI::App* command) {
+    command->add_option("--tokenizer", options_.generate.tokenizer, "For weights that came without one")
+        ->type_name("FILE");
+  }
+
+  void addServe() {
+    ServeOptions& own = options_.serve;
+    CLI::App* command =
+        withWeights(withModel("serve", serve, "Serve a language model with OpenAI's HTTP API"));
+    command->add_option("--host", own.host, "127.0.0.1 by default; any but loopback needs an API key")
+        ->type_name("H");
+    command->add_option("--port", own.port, "8000 by default; 0 takes a free one")
+        ->type_name("P")
+        ->check(CLI::Range(0, 65535).description(""));
+    command->add_option("--api-key", own.key, "What clients must send as their bearer token")
+        ->type_name("KEY")
+        ->envname("TRESTLE_API_KEY");
+    command->add_option("--name", own.name, "What requests call the model; by default its file's name")
+        ->type_name("NAME");
+    // Each has a socket, and the HTTP library takes none numbered 1024 or more.
+    command->add_option("--streams", own.streams, "How many requests run as a batch; 4 by default")
+        ->type_name("N")
+        ->check(CLI::Range(1, 256).description(""));
+    command->add_option("--queue", own.queue, "How many more may wait; 128 by default")
+        ->type_name("N")
+        ->check(CLI::Range(0, 512).description(""));
+    command
+        ->add_option("--context", own.context, "Tokens for each stream; by default the model's, up to 4096")
+        ->type_name("N");
+    withTokenizer(command);
   }
 
   void addTokenize() {

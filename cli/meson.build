@@ -1,5 +1,6 @@
 command_sources = files(
   'check_engine.cpp',
+  'connection.cpp',
   'eval.cpp',
   'generate.cpp',
   'inspect.cpp',
@@ -9,6 +10,9 @@ command_sources = files(
   'output.cpp',
   'predict.cpp',
   'progress.cpp',
+  'serve.cpp',
+  'server.cpp',
+  'terminal_text.cpp',
   'tokenize.cpp',
   'train.cpp',
 )

@@ -33,6 +33,16 @@ struct GenerateOptions {
   bool ignoresEnd = false;
 };
 
+struct ServeOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;
+  std::optional<std::string> key;
+  std::string name;
+  int64_t streams = 4;
+  int64_t queue = 128;
+  std::optional<int64_t> context;
+};
+
 /// The command line. Text that is empty was not given.
 struct Options {
   std::string program;
@@ -61,12 +71,15 @@ struct Options {
   bool dot = false;
   TokenizeOptions tokenize;
   GenerateOptions generate;
+  ServeOptions serve;
 };
 
 void train(const Options& options);
 void eval(const Options& options);
 void predict(const Options& options);
 void generate(const Options& options);
+void chat(const Options& options);
+void serve(const Options& options);
 void summary(const Options& options);
 void bench(const Options& options);
 void engines(const Options& options);

@@ -4,6 +4,7 @@
 #include "graph/ops/attention.h"
 #include "graph/ops/shape.h"
 #include "graph/ops/softmax.h"
+#include "language/chat_template.h"
 #include "language/row_mixing.h"
 #include "model/datasets.h"
 #include "model/runner.h"
@@ -90,7 +91,9 @@ Tokens LanguageModel::prompt(std::string_view text) const {
 }
 
 Tokens LanguageModel::chatPrompt(const std::vector<Message>& messages) const {
-  return conversationPrompt(messages, tokenizer_);
+  const TextFormat& format = formatOf(*model_);
+  return format.chatTemplate.empty() ? conversationPrompt(messages, tokenizer_)
+                                     : applyChatTemplate(format, messages, tokenizer_);
 }
 
 Tokens LanguageModel::endTokens() const {

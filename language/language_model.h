@@ -22,7 +22,8 @@ class LanguageModel {
 
   /// The start of a document, as in training. The text of a special token stays text.
   Tokens prompt(std::string_view text) const;
-  /// A conversation, up to where the assistant's next answer starts.
+  /// A conversation, up to where the assistant's next answer starts, by the model's chat template if it has
+  /// one.
   Tokens chatPrompt(const std::vector<Message>& messages) const;
   /// The tokens that end a document or a turn.
   Tokens endTokens() const;

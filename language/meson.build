@@ -1,9 +1,12 @@
 sources += files(
+  'chat_template.cpp',
   'choice.cpp',
   'generator.cpp',
   'grpo.cpp',
   'language_model.cpp',
+  'openai.cpp',
   'page_table.cpp',
   'row_mixing.cpp',
+  'service.cpp',
   'streams.cpp',
 )
