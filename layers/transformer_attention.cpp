@@ -1,6 +1,7 @@
 #include "graph/ops/attention.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/norm.h"
+#include "graph/ops/rotary_scaling.h"
 #include "graph/ops/shape.h"
 #include "layers/decoding.h"
 #include "layers/weighted_layer.h"
@@ -29,6 +30,11 @@ class TransformerAttention final : public WeightedLayer {
       kinds::oneOf({"none", "adjacent", "halves"})};
   Property<double> rotaryBase_{this, "rotary_base", "10000",
                                "Pair i of row t turns by t / base^(2i / head_dim).", kinds::number(1)};
+  Property<std::vector<double>> rotaryScaling_{
+      this, "rotary_scaling", unset,
+      "Llama 3's FACTOR, FEW, MANY, CONTEXT: pairs with under FEW turns in CONTEXT rows turn FACTOR times "
+      "slower, and those with over MANY as before.",
+      kinds::listOf(kinds::number(0, kinds::unbounded, kinds::Ends::high))};
   Property<bool> qkNorm_{this, "qk_norm", "false",
                          "Divides each head's query and key by its root mean square.", kinds::boolean()};
   Property<bool> joined_{this, "joined_weights", "true",
@@ -41,6 +47,8 @@ class TransformerAttention final : public WeightedLayer {
       kinds::listOf(kinds::oneOf({"memory", "lengths", "values"}))};
   Property<double> outputStd_{this, "output_std", unset, "weight_std for the last matrix alone.",
                               kinds::number(0)};
+  Property<bool> outputBias_{this, "output_bias", "true",
+                             "False leaves out the last bias alone, as in Qwen 2.", kinds::boolean()};
 
   Arity inputCount() const override {
     const size_t count = 1 + (extras_.has() ? extras_->size() : 0);
@@ -64,13 +72,28 @@ class TransformerAttention final : public WeightedLayer {
             dense(pass, "value", source, keyWidth)};
   }
 
+  RotaryScaling scaling() const {
+    if (!rotaryScaling_.has()) return {};
+    const std::vector<double>& given = *rotaryScaling_;
+    if (given.size() != 4 || given[1] >= given[2])
+      throw rotaryScaling_.error("give FACTOR, FEW, MANY, CONTEXT, with FEW under MANY, as in 8, 1, 4, 8192");
+    return {given[0], given[1], given[2], given[3]};
+  }
+
+  Tensor output(Pass& pass, const Tensor& y, int64_t width) const {
+    if (*outputBias_) return dense(pass, "output", y, width, outputStd_);
+    WeightSpec spec = weightSpec("output_weight", {1, 1, y.size(3), width});
+    if (outputStd_.has()) std::tie(spec.initializer, spec.scale) = std::pair("normal", *outputStd_);
+    return matmul(y, pass.weight(spec));
+  }
+
   /// B:1:T:width -> B:heads:T:head_dim.
   Tensor perHead(const Tensor& x, int64_t width, bool isValue, const Tensor& places) const {
     Tensor y = reshape(x, {x.size(0), x.size(2), x.size(3) / width, width});
     const std::optional<double> epsilon = *qkNorm_ ? std::optional(1e-6) : std::nullopt;
     if (!isValue && *rotary_ != "none") {
       y = rotate(y, 1, *rotary_ == "halves" ? Pairing::halves : Pairing::adjacent, *rotaryBase_, places,
-                 epsilon);
+                 epsilon, scaling());
     } else if (!isValue && epsilon) {
       y = rmsNorm(y, full({DType::f32, {width}}, 1), *epsilon);
     }
@@ -114,8 +137,7 @@ class TransformerAttention final : public WeightedLayer {
     const Tensor value = perHead(values, width, true, places);
     const Tensor y = decoding != nullptr ? decoding->attend(query, key, value, how)
                                          : attention(query, key, value, how, lengths);
-    return {dense(pass, "output", reshape(transpose(y, 1, 2), parts[0].shape()), x.size(3), outputStd_),
-            parts[2]};
+    return {output(pass, reshape(transpose(y, 1, 2), parts[0].shape()), x.size(3)), parts[2]};
   }
 };
 

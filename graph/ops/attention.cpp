@@ -1,10 +1,13 @@
 #include "graph/ops/attention.h"
 
+#include <numbers>
+
 #include "graph/error.h"
 #include "graph/lists.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/rotary_scaling.h"
 #include "graph/ops/shape.h"
 
 namespace trestle {
@@ -121,7 +124,7 @@ struct Rotation {
       const auto entry = [&](Scalar place) {
         const Scalar pace = exp(indexAlong(pairAxis).to(dtype) *
                                 (-2 * std::log(attrs.real("base")) / static_cast<double>(width)));
-        return function(place * pace * attrs.real("sign"));
+        return function(place * scaled(pace, attrs) * attrs.real("sign"));
       };
       const Dims rows = in.size() > 1
                             ? Dims::filled(shape.size(), 1).with(0, x.size(0)).with(axis - 1, x.size(axis))
@@ -132,6 +135,14 @@ struct Rotation {
     };
     cosines = table(cos);
     sines = table(sin);
+  }
+
+  static Scalar scaled(Scalar pace, const Attrs& attrs) {
+    if (!attrs.has("factor")) return pace;
+    const Scalar turns = pace * (attrs.real("context") / (2 * std::numbers::pi));
+    const double few = attrs.real("few_turns");
+    const Scalar kept = minimum(maximum((turns - few) / (attrs.real("many_turns") - few), 0), 1);
+    return pace * (kept + (1 - kept) / attrs.real("factor"));
   }
 
   Tensor member(const Tensor& x, int which) const {
@@ -236,14 +247,25 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
 
 Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base, const Tensor& places,
               std::optional<double> normEpsilon) {
+  return rotate(x, axis, pairing, base, places, normEpsilon, {});
+}
+
+Tensor rotate(const Tensor& x, int axis, Pairing pairing, double base, const Tensor& places,
+              std::optional<double> normEpsilon, const RotaryScaling& scaling) {
   axis = checkAxis("rotate", x, axis) - x.rank();
   if (axis == -1 || !(base > 0))
     throw InputError("rotate: needs an axis before the last, and a base above 0");
   const Tensors inputs = places ? Tensors{x, places} : Tensors{x};
-  const Attrs attrs{{"axis", int64_t{axis}},
-                    {"halves", static_cast<int64_t>(pairing == Pairing::halves)},
-                    {"base", base},
-                    {"sign", 1.0}};
+  Attrs attrs{{"axis", int64_t{axis}},
+              {"halves", static_cast<int64_t>(pairing == Pairing::halves)},
+              {"base", base},
+              {"sign", 1.0}};
+  if (scaling.factor != 1) {
+    attrs = attrs.with("factor", scaling.factor)
+                .with("few_turns", scaling.fewTurns)
+                .with("many_turns", scaling.manyTurns)
+                .with("context", scaling.context);
+  }
   return normEpsilon ? apply(rotateAndNormOp, inputs, attrs.with("epsilon", *normEpsilon))[0]
                      : apply(rotateOp, inputs, attrs)[0];
 }
