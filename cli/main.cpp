@@ -66,6 +66,11 @@ class Parser {
     addServe();
     addTokenize();
 
+    withWeights(withModel("convert", convertModel, "Write a model as a checkpoint or a Hugging Face folder"))
+        ->add_option("OUT", options_.converted, "A new .safetensors file, or else a new folder")
+        ->type_name("")
+        ->required();
+
     withJson(add("engines", engines, "List the engines, and whether each can be used here"));
 
     command = add("check-engine", checkEngine, "Test an engine against the reference, and time its ops");
@@ -226,7 +231,8 @@ class Parser {
 
   CLI::App* withModel(const std::string& name, Action action, const std::string& help) {
     CLI::App* command = add(name, action, help);
-    command->add_option("MODEL", options_.model, "An INI file, or a .safetensors checkpoint")
+    command
+        ->add_option("MODEL", options_.model, "An INI file, a checkpoint, or a Hugging Face folder or name")
         ->type_name("")
         ->required();
     command->add_option("--engine", options_.engine, "For layers that name none: cpu, cuda, auto, ...")

@@ -1,6 +1,7 @@
 command_sources = files(
   'check_engine.cpp',
   'connection.cpp',
+  'convert.cpp',
   'eval.cpp',
   'generate.cpp',
   'inspect.cpp',

@@ -2,7 +2,9 @@
 
 #include <nlohmann/json.hpp>
 #include <set>
+#include <utility>
 
+#include "convert/convert.h"
 #include "engine/engine.h"
 #include "model/checkpoint.h"
 #include "model/runner.h"
@@ -10,6 +12,21 @@
 namespace trestle::cli {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+/// A line for each large file, which a log gets too, and a bar that moves by the mebibyte.
+DownloadWatcher downloadProgress(const std::string& model) {
+  return [model, shown = int64_t{0}](const std::string& file, int64_t done, int64_t total) mutable {
+    if (done == 0 && total >> 20 > 0)
+      note(fmt::format("downloading {} of {}, {:.0f} MiB", file, model, mebibytes(total)));
+    if (std::exchange(shown, done >> 20) >= done >> 20) return;
+    showProgress(file, total > 0 ? mebibytes(done) / mebibytes(total) : 0,
+                 {fmt::format("{} MiB", done >> 20)});
+  };
+}
+
+}  // namespace
 
 bool isCheckpoint(const Options& options) { return toLower(options.model).ends_with(".safetensors"); }
 
@@ -22,8 +39,8 @@ std::unique_ptr<Model> openModel(const Options& options) {
                                    {"save_path", options.save}}) {
     if (!value.empty()) overrides.push_back(fmt::format("model.{}={}", key, value));
   }
-  std::unique_ptr<Model> model = createModel();
-  model->loadFromConfig(options.model, overrides);
+  std::unique_ptr<Model> model = loadModel(options.model, overrides, downloadProgress(options.model));
+  clearProgress();
   model->compile();
   std::set<std::string> chosen;
   for (const LayerGraph::Vertex& vertex : model->runner().network.graph().vertices) {
@@ -37,12 +54,13 @@ std::unique_ptr<Model> openModel(const Options& options) {
 
 std::unique_ptr<Model> openTrainedModel(const Options& options) {
   std::unique_ptr<Model> model = openModel(options);
+  const bool hasWeights = isCheckpoint(options) || isImported(options.model);
   if (!options.weights.empty()) {
     model->load(options.weights);
-  } else if (!isCheckpoint(options) && model->savePath.has() && fs::exists(*model->savePath)) {
+  } else if (!hasWeights && model->savePath.has() && fs::exists(*model->savePath)) {
     note("weights: " + model->savePath->string());
     model->load(*model->savePath);
-  } else if (!isCheckpoint(options) && !model->weightNames().empty()) {
+  } else if (!hasWeights && !model->weightNames().empty()) {
     warn("the weights are untrained; give --weights FILE");
   }
   return model;

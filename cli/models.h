@@ -9,7 +9,7 @@ namespace trestle::cli {
 
 bool isCheckpoint(const Options& options);
 std::unique_ptr<Model> openModel(const Options& options);
-/// With the weights given, else the checkpoint's own, else those at save_path.
+/// With the weights given, else those of the checkpoint or the imported model, else those at save_path.
 std::unique_ptr<Model> openTrainedModel(const Options& options);
 
 /// Loads the weights that fit, and says which those were.

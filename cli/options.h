@@ -49,6 +49,7 @@ struct Options {
   std::string model;
   std::string weights;
   std::string save;
+  std::string converted;
   std::string log;
   std::string trace;
   std::vector<std::string> inputs;
@@ -80,6 +81,7 @@ void predict(const Options& options);
 void generate(const Options& options);
 void chat(const Options& options);
 void serve(const Options& options);
+void convertModel(const Options& options);
 void summary(const Options& options);
 void bench(const Options& options);
 void engines(const Options& options);

@@ -7,6 +7,7 @@
 
 #include "formats/elements.h"
 #include "formats/file.h"
+#include "formats/mapped_safetensors.h"
 
 namespace trestle {
 namespace {
@@ -65,8 +66,14 @@ void checkCoverage(const std::vector<Entry>& entries, int64_t size) {
   }
 }
 
-TensorFile parseFile(const MappedFile& mapped, bool withTensors) {
-  const std::string_view text = mapped.text();
+struct Contents {
+  Metadata metadata;
+  /// In the order of their data.
+  std::vector<std::pair<std::string, StoredTensor>> tensors;
+};
+
+Contents parseFile(const std::shared_ptr<const MappedFile>& mapped) {
+  const std::string_view text = mapped->text();
   uint64_t length = 0;
   if (text.size() <= sizeof length || text[sizeof length] != '{') throw InputError("not a safetensors file");
   std::memcpy(&length, text.data(), sizeof length);
@@ -74,7 +81,7 @@ TensorFile parseFile(const MappedFile& mapped, bool withTensors) {
     throw InputError("the header claims {} bytes; the limit is {}", length, headerLimit);
   if (length > text.size() - sizeof length) throw InputError("the file is cut short within its header");
 
-  TensorFile file;
+  Contents file;
   std::vector<Entry> entries;
   try {
     const json header = json::parse(text.substr(sizeof length, length));
@@ -89,28 +96,39 @@ TensorFile parseFile(const MappedFile& mapped, bool withTensors) {
     throw InputError("the header is damaged: {}", problem.what());
   }
 
-  const std::span<const std::byte> data = mapped.bytes().subspan(sizeof length + length);
+  const std::span<const std::byte> data = mapped->bytes().subspan(sizeof length + length);
   std::ranges::stable_sort(entries, {},
                            [](const Entry& entry) { return std::pair(entry.offsets[0], entry.offsets[1]); });
   checkCoverage(entries, std::ssize(data));
-  if (!withTensors) return file;
   for (const Entry& entry : entries) {
     const auto bytes = data.subspan(entry.offsets[0], entry.offsets[1] - entry.offsets[0]);
-    file.tensors.push_back({entry.name, decodeElements(bytes, *entry.format, entry.shape)});
+    file.tensors.emplace_back(entry.name, StoredTensor{entry.format, entry.shape, bytes, mapped});
   }
   return file;
+}
+
+Contents contentsOf(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  return namingFile(path, [&] { return parseFile(file); });
 }
 
 }  // namespace
 
 TensorFile readSafetensors(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  return namingFile(path, [&] { return parseFile(file, true); });
+  Contents contents = contentsOf(path);
+  TensorFile file{.metadata = std::move(contents.metadata)};
+  namingFile(path, [&] {
+    for (const auto& [name, tensor] : contents.tensors)
+      file.tensors.push_back({name, decodeElements(tensor.bytes, *tensor.format, tensor.shape)});
+  });
+  return file;
 }
 
-Metadata readSafetensorsMetadata(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  return namingFile(path, [&] { return parseFile(file, false).metadata; });
+Metadata readSafetensorsMetadata(const std::filesystem::path& path) { return contentsOf(path).metadata; }
+
+std::map<std::string, StoredTensor> mapSafetensors(const std::filesystem::path& path) {
+  const Contents contents = contentsOf(path);
+  return {contents.tensors.begin(), contents.tensors.end()};
 }
 
 void writeSafetensors(const std::filesystem::path& path, const TensorFile& file) {

@@ -1,6 +1,6 @@
 # Headers, pkg-config files and the CMake package. All paths are relative, so the installed tree can be moved.
 include_root = get_option('includedir') / 'trestle'
-folders = ['graph', 'engine', 'primitives', 'tensor', 'formats', 'layers', 'data', 'model', 'language', 'api']
+folders = ['graph', 'engine', 'primitives', 'tensor', 'formats', 'layers', 'data', 'model', 'convert', 'language', 'api']
 found = run_command('sh', '-c', 'cd "$0" && find "$@" -path api/c -prune -false -o -name "*.h" -o -name "*.hpp" -o -name "*.cuh"', meson.project_source_root(), folders, check: true)
 foreach header : found.stdout().split()
   install_headers('..' / header, install_dir: include_root / fs.parent(header))

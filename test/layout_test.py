@@ -13,6 +13,7 @@ FOLDERS = [
     "layers",
     "data",
     "model",
+    "convert",
     "language",
     "api",
     "conformance",

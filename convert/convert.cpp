@@ -1,0 +1,52 @@
+#include "convert/convert.h"
+
+#include "convert/hub.h"
+#include "convert/hugging_face.h"
+#include "model/model.h"
+
+namespace trestle {
+namespace {
+
+namespace fs = std::filesystem;
+
+class LocalFolder final : public ModelFiles {
+ public:
+  using ModelFiles::ModelFiles;
+
+  std::optional<fs::path> find(const std::string& file) override {
+    std::error_code ignored;
+    const fs::path path = fs::path(name) / file;
+    // A link that leads nowhere counts, so that reading it gives the reason.
+    return fs::exists(fs::symlink_status(path, ignored)) ? std::optional(path) : std::nullopt;
+  }
+};
+
+bool isFolder(const std::string& source) {
+  std::error_code ignored;
+  return fs::is_directory(source, ignored);
+}
+
+}  // namespace
+
+bool isImported(const std::string& source) {
+  std::error_code ignored;
+  return isFolder(source) || (isHubName(source) && !fs::exists(fs::symlink_status(source, ignored)));
+}
+
+std::unique_ptr<Model> loadModel(const std::string& source, const std::vector<std::string>& overrides,
+                                 const DownloadWatcher& watcher) {
+  std::unique_ptr<Model> model = createModel();
+  if (isFolder(source)) {
+    LocalFolder folder(source);
+    loadHuggingFace(*model, folder, overrides);
+  } else if (isImported(source)) {
+    HubModel hub(source, watcher);
+    loadHuggingFace(*model, hub, overrides);
+    hub.warnOfGaps();
+  } else {
+    model->loadFromConfig(source, overrides);
+  }
+  return model;
+}
+
+}  // namespace trestle

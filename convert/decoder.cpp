@@ -1,0 +1,166 @@
+#include "convert/decoder.h"
+
+#include <fmt/format.h>
+
+#include "engine/variable.h"
+#include "formats/ini.h"
+#include "formats/ini_repeat.h"
+#include "graph/op.h"
+#include "graph/ops/softmax.h"
+#include "model/model.h"
+#include "model/runner.h"
+
+namespace trestle {
+namespace {
+
+using Family = Decoder::Family;
+
+constexpr const char* writable = "only GPT-2, Llama and Qwen 2 can be written in this format";
+
+const Layer* firstOf(const Model& model, std::initializer_list<std::string_view> types) {
+  const auto found = std::ranges::find_first_of(model.layers(), types, {}, &Layer::getType);
+  return found == model.layers().end() ? nullptr : found->get();
+}
+
+const Layer& needed(const Model& model, std::initializer_list<std::string_view> types) {
+  if (const Layer* layer = firstOf(model, types)) return *layer;
+  throw InputError("the model has no {} layer; {}", *types.begin(), writable);
+}
+
+template <class T>
+std::optional<T> valueOf(const Layer& layer, const std::string& key, const Kind<T>& kind) {
+  const std::string text = layer.getProperty(key);
+  return text.empty() ? std::nullopt : kind.parse({key, text});
+}
+
+int64_t sizeOf(const Layer& layer, const std::string& key, int64_t fallback = 0) {
+  return valueOf(layer, key, kinds::integer(1)).value_or(fallback);
+}
+
+bool isSet(const Layer& layer, const std::string& key) { return *valueOf(layer, key, kinds::boolean()); }
+
+/// Output 0 of each node that leads to the scores.
+Tensors nodesOf(Network& network, int64_t context) {
+  const SiteScope scope(network.home());
+  Tensor scores = network.results(network.trace({placeholder({DType::f32, {1, 1, 1, context}})}, false))[0];
+  if (scores.node().op == &softmaxOp) scores = scores.node().inputs[0];
+  return sortedNodes({scores});
+}
+
+/// For each node, a text that is equal where two graphs are.
+std::vector<std::string> signatures(const Tensors& nodes) {
+  std::map<const Node*, size_t> numbers;
+  std::vector<std::string> texts;
+  for (const Tensor& first : nodes) {
+    const Node& node = first.node();
+    numbers[&node] = texts.size();
+    std::string& text = texts.emplace_back(node.variable ? "weight " : "");
+    if (node.op != nullptr) text = fmt::format("{} {} ", node.op->name, toString(node.attrs));
+    text += toString(first.type());
+    for (const Tensor& input : node.inputs)
+      text += fmt::format(" {}.{}", numbers.at(&input.node()), input.index());
+  }
+  return texts;
+}
+
+}  // namespace
+
+Description describe(const Decoder& decoder, const Origin& origin,
+                     const std::vector<std::string>& overrides) {
+  const Decoder& d = decoder;
+  const bool isGpt2 = d.family == Family::gpt2;
+  Description sections;
+  const auto add = [&](const char* name, const std::string& settings) {
+    sections.push_back({name, parseSettings({settings}, origin), origin});
+  };
+  const std::string norm = fmt::format("type = {} | epsilon = {}",
+                                       isGpt2 ? "layer_normalization | axis = 3" : "rmsnorm", d.epsilon);
+  std::string attention = fmt::format(
+      "type = transformer_attention | num_heads = {} | num_kv_heads = {} | head_dim = {} | disable_bias = {}",
+      d.heads, d.keyHeads, d.headWidth, !d.qkvBias);
+  if (d.qkvBias && !d.outputBias) attention += " | output_bias = false";
+  if (!isGpt2) attention += fmt::format(" | rotary = halves | rotary_base = {}", d.rotaryBase);
+  if (d.rotaryScaling) attention += fmt::format(" | rotary_scaling = {}", fmt::join(*d.rotaryScaling, ", "));
+
+  add("model", "");
+  add("optimizer", "type = adamw | learning_rate = 0.00002");
+  add("tokens", fmt::format("type = embedding | input_shape = {} | in_dim = {} | out_dim = {}", d.context,
+                            d.tokens, d.width));
+  if (isGpt2) add("positions", fmt::format("type = position_embedding | max_timestep = {}", d.context));
+  add("block", fmt::format("repeat = {}", d.blocks));
+  add("block/norm1", norm);
+  add("block/attention", attention);
+  add("block/sum1", "type = addition | input_layers = block, block/attention");
+  add("block/norm2", norm);
+  add("block/mlp",
+      fmt::format("type = feed_forward | unit = {} | hidden_activation = {} | gated = {} | disable_bias = {}",
+                  d.hiddenWidth, d.activation, !isGpt2, !d.hiddenBias));
+  add("block/sum2", "type = addition | input_layers = block/sum1, block/mlp");
+  add("norm", norm);
+  add("head",
+      fmt::format("type = token_head | unit = {}{}", d.tokens, d.tied ? " | shared_from = tokens" : ""));
+  add("loss", "type = cross_tokens");
+  for (const std::string& change : overrides) applyOverride(sections, change);
+  return expandRepeats(sections, LayerGraph::mostLayers);
+}
+
+Decoder guessDecoder(Model& model) {
+  const Network& network = model.runner().network;
+  const Layer& attention = needed(model, {"transformer_attention"});
+  const Layer& tokens = needed(model, {"embedding"});
+  const Layer& hidden = needed(model, {"feed_forward"});
+  const Layer* positions = firstOf(model, {"position_embedding"});
+  if (network.inputFields().size() != 1 || network.resultShapes().size() != 1)
+    throw InputError("the model has several inputs or outputs; {}", writable);
+
+  Decoder d;
+  d.tokens = sizeOf(tokens, "in_dim");
+  d.context = network.inputFields()[0].shape.count();
+  if (positions != nullptr) d.context = sizeOf(*positions, "max_timestep", d.context);
+  d.blocks = std::ranges::count(model.layers(), attention.getType(), &Layer::getType);
+  d.width = sizeOf(tokens, "out_dim");
+  d.heads = sizeOf(attention, "num_heads");
+  d.keyHeads = sizeOf(attention, "num_kv_heads", d.heads);
+  d.headWidth = sizeOf(attention, "head_dim", d.width / d.heads);
+  d.hiddenWidth = sizeOf(hidden, "unit", 4 * d.width);
+  d.activation = toLower(hidden.getProperty("hidden_activation"));
+  d.epsilon =
+      *valueOf(needed(model, {"rmsnorm", "rms_norm", "layer_normalization"}), "epsilon", kinds::number());
+  d.rotaryBase = *valueOf(attention, "rotary_base", kinds::number());
+  if (const auto scaling = valueOf(attention, "rotary_scaling", kinds::listOf(kinds::number()));
+      scaling && scaling->size() == 4)
+    std::ranges::copy(*scaling, d.rotaryScaling.emplace().begin());
+  d.qkvBias = !isSet(attention, "disable_bias");
+  d.outputBias = d.qkvBias && isSet(attention, "output_bias");
+  d.hiddenBias = !isSet(hidden, "disable_bias");
+  d.tied = !needed(model, {"token_head"}).getProperty("shared_from").empty();
+  d.family = d.qkvBias == d.outputBias ? Family::llama : Family::qwen2;
+  if (positions != nullptr) d.family = Family::gpt2;
+  return d;
+}
+
+std::map<std::string, std::string> matchWeights(const Decoder& decoder, Model& model) {
+  Model twin;
+  twin.apply(describe(decoder, {}));
+  twin.setProperty({"precision=" + *model.precision, "model_tensor_type=" + *model.tensorType});
+  const int64_t context = model.runner().network.inputFields()[0].shape.count();
+  const Tensors own = nodesOf(model.runner().network, context);
+  const Tensors expected = nodesOf(twin.runner().network, context);
+
+  const std::vector<std::string> texts = signatures(own);
+  const std::vector<std::string> expectedTexts = signatures(expected);
+  if (texts != expectedTexts) {
+    const size_t first = std::ranges::mismatch(texts, expectedTexts).in1 - texts.begin();
+    constexpr std::array names{"GPT-2", "Llama", "Qwen 2"};
+    throw InputError("[{}] does not compute what {}, the nearest architecture, does there; {}",
+                     own[std::min(first, own.size() - 1)].node().site->layer,
+                     names.at(static_cast<size_t>(decoder.family)), writable);
+  }
+  std::map<std::string, std::string> names;
+  for (size_t i = 0; i < own.size(); ++i) {
+    if (own[i].node().variable) names[expected[i].node().variable->name] = own[i].node().variable->name;
+  }
+  return names;
+}
+
+}  // namespace trestle

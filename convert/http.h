@@ -1,0 +1,35 @@
+// One HTTP request, through libcurl.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace trestle {
+
+struct HttpRequest {
+  std::string url;
+  std::string bearerToken;
+  /// How long it may take to connect, and then go without a byte.
+  int64_t patienceSeconds = 10;
+  /// Gets the body of a reply with status 200, in pieces, and may throw. Without it the request is a HEAD.
+  std::function<void(std::string_view)> receive;
+};
+
+struct HttpReply {
+  int64_t status = 0;
+  /// By their names in lower case.
+  std::map<std::string, std::string> headers;
+  /// Where a redirection points, as a whole address. It is not followed.
+  std::string location;
+
+  /// Empty if there is none.
+  std::string header(const std::string& name) const;
+};
+
+/// Throws Error, with the reason alone, if no whole reply comes.
+HttpReply sendRequest(const HttpRequest& request);
+
+}  // namespace trestle

@@ -1,0 +1,198 @@
+#include "convert/hugging_face.h"
+
+#include <ostream>
+#include <set>
+
+#include "convert/convert.h"
+#include "convert/decoder_weights.h"
+#include "convert/hugging_face_json.h"
+#include "data/tokenizer.h"
+#include "formats/utf8.h"
+#include "model/datasets.h"
+#include "model/runner.h"
+
+namespace trestle {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t textLimit = int64_t{64} << 20;
+
+/// `bare` is for files saved from the body alone, as GPT-2's own were, whose names lack its prefix.
+Naming namingOf(const Decoder& decoder, bool bare = false) {
+  if (decoder.family == Decoder::Family::gpt2) {
+    const std::string body = bare ? "" : "transformer.";
+    return {.tokens = body + "wte",
+            .positions = body + "wpe",
+            .norm = body + "ln_f",
+            .head = "lm_head",
+            .block = body + "h.",
+            .norm1 = "ln_1",
+            .qkv = {"attn.c_attn"},
+            .output = "attn.c_proj",
+            .norm2 = "ln_2",
+            .up = "mlp.c_fc",
+            .down = "mlp.c_proj"};
+  }
+  const std::string body = bare ? "" : "model.";
+  return {.tokens = body + "embed_tokens",
+          .norm = body + "norm",
+          .head = "lm_head",
+          .block = body + "layers.",
+          .norm1 = "input_layernorm",
+          .qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
+          .output = "self_attn.o_proj",
+          .norm2 = "post_attention_layernorm",
+          .gate = "mlp.gate_proj",
+          .up = "mlp.up_proj",
+          .down = "mlp.down_proj",
+          .transposed = true};
+}
+
+template <class Parse>
+auto parseFile(const fs::path& path, const Parse& parse) {
+  const std::string text = readFile(path, textLimit);
+  return namingFile(path, [&] { return parse(text); });
+}
+
+StoredTensors mapShards(ModelFiles& files, const fs::path& index) {
+  const std::map<std::string, std::string> shards = parseFile(index, shardsInIndex);
+  std::set<std::string> names;
+  for (const auto& [tensor, shard] : shards) {
+    if (!isPlainName(shard) || !shard.ends_with(".safetensors"))
+      throw InputError(
+          "{}: the shard '{:.200}' must be the plain name of a .safetensors file in the same folder",
+          index.string(), shard);
+    names.insert(shard);
+  }
+  StoredTensors tensors;
+  for (const std::string& shard : names) {
+    const std::optional<fs::path> path = files.find(shard);
+    if (!path) files.throwMissing(shard, "its index lists that shard");
+    for (auto& [name, tensor] : mapSafetensors(*path)) {
+      const auto listed = shards.find(name);
+      if (listed == shards.end() || listed->second != shard)
+        throw InputError("{} has the tensor {}, which the index does not put there", path->string(), name);
+      tensors.emplace(name, std::move(tensor));
+    }
+  }
+  return tensors;
+}
+
+StoredTensors mapTensors(ModelFiles& files) {
+  if (const auto whole = files.find("model.safetensors")) return mapSafetensors(*whole);
+  const std::optional<fs::path> index = files.find("model.safetensors.index.json");
+  if (!index)
+    files.throwMissing("model.safetensors",
+                       "weights in other formats, such as pytorch_model.bin, are not read");
+  return mapShards(files, *index);
+}
+
+/// Older files also have masks, rotary frequencies, and a second copy of a tied table.
+void dropRedundant(StoredTensors& tensors, const Decoder& decoder, const Naming& naming) {
+  std::erase_if(tensors, [](const auto& entry) {
+    const std::string& name = entry.first;
+    return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+           name.ends_with("rotary_emb.inv_freq");
+  });
+  if (!decoder.tied) return;
+  auto head = tensors.extract(naming.head + ".weight");
+  if (head.empty()) return;
+  const auto [table, isOnlyCopy] = tensors.try_emplace(naming.tokens + ".weight", head.mapped());
+  if (!isOnlyCopy && !std::ranges::equal(table->second.bytes, head.mapped().bytes))
+    throw InputError("tie_word_embeddings is true, but {} differs from {}", head.key(), table->first);
+}
+
+std::string checkedTemplate(const std::string& text) {
+  if (validUtf8Start(text).size() != text.size()) throw InputError("it is not UTF-8");
+  return text;
+}
+
+FieldProfile readText(ModelFiles& files, const fs::path& config, const Decoder& decoder) {
+  FieldProfile profile;
+  TextFormat& format = profile.text;
+  if (const auto path = files.find("tokenizer_config.json"))
+    format = parseFile(*path, formatFromTokenizerConfig);
+  if (const auto path = files.find("chat_template.jinja"))
+    format.chatTemplate = parseFile(*path, checkedTemplate);
+  if (const auto path = files.find("generation_config.json"))
+    format.endTokens = parseFile(*path, endTokensIn);
+  if (format.endTokens.empty()) format.endTokens = parseFile(config, endTokensIn);
+  if (const auto path = files.find("tokenizer.json")) {
+    const Tokenizer tokenizer = Tokenizer::load(*path);
+    if (tokenizer.size() > decoder.tokens)
+      throw InputError("{} has {} tokens, but vocab_size is {}", path->string(), tokenizer.size(),
+                       decoder.tokens);
+    profile.names.tokenizer = toJson(tokenizer.spec());
+    format.startsWithBos = tokenizer.spec().bos.has_value();
+  }
+  return profile;
+}
+
+void writeText(const fs::path& path, const std::string& text) {
+  writeAtomically(path, [&](std::ostream& out) { out << text; });
+}
+
+/// Writes the tokenizer so that `transformers` starts and ends a text as we do. Completes `format` for a
+/// model that was trained here, and returns the id of its BOS token.
+std::optional<TokenId> saveTokenizer(const std::string& json, TextFormat& format, const fs::path& folder) {
+  const Tokenizer tokenizer(tokenizerFromJson(json));
+  TokenizerSpec spec = tokenizer.spec();
+  if (const std::optional<TokenId> bos = tokenizer.bos()) {
+    if (format.startsWithBos) spec.bos = bos;
+    if (format.endTokens.empty()) {
+      format.bosToken = format.eosToken = tokenizer.decode(std::array{*bos});
+      format.endTokens = {*bos};
+      if (const std::optional<TokenId> turnEnd = tokenizer.find(turnEndToken))
+        format.endTokens.push_back(*turnEnd);
+    }
+  }
+  writeText(folder / "tokenizer.json", toJson(spec) + "\n");
+  writeText(folder / "tokenizer_config.json", toTokenizerConfig(format));
+  return tokenizer.find(format.bosToken);
+}
+
+}  // namespace
+
+void loadHuggingFace(Model& model, ModelFiles& files, const std::vector<std::string>& overrides) {
+  const std::optional<fs::path> config = files.find("config.json");
+  if (!config)
+    files.throwMissing("config.json", "a model is an INI file, a checkpoint or a Hugging Face folder");
+  const Decoder decoder = parseFile(*config, decoderFromConfig);
+  FieldProfile text = readText(files, *config, decoder);
+  model.apply(describe(decoder, {config->string()}, overrides));
+
+  StoredTensors tensors = mapTensors(files);
+  const Naming naming = namingOf(decoder, tensors.contains(namingOf(decoder, true).norm + ".weight"));
+  const std::vector<WeightLayout> layout = layoutOf(decoder, naming);
+  namingFile(files.name, [&] {
+    dropRedundant(tensors, decoder, naming);
+    checkTensors(layout, tensors);
+  });
+  Runner& runner = model.runner();
+  namingFile(files.name, [&] { setWeights(model, layout, tensors); });
+  if (text.names.tokenizer.empty()) warn(files.name + " has no tokenizer.json");
+  runner.profile.edit(runner.network.inputFields()[0]) = std::move(text);
+}
+
+void saveHuggingFace(Model& model, const fs::path& folder) {
+  std::error_code problem;
+  if (fs::exists(folder, problem) && !(fs::is_directory(folder, problem) && fs::is_empty(folder, problem)))
+    throw InputError("{} is already there; remove it, or choose another name", folder.string());
+  // What is compared with the model is what a reader will make of the file.
+  const Decoder decoder = decoderFromConfig(toConfig(guessDecoder(model), {}, {}));
+  const std::map<std::string, std::string> names = matchWeights(decoder, model);
+  FieldProfile own = profileOf(model, true).of(model.runner().network.inputFields()[0]);
+
+  fs::create_directories(folder, problem);
+  if (problem) throw InputError("cannot create {}: {}", folder.string(), problem.message());
+  writeSafetensors(folder / "model.safetensors",
+                   {tensorsOf(model, layoutOf(decoder, namingOf(decoder)), names), {{"format", "pt"}}});
+  const std::optional<TokenId> bos =
+      own.names.tokenizer.empty() ? std::nullopt : saveTokenizer(own.names.tokenizer, own.text, folder);
+  writeText(folder / "generation_config.json", toGenerationConfig(bos, own.text.endTokens));
+  // Last, so that a folder whose writing was cut short does not load.
+  writeText(folder / "config.json", toConfig(decoder, bos, own.text.endTokens));
+}
+
+}  // namespace trestle

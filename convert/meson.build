@@ -1,0 +1,12 @@
+sources += files(
+  'convert.cpp',
+  'decoder.cpp',
+  'decoder_weights.cpp',
+  'http.cpp',
+  'hub.cpp',
+  'hugging_face.cpp',
+  'hugging_face_json.cpp',
+)
+
+# Only the headers: the library is loaded at the first download, so that no other run pays for it.
+private_dependencies += dependency('libcurl', include_type: 'system').partial_dependency(compile_args: true)

@@ -1,0 +1,23 @@
+// The tensors of a safetensors file, left where they lie.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "formats/elements.h"
+#include "formats/file.h"
+
+namespace trestle {
+
+struct StoredTensor {
+  const ElementFormat* format;
+  Dims shape;
+  /// Not always aligned: early writers did not pad the header.
+  std::span<const std::byte> bytes;
+  std::shared_ptr<const MappedFile> file;
+};
+
+/// Checks the header as readSafetensors does, and touches no tensor.
+std::map<std::string, StoredTensor> mapSafetensors(const std::filesystem::path& path);
+
+}  // namespace trestle

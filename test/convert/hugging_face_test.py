@@ -1,0 +1,332 @@
+"""Hugging Face folders in and out, against `transformers` on tiny seeded models."""
+
+import json
+import os
+import shutil
+import struct
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+transformers = pytest.importorskip("transformers", reason="transformers needs Python 3.11")
+
+TOKENS, CONTEXT = 300, 48
+TEXT = "In the beginning was the word, and the word was a token: café 12345!\n"
+TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+SIZES = {
+    "hidden_size": 24,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+# The type, its settings, what it is stored as, and the size of a shard.
+MODELS = {
+    "gpt2": ("gpt2", {"n_embd": 24, "n_layer": 2, "n_head": 3, "n_positions": CONTEXT}, torch.float32, "1GB"),
+    "llama": ("llama", SIZES | {"tie_word_embeddings": True, "rms_norm_eps": 0.01}, torch.bfloat16, "1GB"),
+    "llama3": (
+        "llama",
+        SIZES | {"head_dim": 16, "attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
+        torch.float16,
+        "20KB",
+    ),
+    "qwen2": ("qwen2", SIZES | {"rope_theta": 1e6}, torch.float32, "40KB"),
+}
+IDS = np.random.default_rng(0).integers(0, TOKENS, (2, CONTEXT))
+SCORES = ["--set", "loss.type=activation", "--set", "loss.activation=none"]
+
+
+def make_tokenizer(with_bos):
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokenizer.train_from_iterator([TEXT] * 3, 280, show_progress=False, special_tokens=specials)
+    plain = tokenizers.Tokenizer.from_str(tokenizer.to_str())
+    if with_bos:
+        plain.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+        )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=plain, bos_token="<|endoftext|>", eos_token="<|im_end|>", chat_template=TEMPLATE
+    )
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    for name, (kind, settings, dtype, shard) in MODELS.items():
+        torch.manual_seed(1)
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=TOKENS, bos_token_id=0, eos_token_id=2, **settings
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for weight in model.parameters():
+            # Biases and gains too, or a mix-up between them would not show.
+            weight.data += 0.3 * torch.randn_like(weight)
+        model.to(dtype).save_pretrained(root / name, max_shard_size=shard)
+        make_tokenizer(with_bos=name == "llama3").save_pretrained(root / name)
+    assert len(list((root / "qwen2").glob("*.safetensors"))) > 1
+    return root
+
+
+@pytest.fixture
+def copy_of(folders, tmp_path):
+    return lambda name: shutil.copytree(folders / name, tmp_path / name)
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def load(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def their_logits(model, ids=IDS):
+    with torch.no_grad():
+        return model(torch.tensor(ids)).logits.numpy()
+
+
+def our_logits(trestle, model, *options, ids=IDS):
+    np.save(trestle.folder / "ids.npy", ids.astype(np.float32))
+    trestle.run("predict", model, "--input", "ids.npy", "--output", "scores.npy", *SCORES, *options)
+    return np.load(trestle.folder / "scores.npy").reshape(*ids.shape, -1)
+
+
+def greedy(trestle, model, prompt, count, *options):
+    arguments = ["--prompt", prompt, "--temperature", 0, "--max-tokens", count]
+    return trestle.json("generate", model, *arguments, *options)[0]
+
+
+def their_greedy(model, ids, count, known):
+    return model.generate(
+        torch.tensor([ids]),
+        do_sample=False,
+        max_new_tokens=count,
+        eos_token_id=None,
+        suppress_tokens=list(range(known, model.config.vocab_size)) or None,
+    )[0, len(ids) :].tolist()
+
+
+def text_format(path):
+    with safe_open(path, "np") as file:
+        return json.loads(file.metadata()["data"])["inputs"]["tokens"]["text"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_greedy_tokens_match(trestle, folders, name):
+    model = load(folders / name)
+    np.testing.assert_allclose(our_logits(trestle, folders / name), their_logits(model), atol=1e-4)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folders / name / "tokenizer.json"))
+    ids = tokenizer.encode("In the word").ids
+    ours = greedy(trestle, folders / name, "In the word", 32, "--ignore-end")
+    assert ours["prompt_tokens"] == len(ids)
+    assert ours["tokens"] == their_greedy(model, ids, 32, tokenizer.get_vocab_size())
+
+
+def test_scaled_rotary_embedding_on_every_engine(trestle, folders, engine):
+    ours = our_logits(trestle, folders / "llama3", "--engine", engine)
+    np.testing.assert_allclose(ours, their_logits(load(folders / "llama3")), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_round_trip_changes_nothing(trestle, folders, name):
+    assert trestle.run("convert", folders / name, "own.safetensors").stderr == ""
+    assert trestle.json("convert", "own.safetensors", "back") == [{"output": "back"}]
+    back = trestle.folder / "back"
+    np.testing.assert_array_equal(their_logits(load(back)), their_logits(load(folders / name)))
+    before, after = (transformers.AutoTokenizer.from_pretrained(each) for each in (folders / name, back))
+    assert (after.encode(TEXT), after.chat_template, after.eos_token_id) == (before.encode(TEXT), TEMPLATE, 2)
+    trestle.run("convert", "back", "again.safetensors")
+    for file in "own.safetensors", "again.safetensors":
+        assert text_format(trestle.folder / file) == {
+            "chat_template": TEMPLATE,
+            "bos_token": "<|endoftext|>",
+            "eos_token": "<|im_end|>",
+            "end_tokens": [2],
+            "starts_with_bos": name == "llama3",
+        }
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen2"])
+def test_a_fine_tuned_model_goes_back(trestle, folders, name):
+    (trestle.folder / "text.txt").write_text(TEXT * 8)
+    settings = ["train_set.type=text", "train_set.path=text.txt", "tokens.input_shape=16", "model.epochs=3"]
+    options = [part for each in [*settings, "optimizer.learning_rate=0.01"] for part in ("--set", each)]
+    epochs = trestle.json("train", folders / name, *options, "--save", "tuned.safetensors")
+    assert epochs[-1]["loss"] < epochs[0]["loss"] / 2
+    assert text_format(trestle.folder / "tuned.safetensors")["chat_template"] == TEMPLATE
+    trestle.run("convert", folders / name, "out", "--weights", "tuned.safetensors")
+    ours = our_logits(trestle, "tuned.safetensors", "--set", f"tokens.input_shape={CONTEXT}")
+    np.testing.assert_allclose(ours, their_logits(load(trestle.folder / "out")), atol=2e-4)
+
+
+def small_gpt2(source, *more):
+    sizes = ["block.repeat=2", "tokens.out_dim=24", f"tokens.input_shape={CONTEXT}"]
+    sizes += [f"tokens.in_dim={TOKENS}", f"head.unit={TOKENS}", *more]
+    return [
+        source / "Applications/Transformer/gpt2.ini",
+        *(part for each in sizes for part in ("--set", each)),
+    ]
+
+
+def test_a_model_from_an_ini_file_is_written_whatever_its_names(trestle, source):
+    ini, *options = small_gpt2(source, "tokens.name=words", "head.shared_from=words", "norm.name=last")
+    trestle.run("convert", ini, "out", *options, "--precision", "bf16")
+    ours = our_logits(trestle, ini, *options)
+    np.testing.assert_allclose(ours, their_logits(load(trestle.folder / "out")), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("block/attention.window={0|4}", "[block/1/attention] does not compute what GPT-2"),
+        ("block/attention.qk_norm=true", "[block/0/attention] does not compute"),
+        ("block/sum2.input_layers=block,block/mlp", "[block/0/sum2] does not compute"),
+        ("norm.epsilon=0.1", "[norm] does not compute"),
+        ("head.soft_cap=15", "[head] does not compute"),
+        ("block/mlp.hidden_activation=mish", "mish cannot be written"),
+    ],
+)
+def test_another_architecture_is_not_written(trestle, source, setting, words):
+    ini, *options = small_gpt2(source, setting)
+    assert words in trestle.run("convert", ini, "out", *options, status=2).stderr
+    assert not (trestle.folder / "out").exists()
+
+
+def test_convert_replaces_nothing(trestle, copy_of):
+    copy_of("gpt2")
+    for target in "gpt2", "gpt2/model.safetensors":
+        assert "already there" in trestle.run("convert", "gpt2", target, status=2).stderr
+    assert "no .gguf file" in trestle.run("convert", "gpt2", "x.gguf", status=2).stderr
+
+
+def test_an_early_gpt2_file_loads(trestle, folders, copy_of):
+    """No prefix, a mask, a copy of the tied table, and a header that leaves the data unaligned."""
+    path = copy_of("gpt2") / "model.safetensors"
+    tensors = {name.removeprefix("transformer."): value for name, value in load_file(path).items()}
+    save_file(
+        tensors | {"h.0.attn.bias": torch.ones(4, 4), "lm_head.weight": tensors["wte.weight"] * 1}, path
+    )
+    data = path.read_bytes()
+    (length,) = struct.unpack("<Q", data[:8])
+    path.write_bytes(struct.pack("<Q", length + 1) + data[8 : 8 + length] + b" " + data[8 + length :])
+    np.testing.assert_array_equal(our_logits(trestle, "gpt2"), our_logits(trestle, folders / "gpt2"))
+
+
+def test_end_tokens_and_a_template_in_the_tokenizers_config(trestle, copy_of):
+    folder = copy_of("llama")
+    tokens = greedy(trestle, "llama", "word", 8, "--ignore-end")["tokens"]
+    edit(folder / "generation_config.json", eos_token_id=[299, tokens[4]])
+    assert greedy(trestle, "llama", "word", 8)["tokens"] == tokens[: tokens.index(tokens[4]) + 1]
+    (folder / "chat_template.jinja").unlink()
+    templates = [{"name": "default", "template": "plain"}, {"name": "tools", "template": "other"}]
+    edit(folder / "tokenizer_config.json", chat_template=templates, bos_token={"content": "<s>"})
+    trestle.run("convert", "llama", "own.safetensors")
+    found = text_format(trestle.folder / "own.safetensors")
+    assert (found["chat_template"], found["bos_token"]) == ("plain", "<s>")
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "words"),
+    [
+        ("llama", {"model_type": "mamba"}, 'model_type = "mamba": the supported architectures are gpt2'),
+        ("llama", {"rope_scaling": {"type": "yarn"}}, 'rope_scaling.type = "yarn"'),
+        ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "rope_parameters.factor is missing"),
+        ("llama", {"rope_parameters": LLAMA3 | {"low_freq_factor": 5}}, "FEW under MANY"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"hidden_act": "laplace"}, 'hidden_act = "laplace"'),
+        ("llama", {"hidden_size": "24"}, 'hidden_size = "24": expected a whole number'),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers = 1000000000"),
+        ("llama", {"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight, which is missing"),
+        ("llama", {"num_hidden_layers": 1}, "no use for the tensor model.layers.1."),
+        ("llama", {"num_key_value_heads": 3}, "must divide num_attention_heads"),
+        ("llama", {"intermediate_size": 2**24}, "gate_proj.weight is [72, 24], but the configuration needs"),
+        ("llama", {"vocab_size": 10}, "but vocab_size is 10"),
+        ("qwen2", {"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window = true"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx = true"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused_by_name(trestle, copy_of, name, fields, words):
+    edit(copy_of(name) / "config.json", **fields)
+    assert words in trestle.run("summary", name, status=2).stderr
+
+
+def test_every_file_that_is_cut_short_is_named(trestle, copy_of):
+    for path in sorted(copy_of("qwen2").iterdir()):
+        if path.suffix != ".jinja":
+            whole = path.read_bytes()
+            path.write_bytes(whole[:-4])
+            assert path.name in trestle.run("summary", "qwen2", status=2).stderr
+            path.write_bytes(whole)
+
+
+def test_shards_stay_in_their_folder_and_agree_with_the_index(trestle, copy_of):
+    index = copy_of("qwen2") / "model.safetensors.index.json"
+    shards = json.loads(index.read_text())["weight_map"]
+    own = shards["lm_head.weight"]
+    outside = shutil.copy(index.parent / own, trestle.folder)
+    for shard, words in [
+        (f"../{own}", "in the same folder"),
+        (outside, "in the same folder"),
+        ("absent.safetensors", "has no absent.safetensors"),
+    ]:
+        edit(index, weight_map={name: shard if file == own else file for name, file in shards.items()})
+        assert words in trestle.run("summary", "qwen2", status=2).stderr
+    edit(index, weight_map={name: file for name, file in shards.items() if name != "model.norm.weight"})
+    assert "model.norm.weight, which the index does not" in trestle.run("summary", "qwen2", status=2).stderr
+
+
+def test_what_is_no_model_or_has_other_weights_is_refused(trestle, copy_of):
+    assert "has no config.json" in trestle.run("summary", ".", status=2).stderr
+    path = copy_of("llama") / "model.safetensors"
+    changed = ["--set", "block/mlp.unit=8"]
+    assert (
+        "the settings ask for a weight block/0/mlp"
+        in trestle.run("summary", "llama", *changed, status=2).stderr
+    )
+    save_file({name: value.to(torch.int8) for name, value in load_file(path).items()}, path)
+    assert "is I8; only F32, F16 and BF16" in trestle.run("summary", "llama", status=2).stderr
+    path.unlink()
+    assert "pytorch_model.bin, are not read" in trestle.run("summary", "llama", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_real_model(trestle, slow, name):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as problem:
+        pytest.skip(f"{name} cannot be had from {os.environ.get('HF_ENDPOINT', 'the hub')}: {problem}")
+    prompt = "The history of the city begins with a bridge, built in 1209"
+    ids = tokenizer.encode(prompt)
+    tokens = greedy(trestle, name, prompt, 64, "--ignore-end")["tokens"]
+    assert tokens == their_greedy(model, ids, 64, len(tokenizer))
+    row = np.array([ids + tokens])
+    ours = our_logits(trestle, name, "--set", f"tokens.input_shape={row.size}", ids=row)
+    theirs = their_logits(model, row)
+    # In text that repeats, rounding shifts a whole row of GPT-2's logits: by 1e-3 in PyTorch too, against
+    # float64. So past the prompt the log-probabilities are compared, in which that shift cancels.
+    logs = [torch.tensor(each).double().log_softmax(-1).numpy() for each in (ours, theirs)]
+    errors = np.abs(ours - theirs)
+    in_prompt, in_logs = errors[:, : len(ids)].max(), np.abs(logs[0] - logs[1]).max()
+    print(f"{name}: prompt {in_prompt:.1e}, all logits {errors.max():.1e}, log-probabilities {in_logs:.1e}")
+    assert max(in_prompt, in_logs) < 1e-3
