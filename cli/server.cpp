@@ -167,10 +167,13 @@ class Server::Http : public httplib::Server {
       reply(response, problem.json(), problem.status);
     });
     set_error_handler(HandlerWithResponse([](const httplib::Request&, httplib::Response& response) {
-      if (!response.body.empty()) return HandlerResponse::Unhandled;
-      const Problem problem = unreadable(response.status);
-      reply(response, problem.json(), problem.status);
-      return HandlerResponse::Handled;
+      if (response.body.empty()) {
+        const Problem problem = unreadable(response.status);
+        reply(response, problem.json(), problem.status);
+        response.set_header("Content-Length", std::to_string(response.body.size()));
+      }
+      // Otherwise the library would cut the body to the ranges that the client asked for.
+      return HandlerResponse::Unhandled;
     }));
     set_tcp_nodelay(true);
     // By default it is SO_REUSEPORT, with which a second server would quietly take half of the requests.

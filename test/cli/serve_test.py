@@ -274,6 +274,7 @@ def test_bad_requests_get_errors_of_the_same_shape(server):
         (413, "4 MiB", {"body": iter([large])}),
         (413, "4 MiB", {"body": gzip.compress(large), "headers": {"Content-Encoding": "gzip"}}),
         (415, "application/json", {"body": {}, "headers": {"Content-Type": "text/plain"}}),
+        (416, "not valid", {"path": "/health", "headers": {"Range": "bytes=1-2,5-1"}}),
         (431, "32 KiB", {"path": "/health", "headers": {f"X-{i}": "a" * 1000 for i in range(40)}}),
     ]:
         given, answer = server.ask(**asked)
