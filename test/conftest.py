@@ -38,6 +38,11 @@ def trestle(tmp_path):
     return Command(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def module_trestle(tmp_path_factory):
+    return Command(tmp_path_factory.mktemp("module"))
+
+
 @pytest.fixture(params=ENGINES)
 def engine(request):
     if not ENGINES[request.param]["available"]:
@@ -45,7 +50,7 @@ def engine(request):
     return request.param
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def source():
     return SOURCE
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from conftest import Command
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -32,7 +31,7 @@ def reciting(trestle, pieces, ends=True):
     table[ids[:-1], ids[1:]] = 100
     save_file({"table:embedding": table}, trestle.folder / "table.safetensors")
     (trestle.folder / "table.ini").write_text(INI)
-    return [Command.path, "chat", "table.ini", "--weights=table.safetensors", "--tokenizer=tokenizer.json"]
+    return [trestle.path, "chat", "table.ini", "--weights=table.safetensors", "--tokenizer=tokenizer.json"]
 
 
 def piped(trestle, command, lines, status=0):

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from conftest import SOURCE, Command
 
 VERSE = "Über den Wolken, 5 € the café sings."
 CAPITALS = {"France": "Paris", "Peru": "Lima", "Japan": "東京"}
@@ -13,9 +12,9 @@ SMALL += ["block/attention.num_heads=2", "optimizer.learning_rate=0.01", "model.
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def trained(module_trestle, source):
     """In its folder, base.safetensors knows the verse and chat.safetensors the capitals."""
-    trestle = Command(tmp_path_factory.mktemp("trained"))
+    trestle = module_trestle
     (trestle.folder / "text.txt").write_text(f"{VERSE}\n" * 64)
     with (trestle.folder / "chat.jsonl").open("w") as file:
         for country, capital in list(CAPITALS.items()) * 16:
@@ -31,7 +30,7 @@ def trained(tmp_path_factory):
         "tokenizer_path=tokenizer.json",
     ]
     settings = [*SMALL, "model.epochs=12", *(f"train_set.{key}" for key in data)]
-    model = SOURCE / "Applications/Transformer/gpt2.ini"
+    model = source / "Applications/Transformer/gpt2.ini"
     trestle.run("train", model, *(f"--set={setting}" for setting in settings), "--save=base.safetensors")
     settings = ["train_set.path=chat.jsonl", "train_set.documents=", "model.epochs=20"]
     trestle.run("train", "base.safetensors", *(f"--set={s}" for s in settings), "--save=chat.safetensors")

@@ -16,7 +16,6 @@ from urllib.parse import urlsplit
 import numpy as np
 import openai
 import pytest
-from conftest import SOURCE, Command
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -36,9 +35,9 @@ LONG_CONTEXT = ["--set=tokens.input_shape=262144", "--context=262144"]
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
+def tiny(module_trestle, source):
     """Its folder has tiny.safetensors, which reads bytes and has random weights."""
-    trestle = Command(tmp_path_factory.mktemp("tiny"))
+    trestle = module_trestle
     (trestle.folder / "text.txt").write_text("abc" * 100)
     settings = [
         *TINY,
@@ -47,7 +46,7 @@ def tiny(tmp_path_factory):
         "train_set.type=text",
         "train_set.path=text.txt",
     ]
-    model = SOURCE / "Applications/Transformer/nanochat.ini"
+    model = source / "Applications/Transformer/nanochat.ini"
     trestle.run("train", model, *(f"--set={setting}" for setting in settings), "--save=tiny.safetensors")
     generator = np.random.default_rng(0)
     rewrite(trestle.folder, "tiny", lambda name, old: generator.normal(0, 0.5, old.shape).astype(old.dtype))

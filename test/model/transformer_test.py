@@ -269,7 +269,8 @@ def test_recomputing_saves_memory_and_changes_no_loss(trestle, source, engine, n
         arguments = [model, "--engine", engine, *options([*settings, f"model.recompute={recompute}"])]
         memory.append(trestle.json("summary", *arguments)[0]["memory_bytes"])
         losses.append([epoch["loss"] for epoch in trestle.json("train", *arguments)])
-    assert memory[1] < 0.75 * memory[0]
+    # The other engines hold the scores of attention, which one block needs all the same.
+    assert memory[1] < (0.75 if engine in ("cpu", "cuda") else 0.8) * memory[0]
     assert len(set(losses[0])) == 3
     assert losses[1] == losses[0]
 
