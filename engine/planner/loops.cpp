@@ -46,6 +46,11 @@ std::optional<Domain> Domain::joinedWith(const Domain& other) const {
   return Domain{shape, hasRows(other) ? other.axes : Dims{}, true};
 }
 
+const Dims& domainOf(const Call& call) {
+  if (call.attrs.has("domain")) return call.attrs.dims("domain");
+  return (call.op == &reduceOp ? call.inputs : call.outputs)[0].shape;
+}
+
 bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB) {
   return atA == atB && a.dtype == b.dtype && a.shape == b.shape && sameLayout(a.shape, a.strides, b.strides);
 }

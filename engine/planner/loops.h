@@ -30,6 +30,9 @@ struct Domain {
   std::optional<Domain> joinedWith(const Domain& other) const;
 };
 
+/// The shape that a map, a reduction or a loop steps through.
+const Dims& domainOf(const Call& call);
+
 /// Whether two operands are the same elements in the same positions.
 bool sameElements(const Operand& a, Place atA, const Operand& b, Place atB);
 

@@ -17,11 +17,6 @@ bool isLoop(const Call& call) {
          (call.op == &talliedLoopOp && call.attrs.dims("axes").empty());
 }
 
-const Dims& domainOf(const Call& call) {
-  if (call.attrs.has("domain")) return call.attrs.dims("domain");
-  return (call.op == &reduceOp ? call.inputs : call.outputs)[0].shape;
-}
-
 /// Sees a task's domain as a matrix, given an operand that covers that matrix once and has it row-major.
 struct Flattening {
   Flattening(const Dims& matrix, const Dims& domain, const Operand& anchor)

@@ -14,10 +14,6 @@ bool isLoop(const Schedule& schedule, const Task& task) {
          std::ranges::all_of(task.outputs, isTemporary);
 }
 
-const Dims& domainOf(const Call& call) {
-  return call.op == &loopOp ? call.attrs.dims("domain") : call.outputs[0].shape;
-}
-
 bool isCheap(const Instr& instr) {
   constexpr std::array cheap{Prim::input,    Prim::constant, Prim::cast,    Prim::add,  Prim::subtract,
                              Prim::multiply, Prim::maximum,  Prim::minimum, Prim::less, Prim::lessEqual,

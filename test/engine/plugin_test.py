@@ -164,6 +164,8 @@ def test_the_minimal_engine_conforms(trestle, built, source):
         "concat",
         "flip",
         "expand",
+        "stack",
+        "scaled_matmul",  # A plugin has no 8-bit floats.
     }
     declared.add("detach")
     assert {op["op"] for op in report["ops"]} == declared
