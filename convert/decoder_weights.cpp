@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "engine/stored.h"
 #include "engine/variable.h"
 #include "model/model.h"
 #include "model/runner.h"
@@ -138,6 +139,16 @@ void setWeights(Model& model, const std::vector<WeightLayout>& layout, const Sto
       throw InputError("the settings ask for a weight {}, {}, which it does not have", variable.name,
                        toString(variable.type));
     const WeightLayout& weight = *found.mapped();
+    if (weight.rows > 1) {
+      std::vector<StoredRows> pieces;
+      for (const Piece& piece : weight.pieces) {
+        const StoredTensor& tensor = tensors.at(piece.name);
+        pieces.push_back(
+            {.type = {tensor.format->dtype, tensor.shape}, .bytes = {tensor.file, tensor.bytes.data()}});
+      }
+      store(variable, std::move(pieces), weight.transposed);
+      continue;
+    }
     values.resize(std::max<size_t>(values.size(), variable.type.bytes()));
     for (const Piece& piece : weight.pieces) {
       const StoredTensor& tensor = tensors.at(piece.name);

@@ -28,6 +28,7 @@ sources += files(
   'queue.cpp',
   'runtime.cpp',
   'steps.cpp',
+  'stored.cpp',
   'stretch.cpp',
   'variable.cpp',
 )

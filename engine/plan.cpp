@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "engine/stored.h"
 #include "engine/variable.h"
 #include "graph/error.h"
 
@@ -51,7 +52,9 @@ void checkSize(std::string_view what, size_t number, size_t given, int64_t expec
 
 }  // namespace
 
-Plan::Plan(Runtime& runtime, const Program& program) : Plan(runtime, makeSchedules(program)) {}
+Plan::Plan(Runtime& runtime, const Program& program) : Plan(runtime, makeSchedules(program)) {
+  stored_ = storedVariables(program);
+}
 
 Plan::Plan(Runtime& runtime, Schedules schedules) : Plan(runtime, std::move(schedules.step)) {
   if (schedules.prologue.tasks.empty()) return;
@@ -161,10 +164,15 @@ uint64_t Plan::variablesStamp() const {
   return stamp;
 }
 
+bool Plan::isOutdated() const {
+  return std::ranges::any_of(stored_, [](const auto& variable) { return !variable->stored(); });
+}
+
 template <class Action>
 void Plan::execute(const Action& action) {
   if (std::find(fed_.begin(), fed_.end(), false) != fed_.end())
     throw InputError("a plan needs all its inputs before it runs");
+  if (isOutdated()) throw Error("a plan must be made again once a stored weight that it reads has changed");
   const bool stale = preparedStamp_ != variablesStamp();
   if (stale && prologue_) prologue_->run();
   for (int task = 0; stale && task < std::ssize(kernels_); ++task) {

@@ -34,6 +34,9 @@ class Plan {
   /// One run, with each kernel timed.
   std::vector<Timing> profile();
 
+  /// Whether it reads a stored weight that has since been changed. It must then be made again.
+  bool isOutdated() const;
+
   const Schedule& schedule() const { return schedule_; }
   /// Variables, inputs and arenas, on all engines.
   int64_t memoryBytes() const;
@@ -74,6 +77,7 @@ class Plan {
   /// The variables that the plan writes, and those that the prologue or Kernel::prepare reads.
   std::vector<Variable*> written_;
   std::vector<Variable*> watched_;
+  std::vector<std::shared_ptr<Variable>> stored_;
   uint64_t boundGeneration_ = 0;
   uint64_t preparedStamp_ = 0;
 };

@@ -1,9 +1,11 @@
 #include "engine/variable.h"
 
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "engine/engine.h"
+#include "graph/error.h"
 
 namespace trestle {
 
@@ -25,7 +27,28 @@ Tensor Variable::tensor() {
   return {node, 0};
 }
 
+void Variable::borrow(std::shared_ptr<const std::byte> values) {
+  strides = denseStrides(type.shape);
+  borrowed_ = std::move(values);
+  const auto found =
+      static_cast<int64_t>(std::gcd(reinterpret_cast<uintptr_t>(borrowed_.get()), bufferAlignment));
+  if (context.isHost() && found >= byteSize(type.dtype, 1)) alignment = found;
+}
+
+void Variable::setStored(std::shared_ptr<const StoredWeight> stored, Initializer initializer) {
+  if (strides || stored_) throw Error("{} is in use already, and cannot be stored", name);
+  ++version;
+  stored_ = std::move(stored);
+  initializer_ = std::move(initializer);
+}
+
 std::byte* Variable::address(Stream& stream) {
+  if (borrowed_ && memory_.data() == nullptr) {
+    if (context.isHost() && reinterpret_cast<uintptr_t>(borrowed_.get()) % alignment == 0)
+      return const_cast<std::byte*>(borrowed_.get());  // NOLINT(*-const-cast): no plan updates it.
+    memory_ = Memory(context, type.bytes(), name);
+    stream.upload(memory_.data(), borrowed_.get(), type.bytes());
+  }
   if (memory_.data() == nullptr) {
     Memory memory(context, type.bytes(), name);
     // Zeros go a piece at a time: for a large model, touching new pages of the host is most of the start.
@@ -46,6 +69,10 @@ std::byte* Variable::address(Stream& stream) {
 
 void Variable::read(Stream& stream, std::byte* values) {
   if (type.bytes() == 0) return;
+  if (borrowed_) {
+    std::memcpy(values, borrowed_.get(), type.bytes());
+    return;
+  }
   if (memory_.data() == nullptr) {
     std::memset(values, 0, type.bytes());
     if (initializer_) initializer_(values);
@@ -60,6 +87,7 @@ void Variable::read(Stream& stream, std::byte* values) {
 void Variable::write(Stream& stream, const std::byte* values) {
   if (type.bytes() == 0) return;
   ++version;
+  stored_ = nullptr;
   if (memory_.data() == nullptr) {
     initializer_ = [held = std::vector(values, values + type.bytes())](std::byte* to) {
       std::ranges::copy(held, to);

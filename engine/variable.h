@@ -7,6 +7,8 @@
 
 namespace trestle {
 
+struct StoredWeight;
+
 /// State that outlives a run and is shared between plans: a weight, a moment, a counter.
 /// It lives on one engine. The first plan that uses it picks its layout, and the first run allocates it.
 class Variable : public std::enable_shared_from_this<Variable> {
@@ -29,6 +31,13 @@ class Variable : public std::enable_shared_from_this<Variable> {
   void read(Stream& stream, std::byte* values);
   void write(Stream& stream, const std::byte* values);
 
+  /// For a new variable that is never written: its row-major values, which a host reads where they lie.
+  void borrow(std::shared_ptr<const std::byte> values);
+  /// Null unless plans read it from a file's form; see engine/stored.h.
+  const std::shared_ptr<const StoredWeight>& stored() const { return stored_; }
+  /// Before its first use. The initializer must give the same values.
+  void setStored(std::shared_ptr<const StoredWeight> stored, Initializer initializer);
+
   // For the planner and the executor.
   std::optional<Dims> strides;
   int64_t alignment = bufferAlignment;
@@ -39,6 +48,8 @@ class Variable : public std::enable_shared_from_this<Variable> {
  private:
   Initializer initializer_;
   Memory memory_;
+  std::shared_ptr<const std::byte> borrowed_;
+  std::shared_ptr<const StoredWeight> stored_;
   std::weak_ptr<const Node> node_;
 };
 

@@ -21,6 +21,7 @@ struct Minifloat {
 };
 
 Minifloat formatOf(DType dtype) {
+  if (dtype == DType::f16) return {5, 10, 0x7bff, 0x7c00, 0x7e00};
   if (dtype == DType::f8e4m3) return {4, 3, 0x7e, 0x7f, 0x7f};
   if (dtype == DType::f8e5m2) return {5, 2, 0x7b, 0x7c, 0x7e};
   return {2, 1, 7, 7, 0};

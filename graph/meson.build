@@ -19,6 +19,7 @@ sources += files(
   'ops/scaled_matmul.cpp',
   'ops/norm.cpp',
   'ops/pool.cpp',
+  'ops/quantized.cpp',
   'ops/recurrence.cpp',
   'ops/recurrence_match.cpp',
   'ops/reduce.cpp',

@@ -199,6 +199,7 @@ Program Streams::stepProgram(const std::vector<Array>& inputs, const Choice& cho
 
 Plan& Streams::plan(const std::string& key, const std::vector<Array>& idle,
                     const std::function<Program()>& write) {
+  std::erase_if(plans_, [](const auto& entry) { return entry.second.isOutdated(); });
   if (const auto found = std::ranges::find_if(plans_, [&](const auto& entry) { return entry.first == key; });
       found != plans_.end()) {
     plans_.splice(plans_.begin(), plans_, found);

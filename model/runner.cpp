@@ -23,6 +23,7 @@ Runner::Runner(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSet
 
 Plan& Runner::plan(std::string key, const BatchType& batch, const std::function<Program()>& build) {
   key += planKey(batch);
+  std::erase_if(plans_, [&](const auto& entry) { return entry.first == key && entry.second->isOutdated(); });
   const auto found = std::ranges::find_if(plans_, [&](const auto& entry) { return entry.first == key; });
   if (found != plans_.end()) {
     plans_.splice(plans_.begin(), plans_, found);

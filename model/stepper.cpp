@@ -35,7 +35,7 @@ Plan& Stepper::planFor(int64_t batchSize, bool updates) {
   Cached& cached = plans_[updates ? 1 : 0];
   StepKind kind{.accumulates = batchesPerStep_ > 1, .updates = updates, .records = records_, .loss = loss_};
   if (batchSize == fp8Size_) kind.fp8 = measures() ? StepKind::Fp8::measuring : StepKind::Fp8::on;
-  if (cached.batchSize != batchSize || cached.kind != kind)
+  if (cached.batchSize != batchSize || cached.kind != kind || cached.plan->isOutdated())
     cached = {&runner_.trainingPlan({batchSize, columns_}, optimizer_, kind), batchSize, kind};
   const HostScheduler* scheduler = optimizer_.hostScheduler();
   if (!updates || scheduler == nullptr) return *cached.plan;

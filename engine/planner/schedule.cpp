@@ -9,6 +9,7 @@
 #include "engine/planner/product_loops.h"
 #include "engine/planner/rewrites.h"
 #include "engine/steps.h"
+#include "engine/stored.h"
 #include "engine/stretch.h"
 #include "engine/variable.h"
 #include "graph/error.h"
@@ -78,7 +79,7 @@ Value Value::advanced(int64_t elements) const {
 Schedules makeSchedules(const Program& program) {
   checkUpdates(program);
   const SiteScope recording(Site{});
-  const Program expanded = legalize(expandDeclined(pruneOutputs(freezeValues(program))));
+  const Program expanded = legalize(expandDeclined(pruneOutputs(readStored(freezeValues(program)))));
   const Program simple = simplify(foldScales(splitSparseUpdates(expanded)));
   const Hoisted hoisted = program.borrowed ? Hoisted{simple} : hoistVariableWork(simple);
   // The step goes first: its kernels should pick the layouts of the variables that both use.
