@@ -6,6 +6,8 @@ sources += files(
   'language_model.cpp',
   'openai.cpp',
   'page_table.cpp',
+  'paged_cache.cpp',
+  'plans.cpp',
   'row_mixing.cpp',
   'service.cpp',
   'streams.cpp',

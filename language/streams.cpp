@@ -4,14 +4,11 @@
 #include <numeric>
 #include <set>
 
-#include "engine/planner/rewrites.h"
 #include "engine/variable.h"
 #include "graph/lists.h"
-#include "graph/ops/cached_attention.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/shape.h"
-#include "layers/decoding.h"
 #include "model/runner.h"
 #include "tensor/evaluate.h"
 
@@ -35,83 +32,16 @@ int64_t batchFor(int64_t rows, int64_t most) {
   return bucket(rows == 2 || (rows > 4 && rows <= 8) ? 2 * rows : rows, most);
 }
 
-/// Has the program replace rows of a variable. The index has no repeats, and its negative entries are
-/// dropped.
-void overwrite(Program& program, const std::shared_ptr<Variable>& variable, const Tensor& index,
-               const Tensor& rows) {
-  const Tensor old = variable->tensor();
-  const Tensor places = reshape(index, {-1});
-  const Tensor values = reshape(cast(rows, old.dtype()), old.shape().with(0, index.count()));
-  Tensor updated = makeNode(assignOp, {old, places, values}, {{"axis", int64_t{0}}}, {old.type()})[0];
-  if (!isClaimed(updated.node())) {
-    const Tensor ones = full({DType::f32, Dims::filled(old.rank(), 1).with(0, index.count())}, 1);
-    updated = mapAs(old.type(), select, scatterAdd(ones, places, 0, old.size(0)),
-                    scatterAdd(values, places, 0, old.size(0)), old);
-  }
-  program.updates.push_back({variable, updated});
-}
-
-Array unused(const Dims& shape) { return {shape, std::vector<int64_t>(shape.count(), -1)}; }
-
-Tensors addInputs(Program& program, const std::vector<Array>& examples) {
-  for (const Array& example : examples) program.inputs.push_back(placeholder(example.type()));
-  return program.inputs;
-}
-
-void run(Plan& plan, const std::vector<Array>& inputs) {
-  std::vector<std::span<const std::byte>> bytes;
-  for (const Array& input : inputs) bytes.push_back(input.bytes());
-  plan.feed(bytes);
-  plan.run();
-}
-
 }  // namespace
-
-/// Attention reads the cache as it was and the new rows beside it, which then go in where they belong.
-class Streams::Cache final : public Decoding {
- public:
-  Cache(Streams& streams, Program& program, Tensor pages, const Tensor& places)
-      : Decoding(places, streams.language_.context()),
-        streams_(streams),
-        program_(program),
-        pages_(std::move(pages)) {}
-
-  Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const Attending& how) override {
-    const std::shared_ptr<Variable> keys = nextVariable(key);
-    const std::shared_ptr<Variable> values = nextVariable(value);
-    const Past past{reshape(keys->tensor(), {-1, key.size(1), pageRows, key.size(3)}),
-                    reshape(values->tensor(), {-1, key.size(1), pageRows, value.size(3)}), pages_,
-                    squeeze(slice(places, 1, 0, 1), 1)};
-    const Tensor rows = transpose(cacheRows(past, places));
-    overwrite(program_, keys, rows, transpose(cast(key, keys->type.dtype), 1, 2));
-    overwrite(program_, values, rows, transpose(cast(value, keys->type.dtype), 1, 2));
-    return cachedAttention(query, key, value, past, how);
-  }
-
- private:
-  std::shared_ptr<Variable> nextVariable(const Tensor& heads) {
-    if (used_ == streams_.caches_.size()) {
-      // The host's kernel takes only f32.
-      const DType dtype = contextOf(heads.node()).isHost() ? DType::f32 : SiteScope::current()->productType;
-      const Dims pages{streams_.slots_, streams_.pagesPerSlot_, heads.size(1), pageRows};
-      streams_.caches_.push_back(std::make_shared<Variable>(
-          "the cache of " + SiteScope::current()->layer, TensorType{dtype, {pages.count(), heads.size(3)}}));
-    }
-    return streams_.caches_[used_++];
-  }
-
-  Streams& streams_;
-  Program& program_;
-  Tensor pages_;
-  size_t used_ = 0;
-};
 
 Streams::Streams(const LanguageModel& language, int64_t slots, int64_t context, bool sharesPages)
     : language_(language),
       slots_(slots),
       context_(context),
       sharesPages_(sharesPages && language.uncachedLayer().empty()),
-      pages_(slots, pagesPerSlot_, sharesPages_) {
+      pages_(slots, pagesPerSlot_, sharesPages_),
+      cache_{Dims{slots, pagesPerSlot_}.count(), pageRows},
+      plans_(language.model().runner(), mostPlans) {
   const SiteScope scope(language.model().runner().network.home());
   tokens_ = std::make_shared<Variable>("the tokens so far",
                                        TensorType{DType::i64, {Dims{slots, context + 1}.count()}});
@@ -149,7 +79,7 @@ Array Streams::pagesInput(const Array& slots) const {
 }
 
 Tensor Streams::cachedScores(Program& program, const Tensor& pages, const Tensor& places, const Tensor& ids) {
-  Cache cache(*this, program, pages, places);
+  PagedDecoding cache(cache_, program, pages, places, language_.context());
   const Tensor input = reshape(cast(ids, DType::f32), {ids.size(0), 1, 1, ids.size(1)});
   return language_.scores(language_.model().runner().network.trace({input}, false, {}, &cache));
 }
@@ -197,31 +127,9 @@ Program Streams::stepProgram(const std::vector<Array>& inputs, const Choice& cho
   return program;
 }
 
-Plan& Streams::plan(const std::string& key, const std::vector<Array>& idle,
-                    const std::function<Program()>& write) {
-  std::erase_if(plans_, [](const auto& entry) { return entry.second.isOutdated(); });
-  if (const auto found = std::ranges::find_if(plans_, [&](const auto& entry) { return entry.first == key; });
-      found != plans_.end()) {
-    plans_.splice(plans_.begin(), plans_, found);
-    return found->second;
-  }
-  const auto began = std::chrono::steady_clock::now();
-  Runner& runner = language_.model().runner();
-  const SiteScope scope(runner.network.home());
-  if (plans_.size() == mostPlans) plans_.pop_back();
-  Plan& made = plans_
-                   .emplace_front(std::piecewise_construct, std::tuple(key),
-                                  std::forward_as_tuple(runner.runtime, write()))
-                   .second;
-  run(made, idle);
-  runner.runtime.synchronize();
-  setupTime_ += std::chrono::steady_clock::now() - began;
-  return made;
-}
-
 void Streams::recall(const Piece& piece) {
   const std::vector<Array> idle = chunkInputs({}, 1, 0, context_);
-  run(plan("recall", idle, [&] { return fillProgram(idle, false); }),
+  run(plans_.get("recall", idle, [&] { return fillProgram(idle, false); }),
       chunkInputs({&piece, 1}, 1, 0, context_));
 }
 
@@ -239,8 +147,8 @@ void Streams::fillTogether(std::vector<Piece> pieces) {
     };
     const std::span together = left.first(std::min<size_t>(batch, left.size()));
     const std::vector<Array> idle = inputsOf({}, 0);
-    Plan& filling = plan(fmt::format("fill {} {}", batch, chunk), idle,
-                         [&] { return fillProgram(idle, language_.uncachedLayer().empty()); });
+    Plan& filling = plans_.get(fmt::format("fill {} {}", batch, chunk), idle,
+                               [&] { return fillProgram(idle, language_.uncachedLayer().empty()); });
     for (int64_t start = 0; start < longest; start += chunk) run(filling, inputsOf(together, start));
     left = left.subspan(together.size());
   }
@@ -285,7 +193,7 @@ Streams::Extension Streams::extend(std::span<const Row> rows, int64_t steps, boo
   std::vector<Array> inputs =
       joined<Array>({unused({batch, 1}), unused({batch, 1}), unused({batch, pagesPerSlot_})},
                     Choice::settings(settings, batch));
-  Plan& step = plan(
+  Plan& step = plans_.get(
       fmt::format("step {} {} {} {} {}", batch, choice.penalizes, choice.draws, choice.sorted, withScores),
       inputs, [&] { return stepProgram(inputs, choice, withScores); });
   for (size_t i = 0; i < rows.size(); ++i) {

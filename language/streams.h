@@ -1,13 +1,11 @@
 // The device's side of generation: sequences, their cache, and the plans that fill and extend them.
 #pragma once
 
-#include <chrono>
-#include <list>
-
-#include "engine/plan.h"
 #include "language/choice.h"
 #include "language/language_model.h"
 #include "language/page_table.h"
+#include "language/paged_cache.h"
+#include "language/plans.h"
 
 namespace trestle {
 
@@ -38,11 +36,9 @@ class Streams {
   void release(int64_t slot) { pages_.release(slot); }
   int64_t burst() const { return burst_; }
   /// Spent on making plans and on their first runs.
-  std::chrono::duration<double> setupTime() const { return setupTime_; }
+  std::chrono::duration<double> setupTime() const { return plans_.setupTime(); }
 
  private:
-  class Cache;
-
   /// The tokens of a slot from `first` on.
   struct Piece {
     int64_t slot;
@@ -66,8 +62,6 @@ class Streams {
   Tensor recomputedScores(const Tensor& places, const Tensor& history);
   /// Where `tokens_` has these places; negative where the slot or the place is.
   Tensor tokenIndex(const Tensor& slots, const Tensor& places) const;
-  /// `idle` are inputs that change nothing.
-  Plan& plan(const std::string& key, const std::vector<Array>& idle, const std::function<Program()>& write);
 
   LanguageModel language_;
   int64_t slots_;
@@ -78,11 +72,8 @@ class Streams {
   PageTable pages_;
   /// i64 [slots * (context + 1)].
   std::shared_ptr<Variable> tokens_;
-  /// Keys and then values, for each attention in the order of a trace.
-  std::vector<std::shared_ptr<Variable>> caches_;
-  /// The most recently used comes first.
-  std::list<std::pair<std::string, Plan>> plans_;
-  std::chrono::duration<double> setupTime_{};
+  PagedCache cache_;
+  Plans plans_;
 };
 
 }  // namespace trestle
