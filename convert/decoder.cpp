@@ -2,11 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "engine/variable.h"
+#include "convert/twin.h"
 #include "formats/ini.h"
 #include "formats/ini_repeat.h"
-#include "graph/op.h"
-#include "graph/ops/softmax.h"
 #include "model/model.h"
 #include "model/runner.h"
 
@@ -25,42 +23,6 @@ const Layer* firstOf(const Model& model, std::initializer_list<std::string_view>
 const Layer& needed(const Model& model, std::initializer_list<std::string_view> types) {
   if (const Layer* layer = firstOf(model, types)) return *layer;
   throw InputError("the model has no {} layer; {}", *types.begin(), writable);
-}
-
-template <class T>
-std::optional<T> valueOf(const Layer& layer, const std::string& key, const Kind<T>& kind) {
-  const std::string text = layer.getProperty(key);
-  return text.empty() ? std::nullopt : kind.parse({key, text});
-}
-
-int64_t sizeOf(const Layer& layer, const std::string& key, int64_t fallback = 0) {
-  return valueOf(layer, key, kinds::integer(1)).value_or(fallback);
-}
-
-bool isSet(const Layer& layer, const std::string& key) { return *valueOf(layer, key, kinds::boolean()); }
-
-/// Output 0 of each node that leads to the scores.
-Tensors nodesOf(Network& network, int64_t context) {
-  const SiteScope scope(network.home());
-  Tensor scores = network.results(network.trace({placeholder({DType::f32, {1, 1, 1, context}})}, false))[0];
-  if (scores.node().op == &softmaxOp) scores = scores.node().inputs[0];
-  return sortedNodes({scores});
-}
-
-/// For each node, a text that is equal where two graphs are.
-std::vector<std::string> signatures(const Tensors& nodes) {
-  std::map<const Node*, size_t> numbers;
-  std::vector<std::string> texts;
-  for (const Tensor& first : nodes) {
-    const Node& node = first.node();
-    numbers[&node] = texts.size();
-    std::string& text = texts.emplace_back(node.variable ? "weight " : "");
-    if (node.op != nullptr) text = fmt::format("{} {} ", node.op->name, toString(node.attrs));
-    text += toString(first.type());
-    for (const Tensor& input : node.inputs)
-      text += fmt::format(" {}.{}", numbers.at(&input.node()), input.index());
-  }
-  return texts;
 }
 
 }  // namespace
@@ -140,27 +102,8 @@ Decoder guessDecoder(Model& model) {
 }
 
 std::map<std::string, std::string> matchWeights(const Decoder& decoder, Model& model) {
-  Model twin;
-  twin.apply(describe(decoder, {}));
-  twin.setProperty({"precision=" + *model.precision, "model_tensor_type=" + *model.tensorType});
-  const int64_t context = model.runner().network.inputFields()[0].shape.count();
-  const Tensors own = nodesOf(model.runner().network, context);
-  const Tensors expected = nodesOf(twin.runner().network, context);
-
-  const std::vector<std::string> texts = signatures(own);
-  const std::vector<std::string> expectedTexts = signatures(expected);
-  if (texts != expectedTexts) {
-    const size_t first = std::ranges::mismatch(texts, expectedTexts).in1 - texts.begin();
-    constexpr std::array names{"GPT-2", "Llama", "Qwen 2"};
-    throw InputError("[{}] does not compute what {}, the nearest architecture, does there; {}",
-                     own[std::min(first, own.size() - 1)].node().site->layer,
-                     names.at(static_cast<size_t>(decoder.family)), writable);
-  }
-  std::map<std::string, std::string> names;
-  for (size_t i = 0; i < own.size(); ++i) {
-    if (own[i].node().variable) names[expected[i].node().variable->name] = own[i].node().variable->name;
-  }
-  return names;
+  constexpr std::array names{"GPT-2", "Llama", "Qwen 2"};
+  return matchTwin(model, describe(decoder, {}), names.at(static_cast<size_t>(decoder.family)), writable);
 }
 
 }  // namespace trestle

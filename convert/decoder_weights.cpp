@@ -12,45 +12,6 @@ namespace {
 
 using Piece = WeightLayout::Piece;
 
-class LayoutBuilder {
- public:
-  using Parts = std::vector<std::pair<std::string, int64_t>>;
-
-  LayoutBuilder(const Decoder& decoder, const Naming& naming) : decoder_(decoder), naming_(naming) {}
-
-  void table(const std::string& layer, const std::string& name, int64_t rows) {
-    add({layer + ":embedding", rows}, {{name, decoder_.width}}, ".weight", false);
-  }
-
-  void norm(const std::string& layer, const std::string& name) {
-    add({layer + ":gamma", 1}, {{name, decoder_.width}}, ".weight", true);
-    if (decoder_.family == Decoder::Family::gpt2)
-      add({layer + ":beta", 1}, {{name, decoder_.width}}, ".bias", true);
-  }
-
-  /// Each of the parts is a name and its number of outputs.
-  void dense(const std::string& role, int64_t inputs, const Parts& parts, bool biased) {
-    add({.name = role + "_weight", .rows = inputs, .transposed = naming_.transposed}, parts, ".weight",
-        false);
-    if (biased) add({role + "_bias", 1}, parts, ".bias", true);
-  }
-
-  std::vector<WeightLayout> weights;
-
- private:
-  void add(WeightLayout weight, const Parts& parts, const char* ending, bool isVector) {
-    for (const auto& [name, columns] : parts) {
-      const Dims matrix = weight.transposed ? Dims{columns, weight.rows} : Dims{weight.rows, columns};
-      weight.pieces.push_back({name + ending, isVector ? Dims{columns} : matrix, weight.columns, columns});
-      weight.columns += columns;
-    }
-    weights.push_back(std::move(weight));
-  }
-
-  const Decoder& decoder_;
-  const Naming& naming_;
-};
-
 struct Strided {
   DType dtype;
   Dims strides;
@@ -78,7 +39,7 @@ std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming)
   const bool isGpt2 = d.family == Decoder::Family::gpt2;
   const int64_t queries = d.heads * d.headWidth;
   const int64_t keys = d.keyHeads * d.headWidth;
-  LayoutBuilder builder(decoder, naming);
+  LayoutBuilder builder(d.width, isGpt2, naming.transposed);
   builder.table("tokens", naming.tokens, d.tokens);
   if (isGpt2) builder.table("positions", naming.positions, d.context);
   for (int64_t block = 0; block < d.blocks; ++block) {

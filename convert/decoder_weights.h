@@ -44,6 +44,46 @@ struct WeightLayout {
   std::vector<Piece> pieces;
 };
 
+class LayoutBuilder {
+ public:
+  using Parts = std::vector<std::pair<std::string, int64_t>>;
+
+  /// `shifts` says whether norms have a beta, and `transposed` is as in a Naming.
+  LayoutBuilder(int64_t width, bool shifts, bool transposed)
+      : width_(width), shifts_(shifts), transposed_(transposed) {}
+
+  void table(const std::string& layer, const std::string& name, int64_t rows) {
+    add({layer + ":embedding", rows}, {{name, width_}}, ".weight", false);
+  }
+
+  void norm(const std::string& layer, const std::string& name) {
+    add({layer + ":gamma", 1}, {{name, width_}}, ".weight", true);
+    if (shifts_) add({layer + ":beta", 1}, {{name, width_}}, ".bias", true);
+  }
+
+  /// Each of the parts is a name and its number of outputs.
+  void dense(const std::string& role, int64_t inputs, const Parts& parts, bool biased) {
+    add({.name = role + "_weight", .rows = inputs, .transposed = transposed_}, parts, ".weight", false);
+    if (biased) add({role + "_bias", 1}, parts, ".bias", true);
+  }
+
+  std::vector<WeightLayout> weights;
+
+ private:
+  void add(WeightLayout weight, const Parts& parts, const char* ending, bool isVector) {
+    for (const auto& [name, columns] : parts) {
+      const Dims matrix = weight.transposed ? Dims{columns, weight.rows} : Dims{weight.rows, columns};
+      weight.pieces.push_back({name + ending, isVector ? Dims{columns} : matrix, weight.columns, columns});
+      weight.columns += columns;
+    }
+    weights.push_back(std::move(weight));
+  }
+
+  int64_t width_;
+  bool shifts_;
+  bool transposed_;
+};
+
 using StoredTensors = std::map<std::string, StoredTensor>;
 
 std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming);

@@ -1,10 +1,8 @@
 #include "convert/hugging_face.h"
 
-#include <ostream>
-#include <set>
-
 #include "convert/convert.h"
 #include "convert/decoder_weights.h"
+#include "convert/folder.h"
 #include "convert/hugging_face_json.h"
 #include "data/tokenizer.h"
 #include "formats/utf8.h"
@@ -15,8 +13,6 @@ namespace trestle {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int64_t textLimit = int64_t{64} << 20;
 
 /// `bare` is for files saved from the body alone, as GPT-2's own were, whose names lack its prefix.
 Naming namingOf(const Decoder& decoder, bool bare = false) {
@@ -47,45 +43,6 @@ Naming namingOf(const Decoder& decoder, bool bare = false) {
           .up = "mlp.up_proj",
           .down = "mlp.down_proj",
           .transposed = true};
-}
-
-template <class Parse>
-auto parseFile(const fs::path& path, const Parse& parse) {
-  const std::string text = readFile(path, textLimit);
-  return namingFile(path, [&] { return parse(text); });
-}
-
-StoredTensors mapShards(ModelFiles& files, const fs::path& index) {
-  const std::map<std::string, std::string> shards = parseFile(index, shardsInIndex);
-  std::set<std::string> names;
-  for (const auto& [tensor, shard] : shards) {
-    if (!isPlainName(shard) || !shard.ends_with(".safetensors"))
-      throw InputError(
-          "{}: the shard '{:.200}' must be the plain name of a .safetensors file in the same folder",
-          index.string(), shard);
-    names.insert(shard);
-  }
-  StoredTensors tensors;
-  for (const std::string& shard : names) {
-    const std::optional<fs::path> path = files.find(shard);
-    if (!path) files.throwMissing(shard, "its index lists that shard");
-    for (auto& [name, tensor] : mapSafetensors(*path)) {
-      const auto listed = shards.find(name);
-      if (listed == shards.end() || listed->second != shard)
-        throw InputError("{} has the tensor {}, which the index does not put there", path->string(), name);
-      tensors.emplace(name, std::move(tensor));
-    }
-  }
-  return tensors;
-}
-
-StoredTensors mapTensors(ModelFiles& files) {
-  if (const auto whole = files.find("model.safetensors")) return mapSafetensors(*whole);
-  const std::optional<fs::path> index = files.find("model.safetensors.index.json");
-  if (!index)
-    files.throwMissing("model.safetensors",
-                       "weights in other formats, such as pytorch_model.bin, are not read");
-  return mapShards(files, *index);
 }
 
 /// Older files also have masks, rotary frequencies, and a second copy of a tied table.
@@ -127,10 +84,6 @@ FieldProfile readText(ModelFiles& files, const fs::path& config, const Decoder& 
     format.startsWithBos = tokenizer.spec().bos.has_value();
   }
   return profile;
-}
-
-void writeText(const fs::path& path, const std::string& text) {
-  writeAtomically(path, [&](std::ostream& out) { out << text; });
 }
 
 /// Writes the tokenizer so that `transformers` starts and ends a text as we do. Completes `format` for a
@@ -184,8 +137,7 @@ void saveHuggingFace(Model& model, const fs::path& folder) {
   const std::map<std::string, std::string> names = matchWeights(decoder, model);
   FieldProfile own = profileOf(model, true).of(model.runner().network.inputFields()[0]);
 
-  fs::create_directories(folder, problem);
-  if (problem) throw InputError("cannot create {}: {}", folder.string(), problem.message());
+  createFolder(folder);
   writeSafetensors(folder / "model.safetensors",
                    {tensorsOf(model, layoutOf(decoder, namingOf(decoder)), names), {{"format", "pt"}}});
   const std::optional<TokenId> bos =

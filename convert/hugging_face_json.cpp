@@ -1,121 +1,22 @@
 #include "convert/hugging_face_json.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
-#include "graph/error.h"
+#include "convert/json_fields.h"
 
 namespace trestle {
 namespace {
 
-using nlohmann::json;
+using namespace config_json;
 using Family = Decoder::Family;
-
-constexpr int64_t mostBlocks = 4096;
-constexpr int64_t largestSize = int64_t{1} << 24;
 
 /// By Family.
 const std::vector<std::string> modelTypes{"gpt2", "llama", "qwen2"};
 constexpr std::array classNames{"GPT2LMHeadModel", "LlamaForCausalLM", "Qwen2ForCausalLM"};
 
-/// Their name and ours. The first with our name is the one that is written.
-struct Activation {
-  std::string_view theirs;
-  std::string_view ours;
-};
-constexpr auto activations = std::to_array<Activation>({{"gelu", "gelu"},
-                                                        {"gelu_new", "tanh_gelu"},
-                                                        {"gelu_pytorch_tanh", "tanh_gelu"},
-                                                        {"gelu_fast", "tanh_gelu"},
-                                                        {"quick_gelu", "sigmoid_gelu"},
-                                                        {"relu", "relu"},
-                                                        {"relu2", "squared_relu"},
-                                                        {"silu", "swish"},
-                                                        {"swish", "swish"}});
 /// In the order of Decoder::rotaryScaling.
 constexpr std::array scalingKeys{"factor", "low_freq_factor", "high_freq_factor",
                                  "original_max_position_embeddings"};
-
-json parse(std::string_view text) {
-  try {
-    json file = json::parse(text);
-    if (file.is_object()) return file;
-  } catch (const json::exception& problem) {
-    throw InputError("it is not valid JSON, or is cut short: {:.200}", problem.what());
-  }
-  throw InputError("it is not a JSON object");
-}
-
-/// The fields of an object, where null counts as missing. Nothing here walks or copies a nested value, whose
-/// depth the file decides.
-class Fields {
- public:
-  explicit Fields(const json& object, std::string prefix = "")
-      : object_(object), prefix_(std::move(prefix)) {}
-
-  const json& operator[](const std::string& key) const {
-    static const json missing;
-    const auto found = object_.find(key);
-    return found == object_.end() ? missing : *found;
-  }
-  bool has(const std::string& key) const { return !(*this)[key].is_null(); }
-
-  InputError error(const std::string& key, std::string_view problem) const {
-    const json& value = (*this)[key];
-    if (value.is_null()) return InputError("{}{} is missing; {}", prefix_, key, problem);
-    return InputError("{}{}{:.80}: {}", prefix_, key, value.is_primitive() ? " = " + value.dump() : "",
-                      problem);
-  }
-
-  int64_t size(const std::string& key, std::optional<int64_t> fallback = {},
-               int64_t most = largestSize) const {
-    const json& value = (*this)[key];
-    if (value.is_null() && fallback) return *fallback;
-    if (!value.is_number_unsigned() || value.get<int64_t>() < 1 || value.get<int64_t>() > most)
-      throw error(key, fmt::format("expected a whole number from 1 to {}", most));
-    return value.get<int64_t>();
-  }
-
-  double positive(const std::string& key, std::optional<double> fallback = {}) const {
-    const json& value = (*this)[key];
-    if (value.is_null() && fallback) return *fallback;
-    if (!value.is_number() || value.get<double>() <= 0) throw error(key, "expected a number above 0");
-    return value.get<double>();
-  }
-
-  bool flag(const std::string& key, bool fallback) const {
-    if (has(key) && !(*this)[key].is_boolean()) throw error(key, "expected true or false");
-    return has(key) ? (*this)[key].get<bool>() : fallback;
-  }
-
-  std::string text(const std::string& key, const std::string& fallback = "") const {
-    if (has(key) && !(*this)[key].is_string()) throw error(key, "expected a string");
-    return has(key) ? (*this)[key].get<std::string>() : fallback;
-  }
-
-  Fields object(const std::string& key) const {
-    if (has(key) && !(*this)[key].is_object()) throw error(key, "expected an object");
-    return Fields((*this)[key], prefix_ + key + ".");
-  }
-
-  /// Refuses a field that is there with any other value.
-  void supportOnly(const std::string& key, const json& value) const {
-    if (has(key) && (*this)[key] != value)
-      throw error(key, fmt::format("only {} is supported", value.dump()));
-  }
-
- private:
-  const json& object_;
-  std::string prefix_;
-};
-
-std::string readActivation(const Fields& config, const std::string& key, const std::string& fallback) {
-  const auto* found = std::ranges::find(activations, config.text(key, fallback), &Activation::theirs);
-  if (found != activations.end()) return std::string(found->ours);
-  std::vector<std::string> names;
-  for (const Activation& activation : activations) names.emplace_back(activation.theirs);
-  throw config.error(key, "the supported ones are " + join(names));
-}
 
 void readGpt2(const Fields& config, Decoder& d) {
   config.supportOnly("scale_attn_weights", true);
@@ -177,8 +78,6 @@ json tokenIds(std::optional<int32_t> bos, const std::vector<int32_t>& endTokens)
   return ids;
 }
 
-std::string toText(const json& file) { return file.dump(2) + "\n"; }
-
 }  // namespace
 
 Decoder decoderFromConfig(std::string_view text) {
@@ -187,11 +86,7 @@ Decoder decoderFromConfig(std::string_view text) {
   const auto type = std::ranges::find(modelTypes, config.text("model_type"));
   if (type == modelTypes.end())
     throw config.error("model_type", "the supported architectures are " + join(modelTypes));
-  if (config.has("quantization_config"))
-    throw config.error("quantization_config",
-                       "quantised weights are not supported; use the model in f32, f16 or bf16");
-  if (config.has("auto_map"))
-    throw config.error("auto_map", "a model that brings its own code is not supported");
+  checkIsPlain(config);
   config.supportOnly("is_causal", true);
 
   Decoder d{.family = static_cast<Family>(type - modelTypes.begin()), .tokens = config.size("vocab_size")};
@@ -203,9 +98,7 @@ Decoder decoderFromConfig(std::string_view text) {
 std::string toConfig(const Decoder& decoder, std::optional<int32_t> bos,
                      const std::vector<int32_t>& endTokens) {
   const Decoder& d = decoder;
-  const auto* activation = std::ranges::find(activations, d.activation, &Activation::ours);
-  if (activation == activations.end())
-    throw InputError("hidden_activation = {} cannot be written in this format", d.activation);
+  const std::string_view activation = theirActivation(d.activation);
   json config = tokenIds(bos, endTokens);
   config["model_type"] = modelTypes.at(static_cast<size_t>(d.family));
   config["architectures"] = json::array({classNames.at(static_cast<size_t>(d.family))});
@@ -218,7 +111,7 @@ std::string toConfig(const Decoder& decoder, std::optional<int32_t> bos,
                    {"n_embd", d.width},
                    {"n_head", d.heads},
                    {"n_inner", d.hiddenWidth},
-                   {"activation_function", activation->theirs},
+                   {"activation_function", activation},
                    {"layer_norm_epsilon", d.epsilon}});
     return toText(config);
   }
@@ -229,7 +122,7 @@ std::string toConfig(const Decoder& decoder, std::optional<int32_t> bos,
                  {"num_key_value_heads", d.keyHeads},
                  {"head_dim", d.headWidth},
                  {"intermediate_size", d.hiddenWidth},
-                 {"hidden_act", activation->theirs},
+                 {"hidden_act", activation},
                  {"rms_norm_eps", d.epsilon},
                  {"rope_theta", d.rotaryBase}});
   if (d.family == Family::llama) config.update({{"attention_bias", d.qkvBias}, {"mlp_bias", d.hiddenBias}});

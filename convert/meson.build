@@ -2,10 +2,13 @@ sources += files(
   'convert.cpp',
   'decoder.cpp',
   'decoder_weights.cpp',
+  'folder.cpp',
   'http.cpp',
   'hub.cpp',
   'hugging_face.cpp',
   'hugging_face_json.cpp',
+  'json_fields.cpp',
+  'twin.cpp',
 )
 
 # Only the headers: the library is loaded at the first download, so that no other run pays for it.
