@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/models.h"
-#include "formats/file.h"
+#include "formats/gguf.h"
 
 namespace trestle::cli {
 
@@ -11,24 +11,39 @@ void convertModel(const Options& options) {
   namespace fs = std::filesystem;
   const fs::path target = options.converted;
   const std::string ending = toLower(target.extension().string());
-  for (const char* other : {".bin", ".gguf", ".ini", ".onnx", ".tflite"}) {
+  for (const char* other : {".bin", ".ini", ".onnx", ".tflite"}) {
     if (ending == other)
       throw InputError(
-          "{}: convert writes a .safetensors checkpoint or a Hugging Face folder, and no {} file",
+          "{}: convert writes a .safetensors checkpoint, a .gguf file or a Hugging Face folder, and no {} "
+          "file",
           options.converted, other);
   }
-  if (ending == ".safetensors") {
+  if (!options.tensorType.empty()) {
+    if (ending != ".gguf")
+      throw InputError("--type is only for a .gguf file, and {} is none", options.converted);
+    ggufType(options.tensorType);  // Throws before any download.
+  }
+  if (ending == ".safetensors" || ending == ".gguf") {
     checkWritable(target);
     if (fs::exists(target))
       throw InputError("{} is already there; remove it, or choose another name", options.converted);
+  }
+  Json result{{"output", options.converted}};
+  std::string detail;
+  if (ending == ".safetensors") {
     openTrainedModel(options)->save(target);
+  } else if (ending == ".gguf") {
+    for (const auto& [type, count] : saveGguf(*openTrainedModel(options), target, options.tensorType)) {
+      result["tensors"][type] = count;
+      detail += fmt::format("{} {} {}", detail.empty() ? ", with tensors:" : ",", count, type);
+    }
   } else {
     saveHuggingFace(*openTrainedModel(options), target);
   }
   if (options.json) {
-    printJson({{"output", options.converted}});
+    printJson(result);
   } else {
-    print("wrote " + options.converted);
+    print("wrote " + options.converted + detail);
   }
 }
 

@@ -66,8 +66,13 @@ class Parser {
     addServe();
     addTokenize();
 
-    withWeights(withModel("convert", convertModel, "Write a model as a checkpoint or a Hugging Face folder"))
-        ->add_option("OUT", options_.converted, "A new .safetensors file, or else a new folder")
+    command = withWeights(withModel("convert", convertModel,
+                                    "Write a model as a checkpoint, a GGUF file or a Hugging Face folder"));
+    command
+        ->add_option("--type", options_.tensorType,
+                     "Of a GGUF file's matrices: F32, F16, BF16, Q8_0, Q6_K, Q5_0, Q4_K, Q4_1 or Q4_0")
+        ->type_name("T");
+    command->add_option("OUT", options_.converted, "A new .safetensors or .gguf file, or else a new folder")
         ->type_name("")
         ->required();
 

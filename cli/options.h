@@ -50,6 +50,7 @@ struct Options {
   std::string weights;
   std::string save;
   std::string converted;
+  std::string tensorType;
   std::string log;
   std::string trace;
   std::vector<std::string> inputs;

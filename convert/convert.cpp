@@ -1,5 +1,6 @@
 #include "convert/convert.h"
 
+#include "convert/gguf.h"
 #include "convert/hub.h"
 #include "convert/hugging_face.h"
 #include "model/model.h"
@@ -26,11 +27,14 @@ bool isFolder(const std::string& source) {
   return fs::is_directory(source, ignored);
 }
 
+bool isGguf(const std::string& source) { return toLower(source).ends_with(".gguf"); }
+
 }  // namespace
 
 bool isImported(const std::string& source) {
   std::error_code ignored;
-  return isFolder(source) || (isHubName(source) && !fs::exists(fs::symlink_status(source, ignored)));
+  return isFolder(source) || isGguf(source) ||
+         (isHubName(source) && !fs::exists(fs::symlink_status(source, ignored)));
 }
 
 std::unique_ptr<Model> loadModel(const std::string& source, const std::vector<std::string>& overrides,
@@ -39,6 +43,8 @@ std::unique_ptr<Model> loadModel(const std::string& source, const std::vector<st
   if (isFolder(source)) {
     LocalFolder folder(source);
     loadHuggingFace(*model, folder, overrides);
+  } else if (isGguf(source)) {
+    loadGguf(*model, source, overrides);
   } else if (isImported(source)) {
     HubModel hub(source, watcher);
     loadHuggingFace(*model, hub, overrides);

@@ -41,7 +41,11 @@ Description describe(const Decoder& decoder, const Origin& origin,
       "type = transformer_attention | num_heads = {} | num_kv_heads = {} | head_dim = {} | disable_bias = {}",
       d.heads, d.keyHeads, d.headWidth, !d.qkvBias);
   if (d.qkvBias && !d.outputBias) attention += " | output_bias = false";
-  if (!isGpt2) attention += fmt::format(" | rotary = halves | rotary_base = {}", d.rotaryBase);
+  if (!d.joined) attention += " | joined_weights = false";
+  if (!isGpt2) {
+    attention += fmt::format(" | rotary = {} | rotary_base = {}",
+                             d.pairs == Decoder::Pairs::adjacent ? "adjacent" : "halves", d.rotaryBase);
+  }
   if (d.rotaryScaling) attention += fmt::format(" | rotary_scaling = {}", fmt::join(*d.rotaryScaling, ", "));
 
   add("model", "");
@@ -98,6 +102,8 @@ Decoder guessDecoder(Model& model) {
   d.tied = !needed(model, {"token_head"}).getProperty("shared_from").empty();
   d.family = d.qkvBias == d.outputBias ? Family::llama : Family::qwen2;
   if (positions != nullptr) d.family = Family::gpt2;
+  if (toLower(attention.getProperty("rotary")) == "adjacent") d.pairs = Decoder::Pairs::adjacent;
+  d.joined = d.family == Family::gpt2 || isSet(attention, "joined_weights");
   return d;
 }
 

@@ -15,6 +15,8 @@ struct Decoder {
   /// GPT-2 has trained positions and layer normalisation. The others have rotary embedding, RMS normalisation
   /// and a gate.
   enum class Family : uint8_t { gpt2, llama, qwen2 };
+  /// Where a head has the two columns that rotary embedding turns together.
+  enum class Pairs : uint8_t { halves, adjacent };
 
   Family family = Family::llama;
   int64_t tokens = 0;
@@ -36,6 +38,11 @@ struct Decoder {
   bool hiddenBias = false;
   /// Whether the head uses the embedding's table.
   bool tied = false;
+
+  // Our layers have these choices, which change where the weights lie and not what they compute.
+  Pairs pairs = Pairs::halves;
+  /// As the key joined_weights.
+  bool joined = true;
 };
 
 /// Its sections, after the overrides, which see one repeated [block].

@@ -12,6 +12,33 @@ namespace {
 
 using Piece = WeightLayout::Piece;
 
+std::vector<int64_t> rotaryOrder(const Decoder& decoder, Decoder::Pairs theirs) {
+  if (decoder.pairs == theirs) return {};
+  const int64_t half = decoder.headWidth / 2;
+  const auto place = [&](Decoder::Pairs pairs, int64_t pair, int64_t member) {
+    return pairs == Decoder::Pairs::adjacent ? (2 * pair) + member : (member * half) + pair;
+  };
+  std::vector<int64_t> order(2 * half);
+  for (int64_t i = 0; i < 2 * half; ++i)
+    order[place(theirs, i / 2, i % 2)] = place(decoder.pairs, i / 2, i % 2);
+  return order;
+}
+
+/// A piece's bytes in the file's order, from ours. Each output is a row, so quantised blocks stay whole.
+std::vector<std::byte> inFileOrder(const Piece& piece, std::span<const std::byte> ours) {
+  std::vector<std::byte> theirs(ours.begin(), ours.end());
+  const int64_t period = std::ssize(piece.order);
+  const int64_t size = std::ssize(ours) / piece.columns;
+  for (int64_t row = 0; period > 0 && row < piece.columns; ++row)
+    std::copy_n(&ours[(row - (row % period) + piece.order[row % period]) * size], size, &theirs[row * size]);
+  return theirs;
+}
+
+StoredRows rowsOf(const StoredTensor& tensor) {
+  const Dims shape{tensor.shape[0], std::ssize(tensor.bytes) / tensor.shape[0] / tensor.format->bytes};
+  return {{tensor.format->dtype, shape}, tensor.quantization, {tensor.file, tensor.bytes.data()}};
+}
+
 struct Strided {
   DType dtype;
   Dims strides;
@@ -39,6 +66,7 @@ std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming)
   const bool isGpt2 = d.family == Decoder::Family::gpt2;
   const int64_t queries = d.heads * d.headWidth;
   const int64_t keys = d.keyHeads * d.headWidth;
+  std::set<std::string> rotated;
   LayoutBuilder builder(d.width, isGpt2, naming.transposed);
   builder.table("tokens", naming.tokens, d.tokens);
   if (isGpt2) builder.table("positions", naming.positions, d.context);
@@ -48,9 +76,15 @@ std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming)
     LayoutBuilder::Parts qkv;
     for (const std::string& name : naming.qkv) qkv.emplace_back(theirs + name, keys);
     qkv[0].second = qkv.size() == 1 ? queries + (2 * keys) : queries;
+    if (!isGpt2) rotated.insert({qkv[0].first, qkv[1].first});
 
     builder.norm(ours + "norm1", theirs + naming.norm1);
-    builder.dense(ours + "attention:qkv", d.width, qkv, d.qkvBias);
+    if (d.joined) {
+      builder.dense(ours + "attention:qkv", d.width, qkv, d.qkvBias);
+    } else {
+      for (size_t i = 0; const char* role : {"query", "key", "value"})
+        builder.dense(ours + "attention:" + role, d.width, {qkv.at(i++)}, d.qkvBias);
+    }
     builder.dense(ours + "attention:output", queries, {{theirs + naming.output, d.width}}, d.outputBias);
     builder.norm(ours + "norm2", theirs + naming.norm2);
     if (!isGpt2)
@@ -60,6 +94,12 @@ std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming)
   }
   builder.norm("norm", naming.norm);
   if (!d.tied) builder.table("head", naming.head, d.tokens);
+  const std::vector<int64_t> order = rotaryOrder(decoder, naming.pairs);
+  for (WeightLayout& weight : builder.weights) {
+    for (Piece& piece : weight.pieces) {
+      if (rotated.contains(piece.name.substr(0, piece.name.rfind('.')))) piece.order = order;
+    }
+  }
   return std::move(builder.weights);
 }
 
@@ -72,9 +112,11 @@ void checkTensors(const std::vector<WeightLayout>& layout, const StoredTensors& 
         throw InputError("the configuration needs the tensor {}, which is missing", piece.name);
       const StoredTensor& tensor = found->second;
       const DType dtype = tensor.format->dtype;
-      if (dtype != DType::f32 && dtype != DType::f16 && dtype != DType::bf16)
+      const bool isQuantized = tensor.quantization != Quantization::none;
+      if (dtype != DType::f32 && dtype != DType::f16 && dtype != DType::bf16 &&
+          !(isQuantized && weight.rows > 1))
         throw InputError("the tensor {} is {}; only F32, F16 and BF16 are supported", piece.name,
-                         tensor.format->safetensors);
+                         isQuantized ? info(tensor.quantization).name : tensor.format->safetensors);
       if (tensor.shape != piece.shape) {
         throw InputError("the tensor {} is {}, but the configuration needs {}", piece.name,
                          toString(tensor.shape), toString(piece.shape));
@@ -102,11 +144,8 @@ void setWeights(Model& model, const std::vector<WeightLayout>& layout, const Sto
     const WeightLayout& weight = *found.mapped();
     if (weight.rows > 1) {
       std::vector<StoredRows> pieces;
-      for (const Piece& piece : weight.pieces) {
-        const StoredTensor& tensor = tensors.at(piece.name);
-        pieces.push_back(
-            {.type = {tensor.format->dtype, tensor.shape}, .bytes = {tensor.file, tensor.bytes.data()}});
-      }
+      pieces.reserve(weight.pieces.size());
+      for (const Piece& piece : weight.pieces) pieces.push_back(rowsOf(tensors.at(piece.name)));
       store(variable, std::move(pieces), weight.transposed);
       continue;
     }
@@ -125,17 +164,38 @@ void setWeights(Model& model, const std::vector<WeightLayout>& layout, const Sto
     warn(fmt::format("the settings leave {} weights unused, such as {}", left.size(), left.begin()->first));
 }
 
+Array ModelPiece::values() const {
+  const Array whole = model_.getWeight(name_);
+  Array own(DType::f32, piece_.shape);
+  copyPiece(weight_, piece_, own.bytes().data(), pieceView(weight_, piece_, DType::f32),
+            whole.bytes().data() + byteSize(DType::f32, piece_.firstColumn),
+            {DType::f32, {weight_.columns, 1}});
+  if (!piece_.order.empty()) own = Array(own.type(), inFileOrder(piece_, own.bytes()));
+  return own;
+}
+
+const StoredRows* ModelPiece::stored() const {
+  model_.exchangeWeights();
+  const std::vector<const Weight*>& weights = model_.runner().network.weights();
+  const auto own = std::ranges::find(weights, name_, [](const Weight* each) { return each->variable->name; });
+  const StoredWeight* whole = (*own)->variable->stored().get();
+  if (whole == nullptr || whole->transposed != weight_.transposed ||
+      whole->pieces.size() != weight_.pieces.size())
+    return nullptr;
+  return &whole->pieces[&piece_ - weight_.pieces.data()];
+}
+
+std::vector<std::byte> ModelPiece::storedBytes() const {
+  const StoredRows& rows = *stored();
+  return inFileOrder(piece_, {rows.bytes.get(), static_cast<size_t>(rows.type.bytes())});
+}
+
 std::vector<NamedArray> tensorsOf(Model& model, const std::vector<WeightLayout>& layout,
                                   const std::map<std::string, std::string>& names) {
   std::vector<NamedArray> tensors;
   for (const WeightLayout& weight : layout) {
-    const Array values = model.getWeight(names.at(weight.name));
-    for (const Piece& piece : weight.pieces) {
-      Array& array = tensors.emplace_back(NamedArray{piece.name, Array(DType::f32, piece.shape)}).array;
-      copyPiece(weight, piece, array.bytes().data(), pieceView(weight, piece, DType::f32),
-                values.bytes().data() + byteSize(DType::f32, piece.firstColumn),
-                {DType::f32, {weight.columns, 1}});
-    }
+    for (const Piece& piece : weight.pieces)
+      tensors.push_back({piece.name, ModelPiece(model, names.at(weight.name), weight, piece).values()});
   }
   return tensors;
 }

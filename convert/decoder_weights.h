@@ -7,6 +7,8 @@
 
 namespace trestle {
 
+struct StoredRows;
+
 /// A format's names for the parts of a decoder, each to be followed by ".weight" or ".bias".
 struct Naming {
   std::string tokens;
@@ -25,6 +27,8 @@ struct Naming {
   std::string down;
   /// Whether a block's matrices are [outputs, inputs]. Ours are the other way round.
   bool transposed = false;
+  /// In the outputs of the query and key matrices, which must then be transposed and apart.
+  Decoder::Pairs pairs = Decoder::Pairs::halves;
 };
 
 /// One of our weights, as a matrix, and the tensors that lie side by side in it.
@@ -35,6 +39,8 @@ struct WeightLayout {
     Dims shape;
     int64_t firstColumn = 0;
     int64_t columns = 0;
+    /// For each run of this many of the file's outputs, where ours are. Empty if they are in the same order.
+    std::vector<int64_t> order;
   };
 
   std::string name;
@@ -88,10 +94,33 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 
 std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming);
 
-/// Throws InputError unless the tensors are just those of the layout, and floats.
+/// Throws InputError unless the tensors are just those of the layout, and floats or quantised matrices.
 void checkTensors(const std::vector<WeightLayout>& layout, const StoredTensors& tensors);
 /// For checked tensors, and a model that `describe` gave. Throws if an override has changed its weights.
 void setWeights(Model& model, const std::vector<WeightLayout>& layout, const StoredTensors& tensors);
+
+/// One of a format's tensors, read from a model. It refers to its arguments.
+class ModelPiece {
+ public:
+  /// `name` is the model's for the weight.
+  ModelPiece(Model& model, const std::string& name, const WeightLayout& weight,
+             const WeightLayout::Piece& piece)
+      : model_(model), name_(name), weight_(weight), piece_(piece) {}
+
+  /// In f32.
+  Array values() const;
+  /// Null unless the model still reads just this tensor from a file.
+  const StoredRows* stored() const;
+  /// The bytes of that, in this format's order.
+  std::vector<std::byte> storedBytes() const;
+
+ private:
+  Model& model_;
+  const std::string& name_;
+  const WeightLayout& weight_;
+  const WeightLayout::Piece& piece_;
+};
+
 /// In f32. `names` are as matchWeights gives them.
 std::vector<NamedArray> tensorsOf(Model& model, const std::vector<WeightLayout>& layout,
                                   const std::map<std::string, std::string>& names);

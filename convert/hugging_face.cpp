@@ -4,7 +4,7 @@
 #include "convert/decoder_weights.h"
 #include "convert/folder.h"
 #include "convert/hugging_face_json.h"
-#include "data/tokenizer.h"
+#include "convert/text_format.h"
 #include "formats/utf8.h"
 #include "model/datasets.h"
 #include "model/runner.h"
@@ -86,20 +86,12 @@ FieldProfile readText(ModelFiles& files, const fs::path& config, const Decoder& 
   return profile;
 }
 
-/// Writes the tokenizer so that `transformers` starts and ends a text as we do. Completes `format` for a
-/// model that was trained here, and returns the id of its BOS token.
-std::optional<TokenId> saveTokenizer(const std::string& json, TextFormat& format, const fs::path& folder) {
-  const Tokenizer tokenizer(tokenizerFromJson(json));
+/// Returns the id of its BOS token.
+std::optional<TokenId> saveTokenizer(FieldProfile& profile, const fs::path& folder) {
+  const Tokenizer tokenizer = completeForExport(profile);
+  const TextFormat& format = profile.text;
   TokenizerSpec spec = tokenizer.spec();
-  if (const std::optional<TokenId> bos = tokenizer.bos()) {
-    if (format.startsWithBos) spec.bos = bos;
-    if (format.endTokens.empty()) {
-      format.bosToken = format.eosToken = tokenizer.decode(std::array{*bos});
-      format.endTokens = {*bos};
-      if (const std::optional<TokenId> turnEnd = tokenizer.find(turnEndToken))
-        format.endTokens.push_back(*turnEnd);
-    }
-  }
+  if (format.startsWithBos) spec.bos = tokenizer.bos();
   writeText(folder / "tokenizer.json", toJson(spec) + "\n");
   writeText(folder / "tokenizer_config.json", toTokenizerConfig(format));
   return tokenizer.find(format.bosToken);
@@ -133,15 +125,16 @@ void saveHuggingFace(Model& model, const fs::path& folder) {
   if (fs::exists(folder, problem) && !(fs::is_directory(folder, problem) && fs::is_empty(folder, problem)))
     throw InputError("{} is already there; remove it, or choose another name", folder.string());
   // What is compared with the model is what a reader will make of the file.
-  const Decoder decoder = decoderFromConfig(toConfig(guessDecoder(model), {}, {}));
+  const Decoder guess = guessDecoder(model);
+  Decoder decoder = decoderFromConfig(toConfig(guess, {}, {}));
+  std::tie(decoder.pairs, decoder.joined) = std::pair(guess.pairs, guess.joined);
   const std::map<std::string, std::string> names = matchWeights(decoder, model);
   FieldProfile own = profileOf(model, true).of(model.runner().network.inputFields()[0]);
 
   createFolder(folder);
   writeSafetensors(folder / "model.safetensors",
                    {tensorsOf(model, layoutOf(decoder, namingOf(decoder)), names), {{"format", "pt"}}});
-  const std::optional<TokenId> bos =
-      own.names.tokenizer.empty() ? std::nullopt : saveTokenizer(own.names.tokenizer, own.text, folder);
+  const std::optional<TokenId> bos = own.names.tokenizer.empty() ? std::nullopt : saveTokenizer(own, folder);
   writeText(folder / "generation_config.json", toGenerationConfig(bos, own.text.endTokens));
   // Last, so that a folder whose writing was cut short does not load.
   writeText(folder / "config.json", toConfig(decoder, bos, own.text.endTokens));

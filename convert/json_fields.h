@@ -4,14 +4,11 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "graph/error.h"
+#include "convert/model_files.h"
 
 namespace trestle::config_json {
 
 using nlohmann::json;
-
-constexpr int64_t mostBlocks = 4096;
-constexpr int64_t largestSize = int64_t{1} << 24;
 
 /// Throws InputError unless it is an object.
 json parse(std::string_view text);

@@ -8,6 +8,10 @@
 
 namespace trestle {
 
+// Of an imported model, and of each of its sizes.
+constexpr int64_t mostBlocks = 4096;
+constexpr int64_t largestSize = int64_t{1} << 24;
+
 /// Whether it is safe as one part of a path or of an address.
 inline bool isPlainName(std::string_view name) {
   constexpr std::string_view allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";

@@ -6,6 +6,7 @@
 
 #include "formats/elements.h"
 #include "formats/file.h"
+#include "graph/ops/quantized.h"
 
 namespace trestle {
 
@@ -15,6 +16,8 @@ struct StoredTensor {
   /// Not always aligned: early writers did not pad the header.
   std::span<const std::byte> bytes;
   std::shared_ptr<const MappedFile> file;
+  /// Only in GGUF. The format is then U8, and the shape still counts numbers.
+  Quantization quantization = Quantization::none;
 };
 
 /// Checks the header as readSafetensors does, and touches no tensor.

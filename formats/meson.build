@@ -2,6 +2,7 @@ sources += files(
   'csv.cpp', 'description.cpp', 'description_json.cpp', 'elements.cpp', 'file.cpp', 'idx.cpp', 'image.cpp',
   'ini.cpp', 'ini_repeat.cpp',
   'ini_syntax.cpp', 'nntrainer_bin.cpp', 'npy.cpp', 'safetensors.cpp',
+  'gguf.cpp',
   'event_file.cpp', 'trace_file.cpp',
   'text_file.cpp', 'tokenizer_json.cpp', 'utf8.cpp',
 )

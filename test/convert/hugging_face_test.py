@@ -214,7 +214,7 @@ def test_convert_replaces_nothing(trestle, copy_of):
     copy_of("gpt2")
     for target in "gpt2", "gpt2/model.safetensors":
         assert "already there" in trestle.run("convert", "gpt2", target, status=2).stderr
-    assert "no .gguf file" in trestle.run("convert", "gpt2", "x.gguf", status=2).stderr
+    assert "no .bin file" in trestle.run("convert", "gpt2", "x.bin", status=2).stderr
 
 
 def test_an_early_gpt2_file_loads(trestle, folders, copy_of):
