@@ -61,6 +61,15 @@ Case product(int64_t rows, int64_t columns, const std::vector<Piece>& pieces) {
   return made;
 }
 
+Case finishedProduct() {
+  Case made = product(6, 64, {{q4_0, 40}, {none, 35}});
+  made.name += "_bias_addend";
+  made.inputs.push_back({{75}});
+  made.inputs.push_back({{6, 75}});
+  made.build = [build = made.build](const Tensors& in) -> Tensors { return {build(in)[0] + in[3] + in[4]}; };
+  return made;
+}
+
 const bool added = addCases({
     dequantizing(q4_0),
     dequantizing(q4_1),
@@ -71,6 +80,11 @@ const bool added = addCases({
     product(1, 96, {{q4_0, 37}, {q8_0, 16}, {none, 5}}),
     product(5, 512, {{q4_k, 18}, {q6_k, 33}}),
     product(21, 160, {{q4_1, 32}, {q5_0, 19}}),
+    product(1, 512, {{q4_k, 70}, {q6_k, 65}, {q4_1, 3}, {q5_0, 40}}),
+    product(134, 64, {{q8_0, 100}, {q4_0, 97}, {q8_0, 1}}),
+    product(1, 48, {{none, 70}, {none, 33, DType::f16}, {none, 64, DType::f32}}),
+    product(7, 37, {{none, 35}, {none, 33, DType::f16}, {none, 3, DType::f32}}),
+    finishedProduct(),
 });
 
 }  // namespace

@@ -18,6 +18,7 @@
 #include "graph/ops/index.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/pool.h"
+#include "graph/ops/quantized.h"
 #include "graph/ops/recurrence.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/scan.h"
@@ -78,6 +79,8 @@ class CpuContext final : public Context {
     factory.add(matmulOp, withOneDnn(matmulRule()));
     for (const Op* op : {&recurrenceOp, &stagedRecurrenceOp}) factory.add(*op, recurrenceRule(*this));
     factory.add(productLoopOp, productLoopRule());
+    factory.add(storedProductOp, storedProductRule());
+    factory.add(dequantizeOp, dequantizeRule());
     factory.add(chainOp, chainRule(*this));
     for (const Op* op : {&attentionOp, &attentionGradOp}) factory.add(*op, attentionRule());
     factory.add(cachedAttentionOp, cachedAttentionRule());

@@ -12,6 +12,8 @@ KernelRule loopRule();
 KernelRule encodeRule();
 KernelRule matmulRule();
 KernelRule productLoopRule();
+KernelRule storedProductRule();
+KernelRule dequantizeRule();
 /// For an f64 call that matmulRule has claimed.
 std::unique_ptr<Kernel> createDoubleMatmul(const Call& call, int threads);
 /// For the convolution and both of its gradients, with or without groups.
@@ -33,7 +35,8 @@ KernelRule argExtremeRule();
 
 /// A claim: the first input loses its gaps but keeps the order of its axes, and the output follows that.
 bool followFirstInput(Call& call);
-/// Extends a rule to f16 and bf16 operands, by running its kernel on f32 copies of them.
-KernelRule widening(const KernelRule& rule);
+/// Extends a rule to f16 and bf16 operands, by running its kernel on f32 copies of them. Inputs that
+/// `staysNarrow` picks are passed as they are.
+KernelRule widening(const KernelRule& rule, bool (*staysNarrow)(const Call& call, size_t input) = nullptr);
 
 }  // namespace trestle::cpu

@@ -6,21 +6,19 @@
 namespace trestle::cpu {
 namespace {
 
-bool isNarrow(const Operand& operand) { return operand.dtype == DType::f16 || operand.dtype == DType::bf16; }
+/// Returns whether it was narrow.
+bool widen(Operand& operand) {
+  if (operand.dtype != DType::f16 && operand.dtype != DType::bf16) return false;
+  operand.dtype = DType::f32;
+  operand.require(axisOrder(operand.shape, operand.strides));
+  return true;
+}
 
 /// Runs conversions, the f32 kernel, and conversions back.
 class WidenedKernel final : public Kernel {
  public:
-  WidenedKernel(const Call& call, const KernelRule& rule, Stream& stream) {
-    Call wide = call;
-    for (auto* operands : {&wide.inputs, &wide.outputs}) {
-      for (Operand& operand : *operands) {
-        operand.steady = false;
-        if (!isNarrow(operand)) continue;
-        operand.dtype = DType::f32;
-        operand.require(axisOrder(operand.shape, operand.strides));
-      }
-    }
+  WidenedKernel(const Call& call, Call wide, const KernelRule& rule, Stream& stream) {
+    for (Operand& input : wide.inputs) input.steady = false;
     rule.claim(wide);
     inner_ = rule.create(wide, stream);
     name = inner_->name;
@@ -76,11 +74,17 @@ class WidenedKernel final : public Kernel {
 
 }  // namespace
 
-KernelRule widening(const KernelRule& rule) {
+KernelRule widening(const KernelRule& rule, bool (*staysNarrow)(const Call&, size_t)) {
   KernelRule widened = rule;
   widened.create = [=](const Call& call, Stream& stream) -> std::unique_ptr<Kernel> {
-    if (std::ranges::none_of(call.inputs, isNarrow)) return rule.create(call, stream);
-    return std::make_unique<WidenedKernel>(call, rule, stream);
+    Call wide = call;
+    bool differs = false;
+    for (size_t i = 0; i < wide.inputs.size(); ++i) {
+      if (staysNarrow == nullptr || !staysNarrow(call, i)) differs |= widen(wide.inputs[i]);
+    }
+    for (Operand& output : wide.outputs) differs |= widen(output);
+    if (!differs) return rule.create(call, stream);
+    return std::make_unique<WidenedKernel>(call, std::move(wide), rule, stream);
   };
   return widened;
 }
