@@ -4,6 +4,7 @@
 #include <set>
 
 #include "convert/hugging_face_json.h"
+#include "formats/torch_file.h"
 
 namespace trestle {
 namespace {
@@ -11,21 +12,28 @@ namespace {
 namespace fs = std::filesystem;
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-StoredTensors mapShards(ModelFiles& files, const fs::path& index) {
+struct Format {
+  std::string_view stem;
+  std::string_view ending;
+  StoredTensors (*map)(const fs::path&);
+};
+constexpr std::array formats{Format{"model", ".safetensors", mapSafetensors},
+                             Format{"pytorch_model", ".bin", mapTorchFile}};
+
+StoredTensors mapShards(ModelFiles& files, const fs::path& index, const Format& format) {
   const std::map<std::string, std::string> shards = parseFile(index, shardsInIndex);
   std::set<std::string> names;
   for (const auto& [tensor, shard] : shards) {
-    if (!isPlainName(shard) || !shard.ends_with(".safetensors"))
-      throw InputError(
-          "{}: the shard '{:.200}' must be the plain name of a .safetensors file in the same folder",
-          index.string(), shard);
+    if (!isPlainName(shard) || !shard.ends_with(format.ending))
+      throw InputError("{}: the shard '{:.200}' must be the plain name of a {} file in the same folder",
+                       index.string(), shard, format.ending);
     names.insert(shard);
   }
   StoredTensors tensors;
   for (const std::string& shard : names) {
     const std::optional<fs::path> path = files.find(shard);
     if (!path) files.throwMissing(shard, "its index lists that shard");
-    for (auto& [name, tensor] : mapSafetensors(*path)) {
+    for (auto& [name, tensor] : format.map(*path)) {
       const auto listed = shards.find(name);
       if (listed == shards.end() || listed->second != shard)
         throw InputError("{} has the tensor {}, which the index does not put there", path->string(), name);
@@ -38,12 +46,13 @@ StoredTensors mapShards(ModelFiles& files, const fs::path& index) {
 }  // namespace
 
 StoredTensors mapTensors(ModelFiles& files) {
-  if (const auto whole = files.find("model.safetensors")) return mapSafetensors(*whole);
-  const std::optional<fs::path> index = files.find("model.safetensors.index.json");
-  if (!index)
-    files.throwMissing("model.safetensors",
-                       "weights in other formats, such as pytorch_model.bin, are not read");
-  return mapShards(files, *index);
+  for (const Format& format : formats) {
+    const std::string name = fmt::format("{}{}", format.stem, format.ending);
+    if (const auto whole = files.find(name)) return format.map(*whole);
+    if (const auto index = files.find(name + ".index.json")) return mapShards(files, *index, format);
+  }
+  files.throwMissing("model.safetensors", "nor has it pytorch_model.bin, and other formats are not read");
+  return {};  // GCC does not trust a virtual function not to return.
 }
 
 void createFolder(const fs::path& folder) {

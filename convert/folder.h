@@ -14,7 +14,7 @@ auto parseFile(const std::filesystem::path& path, const Parse& parse) {
   return namingFile(path, [&] { return parse(text); });
 }
 
-/// The weights, whole or in shards.
+/// The weights, whole or in shards, from safetensors or else from PyTorch's own files.
 std::map<std::string, StoredTensor> mapTensors(ModelFiles& files);
 
 void createFolder(const std::filesystem::path& folder);

@@ -4,6 +4,7 @@ sources += files(
   'ini_syntax.cpp', 'nntrainer_bin.cpp', 'npy.cpp', 'safetensors.cpp',
   'gguf.cpp',
   'event_file.cpp', 'trace_file.cpp',
+  'mapped_zip.cpp', 'pickle.cpp', 'torch_file.cpp',
   'text_file.cpp', 'tokenizer_json.cpp', 'utf8.cpp',
 )
 

@@ -306,7 +306,7 @@ def test_what_is_no_model_or_has_other_weights_is_refused(trestle, copy_of):
     save_file({name: value.to(torch.int8) for name, value in load_file(path).items()}, path)
     assert "is I8; only F32, F16 and BF16" in trestle.run("summary", "llama", status=2).stderr
     path.unlink()
-    assert "pytorch_model.bin, are not read" in trestle.run("summary", "llama", status=2).stderr
+    assert "nor has it pytorch_model.bin" in trestle.run("summary", "llama", status=2).stderr
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstring>
+#include <string_view>
+
+#include "graph/error.h"
+
+namespace trestle {
+
+/// Takes little-endian fields from the front of a file's bytes. Throws InputError at their end.
+class ByteReader {
+ public:
+  explicit ByteReader(std::string_view bytes, uint64_t skipped = 0) : rest_(bytes) { take(skipped); }
+
+  std::string_view rest() const { return rest_; }
+
+  std::string_view take(uint64_t count, size_t each = 1) {
+    if (count > rest_.size() / each) throw InputError("it is cut short or damaged");
+    const std::string_view taken = rest_.substr(0, count * each);
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  template <class T>
+  T number() {
+    T value{};
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+}  // namespace trestle
