@@ -137,7 +137,9 @@ std::shared_ptr<const Samples> learnProfile(Model& model) {
   for (size_t i = 0; i < fields.size(); ++i) {
     FieldProfile& own = profile.edit(fields[i]);
     own.names.columns = samples->names[i].columns;
-    own.names.tokenizer = samples->names[i].tokenizer;
+    // Ids that were encoded elsewhere say nothing against the model's own tokenizer.
+    const std::string& tokenizer = samples->names[i].tokenizer;
+    own.names.tokenizer = tokenizer.empty() ? fields[i].known.tokenizer : tokenizer;
     if (own.names.tokenizer == fields[i].known.tokenizer) own.text = old.of(fields[i]).text;
     if (fields[i].partlyIds && (measures(set) || givesScaling(set))) {
       warn(
