@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/terminal_text.h"
+#include "language/translator.h"
 
 namespace trestle::cli {
 namespace {
@@ -95,6 +96,9 @@ Tokens fittedPrompt(std::vector<Message>& history, const LanguageModel& language
 }  // namespace
 
 LanguageModel languageOf(Model& model, const Options& options) {
+  if (Translator::takes(model))
+    throw InputError("{} is a translation model, so it cannot chat or be served; use `trestle generate`",
+                     options.model);
   const std::string& tokenizer = options.generate.tokenizer;
   LanguageModel language(model, tokenizer.empty() ? std::nullopt : std::optional(Tokenizer::load(tokenizer)));
   if (!language.uncachedLayer().empty())
@@ -107,6 +111,10 @@ void generate(const Options& options) {
   const GenerateOptions& own = options.generate;
   own.sampling.check();
   const std::unique_ptr<Model> model = openTrainedModel(options);
+  if (Translator::takes(*model)) {
+    translate(*model, own.promptFile.empty() ? own.prompt : textOf(own.promptFile), options);
+    return;
+  }
   const LanguageModel language = languageOf(*model, options);
   Tokens prompt = promptOf(own, language);
   const int64_t promptTokens = std::ssize(prompt);

@@ -16,4 +16,5 @@ command_sources = files(
   'terminal_text.cpp',
   'tokenize.cpp',
   'train.cpp',
+  'translate.cpp',
 )

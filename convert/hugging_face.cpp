@@ -4,6 +4,7 @@
 #include "convert/decoder_weights.h"
 #include "convert/folder.h"
 #include "convert/hugging_face_json.h"
+#include "convert/marian_folder.h"
 #include "convert/text_format.h"
 #include "formats/utf8.h"
 #include "model/datasets.h"
@@ -103,6 +104,7 @@ void loadHuggingFace(Model& model, ModelFiles& files, const std::vector<std::str
   const std::optional<fs::path> config = files.find("config.json");
   if (!config)
     files.throwMissing("config.json", "a model is an INI file, a checkpoint or a Hugging Face folder");
+  if (loadMarian(model, files, *config, overrides)) return;
   const Decoder decoder = parseFile(*config, decoderFromConfig);
   FieldProfile text = readText(files, *config, decoder);
   model.apply(describe(decoder, {config->string()}, overrides));
@@ -124,6 +126,7 @@ void saveHuggingFace(Model& model, const fs::path& folder) {
   std::error_code problem;
   if (fs::exists(folder, problem) && !(fs::is_directory(folder, problem) && fs::is_empty(folder, problem)))
     throw InputError("{} is already there; remove it, or choose another name", folder.string());
+  if (saveMarian(model, folder)) return;
   // What is compared with the model is what a reader will make of the file.
   const Decoder guess = guessDecoder(model);
   Decoder decoder = decoderFromConfig(toConfig(guess, {}, {}));

@@ -85,7 +85,7 @@ Decoder decoderFromConfig(std::string_view text) {
   const Fields config(file);
   const auto type = std::ranges::find(modelTypes, config.text("model_type"));
   if (type == modelTypes.end())
-    throw config.error("model_type", "the supported architectures are " + join(modelTypes));
+    throw config.error("model_type", "the supported architectures are " + join(modelTypes) + ", marian");
   checkIsPlain(config);
   config.supportOnly("is_causal", true);
 

@@ -12,6 +12,9 @@ sources += files(
   'hugging_face_json.cpp',
   'quantize.cpp',
   'json_fields.cpp',
+  'marian.cpp',
+  'marian_folder.cpp',
+  'marian_json.cpp',
   'twin.cpp',
 )
 

@@ -15,9 +15,11 @@ sources += files(
   'merges.cpp',
   'npy.cpp',
   'pattern.cpp',
+  'piece_tokenizer.cpp',
   'profile.cpp',
   'random.cpp',
   'samples.cpp',
+  'sentence_pairs.cpp',
   'text.cpp',
   'token_rows.cpp',
   'tokenizer.cpp',
@@ -27,3 +29,5 @@ sources += files(
 
 # 10.40 brought \p{White_Space}.
 private_dependencies += dependency('libpcre2-8', version: '>=10.40', include_type: 'system')
+# Its pkg-config file would bring the trainer's library too.
+private_dependencies += cpp.find_library('sentencepiece', has_headers: 'sentencepiece_processor.h')

@@ -1,4 +1,6 @@
 sources += files(
+  'beam_search.cpp',
+  'beams.cpp',
   'chat_template.cpp',
   'choice.cpp',
   'generator.cpp',
@@ -11,4 +13,5 @@ sources += files(
   'row_mixing.cpp',
   'service.cpp',
   'streams.cpp',
+  'translator.cpp',
 )

@@ -66,8 +66,11 @@ class Probe final : public Decoding {
   int64_t rows_;
 };
 
-Tensors traceFor(Network& network, int64_t rows, Decoding* decoding) {
-  return network.results(network.trace({placeholder({DType::f32, {1, 1, 1, rows}})}, false, {}, decoding));
+Tensors traceFor(Network& network, size_t input, int64_t rows, Decoding* decoding) {
+  Tensors inputs;
+  for (const Field& field : network.inputFields())
+    inputs.push_back(placeholder({DType::f32, {1, 1, 1, inputs.size() == input ? rows : field.shape[2]}}));
+  return network.results(network.trace(inputs, false, {}, decoding));
 }
 
 int64_t unusedPrime(const Tensors& nodes) {
@@ -97,13 +100,14 @@ const Site* firstMixing(const Probe& probe, const Tensors& roots) {
 
 }  // namespace
 
-std::string findRowMixing(Network& network) {
+std::string findRowMixing(Network& network, size_t input, const std::set<std::string>& bystanders) {
   const SiteScope scope(network.home());
-  const int64_t context = network.inputFields()[0].shape[2];
-  const int64_t rows = unusedPrime(sortedNodes(traceFor(network, context, nullptr)));
+  const int64_t context = network.inputFields()[input].shape[2];
+  const int64_t rows = unusedPrime(sortedNodes(traceFor(network, input, context, nullptr)));
   Probe probe(rows, context);
+  probe.bystanders = bystanders;
   try {
-    const Site* site = firstMixing(probe, traceFor(network, rows, &probe));
+    const Site* site = firstMixing(probe, traceFor(network, input, rows, &probe));
     return site != nullptr ? site->layer : "";
   } catch (const InputError& problem) {
     // The layer that it names takes only so many rows.

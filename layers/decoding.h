@@ -1,6 +1,8 @@
 // How layers that know about places are traced for a few rows of sequences whose earlier rows are done.
 #pragma once
 
+#include <set>
+
 #include "graph/ops/attention.h"
 
 namespace trestle {
@@ -21,6 +23,8 @@ class Decoding {
   const Tensor places;
   /// What H is in training.
   const int64_t context;
+  /// The layers that see whole sequences, as an encoder's do, and so are not given this.
+  std::set<std::string> bystanders;
 };
 
 }  // namespace trestle

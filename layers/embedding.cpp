@@ -12,13 +12,15 @@ class Embedding final : public WeightedLayer {
   Property<int64_t> count_{this, "in_dim", required, "How many ids there are. One out of range is an error.",
                            kinds::integer(1, mostIds)};
   Property<int64_t> width_{this, "out_dim", required, "Width of each vector.", kinds::integer(1)};
+  Property<double> scale_{this, "scale", "1", "Multiplies the vectors.", kinds::number()};
 
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
     const Tensor& x = inputs[0];
     if (x.size(1) * x.size(2) != 1) throw InputError("needs ids as 1:1:L, not {}", sampleText(x));
     const Tensor table = weight(pass, "embedding", {1, 1, *count_, *width_});
-    return {reshape(gather(table, reshape(pass.ids(x, *count_), {x.count()}), 2),
-                    {x.size(0), 1, x.size(3), *width_})};
+    const Tensor vectors = reshape(gather(table, reshape(pass.ids(x, *count_), {x.count()}), 2),
+                                   {x.size(0), 1, x.size(3), *width_});
+    return {*scale_ == 1 ? vectors : vectors * *scale_};
   }
 };
 

@@ -37,6 +37,7 @@ sources += files(
   'tensor_dim.cpp',
   'tokens.cpp',
   'transformer_attention.cpp',
+  'translation.cpp',
   'upsample2d.cpp',
   'weight.cpp',
 )

@@ -11,6 +11,9 @@ namespace {
 class PositionalEncoding final : public Layer {
   Property<int64_t> longest_{this, "max_timestep", unset, "If given, H may not be larger.",
                              kinds::integer(1)};
+  Property<std::string> pairing_{this, "pairing", "adjacent",
+                                 "With `halves`, all the sines come first, and then the cosines.",
+                                 kinds::oneOf({"adjacent", "halves"})};
 
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
     const Tensor& x = inputs[0];
@@ -18,9 +21,12 @@ class PositionalEncoding final : public Layer {
     if (decoding == nullptr && x.size(2) > longest_.valueOr(x.size(2)))
       throw longest_.error(fmt::format("the input has {} rows", x.size(2)));
     const auto wave = [&](Scalar place) {
-      const Scalar pace = exp((indexAlong(-1) / 2).to(DType::f32) *
+      const Scalar column = indexAlong(-1);
+      const double half = std::ceil(static_cast<double>(x.size(3)) / 2);
+      const bool inHalves = *pairing_ == "halves";
+      const Scalar pace = exp((inHalves ? column % half : column / 2).to(DType::f32) *
                               (-2 * std::log(10000.0) / static_cast<double>(x.size(3))));
-      return select(indexAlong(-1) % 2, cos(place * pace), sin(place * pace));
+      return select(inHalves ? column / half : column % 2, cos(place * pace), sin(place * pace));
     };
     // In training the whole batch shares the table.
     const Tensor table = decoding != nullptr ? mapAs({DType::f32, x.shape().with(1, 1)}, wave,

@@ -31,6 +31,8 @@ class TokenHead final : public WeightedLayer {
   Property<int64_t> unit_{this, "unit", required, "How many tokens there are.", kinds::integer(1)};
   Property<double> softCap_{this, "soft_cap", "0", "Each score s becomes cap * tanh(s / cap); 0 is off.",
                             kinds::number(0)};
+  Property<bool> biased_{this, "biased", "false", "Adds a trained number to each token's score.",
+                         kinds::boolean()};
 
   bool sharesWith(const Layer& owner) const override {
     return Layer::sharesWith(owner) || owner.getType() == "embedding";
@@ -40,7 +42,8 @@ class TokenHead final : public WeightedLayer {
     const Tensor& x = inputs[0];
     // A cast of the weight itself is kept from step to step, and one of a view is not.
     const Tensor table = castForProduct(weight(pass, "embedding", {1, 1, *unit_, x.size(3)}));
-    const Tensor scores = matmul(x, transpose(table));
+    const Tensor products = matmul(x, transpose(table));
+    const Tensor scores = *biased_ ? addBias(pass, products, {1, 1, 1, *unit_}) : products;
     if (*softCap_ == 0) return {scores};
     return {map([&](Scalar score) { return *softCap_ * tanh(score * (1 / *softCap_)); }, scores)};
   }

@@ -8,6 +8,7 @@
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 #include "graph/random.h"
+#include "layers/decoding.h"
 #include "layers/initializer.h"
 #include "layers/run_layer.h"
 
@@ -31,7 +32,9 @@ class Network::LayerPass final : public Pass {
   bool training() const override { return trace_.training; }
   /// A distributed layer takes each row for a whole sequence.
   Decoding* decoding() const override {
-    return *network_.graph_.vertices[layer_].layer->distribute ? nullptr : trace_.decoding;
+    const Layer& layer = *network_.graph_.vertices[layer_].layer;
+    if (trace_.decoding == nullptr || *layer.distribute) return nullptr;
+    return trace_.decoding->bystanders.contains(*layer.name) ? nullptr : trace_.decoding;
   }
   int64_t batchSize() const override { return trace_.inputs.at(0).size(0); }
   Tensor weight(const WeightSpec& spec) override { return network_.declare(layer_, spec).variable->tensor(); }

@@ -35,7 +35,9 @@ std::vector<LayerCase> layerCases() {
       {"embedding|in_dim=4|out_dim=3", {row}, 0},
       {"fully_connected|unit=7|lora_rank=2", {sequence}},
       {"feed_forward|unit=5|gated=true", {sequence}},
-      {"token_head|unit=4|soft_cap=2", {sequence}},
+      {"token_head|unit=4|soft_cap=2|biased=true", {sequence}},
+      {"translation_source|pad_id=3", {row}, 0},
+      {"translation_target|start_id=3|end_id=0", {row}},
       {"transformer_attention|num_heads=3|num_kv_heads=1|rotary=halves|qk_norm=true|window=2|extra_inputs="
        "lengths",
        {sequence, {3}},
