@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "convert/adapters.h"
 #include "convert/twin.h"
 #include "formats/ini.h"
 #include "formats/ini_repeat.h"
@@ -67,7 +68,9 @@ Description describe(const Decoder& decoder, const Origin& origin,
       fmt::format("type = token_head | unit = {}{}", d.tokens, d.tied ? " | shared_from = tokens" : ""));
   add("loss", "type = cross_tokens");
   for (const std::string& change : overrides) applyOverride(sections, change);
-  return expandRepeats(sections, LayerGraph::mostLayers);
+  Description expanded = expandRepeats(sections, LayerGraph::mostLayers);
+  freezeBesideAdapters(expanded);
+  return expanded;
 }
 
 Decoder guessDecoder(Model& model) {

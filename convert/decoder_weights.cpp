@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "convert/adapters.h"
 #include "engine/stored.h"
 #include "engine/variable.h"
 #include "model/model.h"
@@ -137,6 +138,7 @@ void setWeights(Model& model, const std::vector<WeightLayout>& layout, const Sto
   std::vector<std::byte> values;
   for (const Weight* own : runner.network.weights()) {
     Variable& variable = *own->variable;
+    if (isAdapter(variable.name)) continue;
     const auto found = left.extract(variable.name);
     if (found.empty() || variable.type.shape != Dims{1, 1, found.mapped()->rows, found.mapped()->columns})
       throw InputError("the settings ask for a weight {}, {}, which it does not have", variable.name,
@@ -165,7 +167,7 @@ void setWeights(Model& model, const std::vector<WeightLayout>& layout, const Sto
 }
 
 Array ModelPiece::values() const {
-  const Array whole = model_.getWeight(name_);
+  const Array whole = mergedWeight(model_, name_);
   Array own(DType::f32, piece_.shape);
   copyPiece(weight_, piece_, own.bytes().data(), pieceView(weight_, piece_, DType::f32),
             whole.bytes().data() + byteSize(DType::f32, piece_.firstColumn),
@@ -179,7 +181,7 @@ const StoredRows* ModelPiece::stored() const {
   const std::vector<const Weight*>& weights = model_.runner().network.weights();
   const auto own = std::ranges::find(weights, name_, [](const Weight* each) { return each->variable->name; });
   const StoredWeight* whole = (*own)->variable->stored().get();
-  if (whole == nullptr || whole->transposed != weight_.transposed ||
+  if (whole == nullptr || hasAdapter(model_, name_) || whole->transposed != weight_.transposed ||
       whole->pieces.size() != weight_.pieces.size())
     return nullptr;
   return &whole->pieces[&piece_ - weight_.pieces.data()];

@@ -107,7 +107,7 @@ class ModelPiece {
              const WeightLayout::Piece& piece)
       : model_(model), name_(name), weight_(weight), piece_(piece) {}
 
-  /// In f32.
+  /// In f32, with any adapter merged.
   Array values() const;
   /// Null unless the model still reads just this tensor from a file.
   const StoredRows* stored() const;

@@ -1,4 +1,5 @@
 sources += files(
+  'adapters.cpp',
   'convert.cpp',
   'decoder.cpp',
   'decoder_weights.cpp',

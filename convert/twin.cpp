@@ -1,5 +1,6 @@
 #include "convert/twin.h"
 
+#include "convert/adapters.h"
 #include "engine/variable.h"
 #include "graph/op.h"
 #include "graph/ops/softmax.h"
@@ -44,7 +45,8 @@ std::map<std::string, std::string> matchTwin(Model& model, const Description& tw
   other.apply(twin);
   other.setProperty({"precision=" + *model.precision, "model_tensor_type=" + *model.tensorType});
   const std::vector<Field>& fields = model.runner().network.inputFields();
-  const Tensors own = nodesOf(model.runner().network, fields);
+  const std::unique_ptr<Model> plain = withoutAdapters(model);
+  const Tensors own = nodesOf((plain ? *plain : model).runner().network, fields);
   const Tensors expected = nodesOf(other.runner().network, fields);
 
   const std::vector<std::string> texts = signatures(own);

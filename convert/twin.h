@@ -21,8 +21,8 @@ inline bool isSet(const Layer& layer, const std::string& key) {
   return *valueOf(layer, key, kinds::boolean());
 }
 
-/// The model's name for each weight of `twin`. Unless the two make the same ops for inference, it throws
-/// InputError with the first layer that differs, the twin's `architecture` and the `remedy`.
+/// The model's name for each weight of `twin`. Unless the two make the same ops for inference, adapters
+/// apart, it throws InputError with the first layer that differs, the twin's `architecture` and the `remedy`.
 std::map<std::string, std::string> matchTwin(Model& model, const Description& twin,
                                              std::string_view architecture, std::string_view remedy);
 

@@ -4,7 +4,7 @@
 namespace trestle {
 namespace {
 
-class FeedForward final : public WeightedLayer {
+class FeedForward final : public AdaptableLayer {
   Property<int64_t> unit_{this, "unit", unset, "Width of the hidden layer; by default four times W.",
                           kinds::integer(1)};
   Property<std::string> hiddenActivation_{this, "hidden_activation", "gelu",

@@ -1,5 +1,4 @@
 #include "graph/ops/attention.h"
-#include "graph/ops/matmul.h"
 #include "graph/ops/norm.h"
 #include "graph/ops/rotary_scaling.h"
 #include "graph/ops/shape.h"
@@ -9,7 +8,7 @@
 namespace trestle {
 namespace {
 
-class TransformerAttention final : public WeightedLayer {
+class TransformerAttention final : public AdaptableLayer {
   Property<int64_t> heads_{this, "num_heads", "1", "Heads take consecutive blocks of columns.",
                            kinds::integer(1, INT32_MAX)};
   Property<int64_t> groups_{
@@ -80,13 +79,6 @@ class TransformerAttention final : public WeightedLayer {
     return {given[0], given[1], given[2], given[3]};
   }
 
-  Tensor output(Pass& pass, const Tensor& y, int64_t width) const {
-    if (*outputBias_) return dense(pass, "output", y, width, outputStd_);
-    WeightSpec spec = weightSpec("output_weight", {1, 1, y.size(3), width});
-    if (outputStd_.has()) std::tie(spec.initializer, spec.scale) = std::pair("normal", *outputStd_);
-    return matmul(y, pass.weight(spec));
-  }
-
   /// B:1:T:width -> B:heads:T:head_dim.
   Tensor perHead(const Tensor& x, int64_t width, bool isValue, const Tensor& places) const {
     Tensor y = reshape(x, {x.size(0), x.size(2), x.size(3) / width, width});
@@ -120,8 +112,11 @@ class TransformerAttention final : public WeightedLayer {
     if (const Tensor earlier = extra(inputs, "values")) {
       if (earlier.shape() != values.shape())
         throw InputError("has values of {}, and cannot mix in {}", sampleText(values), sampleText(earlier));
-      const Tensor share =
-          pass.weight({.name = "value_share", .shape = {1, 1, 1, 1}, .initializer = "ones", .scale = 0.5});
+      const Tensor share = pass.weight({.name = "value_share",
+                                        .shape = {1, 1, 1, 1},
+                                        .initializer = "ones",
+                                        .frozen = isAdapted(),
+                                        .scale = 0.5});
       values = mapAs(
           values.type(),
           [](Scalar own, Scalar earlier, Scalar share) { return own + share * (earlier - own); }, values,
@@ -137,7 +132,8 @@ class TransformerAttention final : public WeightedLayer {
     const Tensor value = perHead(values, width, true, places);
     const Tensor y = decoding != nullptr ? decoding->attend(query, key, value, how)
                                          : attention(query, key, value, how, lengths);
-    return {output(pass, reshape(transpose(y, 1, 2), parts[0].shape()), x.size(3)), parts[2]};
+    const Tensor joined = reshape(transpose(y, 1, 2), parts[0].shape());
+    return {dense(pass, "output", joined, x.size(3), outputStd_, *outputBias_), parts[2]};
   }
 };
 

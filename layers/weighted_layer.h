@@ -46,16 +46,32 @@ class WeightedLayer : public DecayingLayer {
   /// x times "ROLE_weight", plus "ROLE_bias", along W. With a `deviation`, the weight starts with that one.
   Tensor dense(Pass& pass, const std::string& role, const Tensor& x, int64_t width,
                std::optional<double> deviation = {}) const {
-    WeightSpec spec = weightSpec(role + "_weight", {1, 1, x.size(3), width});
-    if (deviation) {
-      spec.initializer = "normal";
-      spec.scale = *deviation;
-    }
-    return addBias(pass, matmul(x, pass.weight(spec)), {1, 1, 1, width}, role + "_bias");
+    return product(pass, x, {.prefix = role + "_", .width = width, .deviation = deviation});
   }
   Tensor dense(Pass& pass, const std::string& role, const Tensor& x, int64_t width,
-               const Property<double>& deviation) const {
-    return dense(pass, role, x, width, deviation.has() ? std::optional(*deviation) : std::nullopt);
+               const Property<double>& deviation, bool biased = true) const {
+    return product(pass, x,
+                   {role + "_", width, deviation.has() ? std::optional(*deviation) : std::nullopt, biased});
+  }
+
+  struct Product {
+    /// Of the names of its weights.
+    std::string prefix;
+    int64_t width = 0;
+    std::optional<double> deviation;
+    bool biased = true;
+    bool frozen = false;
+  };
+  virtual Tensor product(Pass& pass, const Tensor& x, Product how) const {
+    WeightSpec matrix = weightSpec(how.prefix + "weight", {1, 1, x.size(3), how.width});
+    WeightSpec offset = biasSpec(how.prefix + "bias", {1, 1, 1, how.width});
+    if (how.deviation) {
+      matrix.initializer = "normal";
+      matrix.scale = *how.deviation;
+    }
+    matrix.frozen = offset.frozen = how.frozen;
+    const Tensor y = matmul(x, pass.weight(matrix));
+    return how.biased ? plus(y, bias(pass, offset)) : y;
   }
 
  private:
@@ -74,6 +90,35 @@ class WeightedLayer : public DecayingLayer {
                                         "The regularizer's constant.", kinds::number(0)};
   Property<bool> print_{this, "print", "false", "Has no effect; accepted for nntrainer's files.",
                         kinds::boolean()};
+};
+
+/// One whose products can each have a LoRA adapter.
+class AdaptableLayer : public WeightedLayer {
+ protected:
+  bool isAdapted() const { return loraRank_.has(); }
+
+  Tensor product(Pass& pass, const Tensor& x, Product how) const final {
+    if (loraAlpha_.has() && !isAdapted()) loraRank_.throwMissing();
+    how.frozen = isAdapted();
+    const Tensor y = WeightedLayer::product(pass, x, how);
+    if (!isAdapted()) return y;
+
+    WeightSpec down = weightSpec(how.prefix + "lora_a", {1, 1, x.size(3), *loraRank_});
+    WeightSpec up = weightSpec(how.prefix + "lora_b", {1, 1, *loraRank_, how.width});
+    down.initializer = "zeros";
+    up.initializer = "lecun_normal";
+    up.scale = 1;
+    const Tensor narrow = matmul(x, pass.weight(down));
+    const auto rank = static_cast<double>(*loraRank_);
+    return y + matmul(narrow, pass.weight(up)) * (loraAlpha_.valueOr(rank) / rank);
+  }
+
+ private:
+  Property<int64_t> loraRank_{this, "lora_rank", unset,
+                              "Freezes each weight and bias, and trains an added product of this rank.",
+                              kinds::integer(1)};
+  Property<double> loraAlpha_{this, "lora_alpha", unset, "Scales that product by this over the rank.",
+                              kinds::number(0, kinds::unbounded, kinds::Ends::high)};
 };
 
 /// A normalisation, then a scale gamma and a shift beta.

@@ -1,0 +1,26 @@
+// LoRA in imported models. Other formats have no place for adapters, so they are merged on the way out.
+#pragma once
+
+#include <memory>
+
+#include "formats/description.h"
+#include "tensor/array.h"
+
+namespace trestle {
+
+class Model;
+
+/// Whether a weight, named "layer:weight", is one of an adapter's two.
+bool isAdapter(std::string_view weight);
+
+/// If any layer has `lora_rank`, the others are not trained unless they say so. Repeats must be expanded.
+void freezeBesideAdapters(Description& sections);
+
+/// The same layers with new weights and no adapters. Null if the model has none.
+std::unique_ptr<Model> withoutAdapters(Model& model);
+
+bool hasAdapter(Model& model, const std::string& weight);
+/// A weight, plus what any adapter adds to it.
+Array mergedWeight(Model& model, const std::string& weight);
+
+}  // namespace trestle
