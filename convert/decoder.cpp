@@ -14,7 +14,7 @@ namespace {
 
 using Family = Decoder::Family;
 
-constexpr const char* writable = "only GPT-2, Llama and Qwen 2 can be written in this format";
+constexpr const char* writable = "only GPT-2, Llama, Qwen 2 and, as a folder, NanoChat can be written";
 
 const Layer* firstOf(const Model& model, std::initializer_list<std::string_view> types) {
   const auto found = std::ranges::find_first_of(model.layers(), types, {}, &Layer::getType);
@@ -32,16 +32,19 @@ Description describe(const Decoder& decoder, const Origin& origin,
                      const std::vector<std::string>& overrides) {
   const Decoder& d = decoder;
   const bool isGpt2 = d.family == Family::gpt2;
+  const bool isNanoChat = d.family == Family::nanochat;
   Description sections;
   const auto add = [&](const char* name, const std::string& settings) {
     sections.push_back({name, parseSettings({settings}, origin), origin});
   };
-  const std::string norm = fmt::format("type = {} | epsilon = {}",
-                                       isGpt2 ? "layer_normalization | axis = 3" : "rmsnorm", d.epsilon);
+  const std::string norm =
+      fmt::format("type = {} | epsilon = {}{}", isGpt2 ? "layer_normalization | axis = 3" : "rmsnorm",
+                  d.epsilon, isNanoChat ? " | trainable = false" : "");
   std::string attention = fmt::format(
       "type = transformer_attention | num_heads = {} | num_kv_heads = {} | head_dim = {} | disable_bias = {}",
       d.heads, d.keyHeads, d.headWidth, !d.qkvBias);
   if (d.qkvBias && !d.outputBias) attention += " | output_bias = false";
+  if (isNanoChat) attention += " | qk_norm = true";
   if (!d.joined) attention += " | joined_weights = false";
   if (!isGpt2) {
     attention += fmt::format(" | rotary = {} | rotary_base = {}",
@@ -54,6 +57,7 @@ Description describe(const Decoder& decoder, const Origin& origin,
   add("tokens", fmt::format("type = embedding | input_shape = {} | in_dim = {} | out_dim = {}", d.context,
                             d.tokens, d.width));
   if (isGpt2) add("positions", fmt::format("type = position_embedding | max_timestep = {}", d.context));
+  if (isNanoChat) add("norm0", norm);
   add("block", fmt::format("repeat = {}", d.blocks));
   add("block/norm1", norm);
   add("block/attention", attention);
@@ -61,11 +65,12 @@ Description describe(const Decoder& decoder, const Origin& origin,
   add("block/norm2", norm);
   add("block/mlp",
       fmt::format("type = feed_forward | unit = {} | hidden_activation = {} | gated = {} | disable_bias = {}",
-                  d.hiddenWidth, d.activation, !isGpt2, !d.hiddenBias));
+                  d.hiddenWidth, d.activation, d.isGated(), !d.hiddenBias));
   add("block/sum2", "type = addition | input_layers = block/sum1, block/mlp");
   add("norm", norm);
   add("head",
       fmt::format("type = token_head | unit = {}{}", d.tokens, d.tied ? " | shared_from = tokens" : ""));
+  if (d.softCap > 0) sections.back().set({"soft_cap", fmt::format("{}", d.softCap), origin});
   add("loss", "type = cross_tokens");
   for (const std::string& change : overrides) applyOverride(sections, change);
   Description expanded = expandRepeats(sections, LayerGraph::mostLayers);
@@ -104,14 +109,17 @@ Decoder guessDecoder(Model& model) {
   d.hiddenBias = !isSet(hidden, "disable_bias");
   d.tied = !needed(model, {"token_head"}).getProperty("shared_from").empty();
   d.family = d.qkvBias == d.outputBias ? Family::llama : Family::qwen2;
+  if (isSet(attention, "qk_norm")) d.family = Family::nanochat;
   if (positions != nullptr) d.family = Family::gpt2;
+  if (d.family == Family::nanochat)
+    d.softCap = *valueOf(needed(model, {"token_head"}), "soft_cap", kinds::number());
   if (toLower(attention.getProperty("rotary")) == "adjacent") d.pairs = Decoder::Pairs::adjacent;
   d.joined = d.family == Family::gpt2 || isSet(attention, "joined_weights");
   return d;
 }
 
 std::map<std::string, std::string> matchWeights(const Decoder& decoder, Model& model) {
-  constexpr std::array names{"GPT-2", "Llama", "Qwen 2"};
+  constexpr std::array names{"GPT-2", "Llama", "Qwen 2", "NanoChat"};
   return matchTwin(model, describe(decoder, {}), names.at(static_cast<size_t>(decoder.family)), writable);
 }
 

@@ -12,11 +12,13 @@ namespace trestle {
 class Model;
 
 struct Decoder {
-  /// GPT-2 has trained positions and layer normalisation. The others have rotary embedding, RMS normalisation
-  /// and a gate.
-  enum class Family : uint8_t { gpt2, llama, qwen2 };
-  /// Where a head has the two columns that rotary embedding turns together.
-  enum class Pairs : uint8_t { halves, adjacent };
+  /// GPT-2 has trained positions and layer normalisation, and the others rotary embedding and RMS
+  /// normalisation. Llama and Qwen 2 have a gate. NanoChat's norms have no weights, and it also normalises
+  /// the embedding, queries and keys.
+  enum class Family : uint8_t { gpt2, llama, qwen2, nanochat };
+  /// Where a head has the two columns that rotary embedding turns together. Our layers lack `swappedHalves`,
+  /// which is `halves` turned the other way.
+  enum class Pairs : uint8_t { halves, adjacent, swappedHalves };
 
   Family family = Family::llama;
   int64_t tokens = 0;
@@ -38,11 +40,15 @@ struct Decoder {
   bool hiddenBias = false;
   /// Whether the head uses the embedding's table.
   bool tied = false;
+  /// As the head's key soft_cap.
+  double softCap = 0;
 
   // Our layers have these choices, which change where the weights lie and not what they compute.
   Pairs pairs = Pairs::halves;
   /// As the key joined_weights.
   bool joined = true;
+
+  bool isGated() const { return family == Family::llama || family == Family::qwen2; }
 };
 
 /// Its sections, after the overrides, which see one repeated [block].

@@ -17,7 +17,8 @@ std::vector<int64_t> rotaryOrder(const Decoder& decoder, Decoder::Pairs theirs) 
   if (decoder.pairs == theirs) return {};
   const int64_t half = decoder.headWidth / 2;
   const auto place = [&](Decoder::Pairs pairs, int64_t pair, int64_t member) {
-    return pairs == Decoder::Pairs::adjacent ? (2 * pair) + member : (member * half) + pair;
+    if (pairs == Decoder::Pairs::adjacent) return (2 * pair) + member;
+    return ((pairs == Decoder::Pairs::halves ? member : 1 - member) * half) + pair;
   };
   std::vector<int64_t> order(2 * half);
   for (int64_t i = 0; i < 2 * half; ++i)
@@ -25,19 +26,29 @@ std::vector<int64_t> rotaryOrder(const Decoder& decoder, Decoder::Pairs theirs) 
   return order;
 }
 
-/// A piece's bytes in the file's order, from ours. Each output is a row, so quantised blocks stay whole.
-std::vector<std::byte> inFileOrder(const Piece& piece, std::span<const std::byte> ours) {
-  std::vector<std::byte> theirs(ours.begin(), ours.end());
+enum class Into : uint8_t { file, model };
+
+/// A piece's bytes in the other one's order. Each output is a row, so quantised blocks stay whole.
+std::vector<std::byte> reordered(const Piece& piece, std::span<const std::byte> from, Into into) {
+  std::vector<std::byte> to(from.begin(), from.end());
   const int64_t period = std::ssize(piece.order);
-  const int64_t size = std::ssize(ours) / piece.columns;
-  for (int64_t row = 0; period > 0 && row < piece.columns; ++row)
-    std::copy_n(&ours[(row - (row % period) + piece.order[row % period]) * size], size, &theirs[row * size]);
-  return theirs;
+  const int64_t size = std::ssize(from) / piece.columns;
+  for (int64_t theirs = 0; period > 0 && theirs < piece.columns; ++theirs) {
+    const int64_t ours = theirs - (theirs % period) + piece.order[theirs % period];
+    std::copy_n(&from[(into == Into::file ? ours : theirs) * size], size,
+                &to[(into == Into::file ? theirs : ours) * size]);
+  }
+  return to;
 }
 
-StoredRows rowsOf(const StoredTensor& tensor) {
+/// They stay in the file unless their order changes.
+StoredRows rowsOf(const Piece& piece, const StoredTensor& tensor) {
   const Dims shape{tensor.shape[0], std::ssize(tensor.bytes) / tensor.shape[0] / tensor.format->bytes};
-  return {{tensor.format->dtype, shape}, tensor.quantization, {tensor.file, tensor.bytes.data()}};
+  StoredRows rows{{tensor.format->dtype, shape}, tensor.quantization, {tensor.file, tensor.bytes.data()}};
+  if (piece.order.empty()) return rows;
+  const auto copy = std::make_shared<std::vector<std::byte>>(reordered(piece, tensor.bytes, Into::model));
+  rows.bytes = {copy, copy->data()};
+  return rows;
 }
 
 struct Strided {
@@ -69,8 +80,16 @@ std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming)
   const int64_t keys = d.keyHeads * d.headWidth;
   std::set<std::string> rotated;
   LayoutBuilder builder(d.width, isGpt2, naming.transposed);
+  const auto norm = [&](const std::string& layer, const std::string& name) {
+    if (d.family == Decoder::Family::nanochat) {
+      builder.weights.push_back({layer + ":gamma", 1, d.width});
+    } else {
+      builder.norm(layer, name);
+    }
+  };
   builder.table("tokens", naming.tokens, d.tokens);
   if (isGpt2) builder.table("positions", naming.positions, d.context);
+  if (d.family == Decoder::Family::nanochat) norm("norm0", "");
   for (int64_t block = 0; block < d.blocks; ++block) {
     const std::string ours = fmt::format("block/{}/", block);
     const std::string theirs = fmt::format("{}{}.", naming.block, block);
@@ -79,7 +98,7 @@ std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming)
     qkv[0].second = qkv.size() == 1 ? queries + (2 * keys) : queries;
     if (!isGpt2) rotated.insert({qkv[0].first, qkv[1].first});
 
-    builder.norm(ours + "norm1", theirs + naming.norm1);
+    norm(ours + "norm1", theirs + naming.norm1);
     if (d.joined) {
       builder.dense(ours + "attention:qkv", d.width, qkv, d.qkvBias);
     } else {
@@ -87,13 +106,13 @@ std::vector<WeightLayout> layoutOf(const Decoder& decoder, const Naming& naming)
         builder.dense(ours + "attention:" + role, d.width, {qkv.at(i++)}, d.qkvBias);
     }
     builder.dense(ours + "attention:output", queries, {{theirs + naming.output, d.width}}, d.outputBias);
-    builder.norm(ours + "norm2", theirs + naming.norm2);
-    if (!isGpt2)
+    norm(ours + "norm2", theirs + naming.norm2);
+    if (d.isGated())
       builder.dense(ours + "mlp:gate", d.width, {{theirs + naming.gate, d.hiddenWidth}}, d.hiddenBias);
     builder.dense(ours + "mlp:up", d.width, {{theirs + naming.up, d.hiddenWidth}}, d.hiddenBias);
     builder.dense(ours + "mlp:down", d.hiddenWidth, {{theirs + naming.down, d.width}}, d.hiddenBias);
   }
-  builder.norm("norm", naming.norm);
+  norm("norm", naming.norm);
   if (!d.tied) builder.table("head", naming.head, d.tokens);
   const std::vector<int64_t> order = rotaryOrder(decoder, naming.pairs);
   for (WeightLayout& weight : builder.weights) {
@@ -144,20 +163,21 @@ void setWeights(Model& model, const std::vector<WeightLayout>& layout, const Sto
       throw InputError("the settings ask for a weight {}, {}, which it does not have", variable.name,
                        toString(variable.type));
     const WeightLayout& weight = *found.mapped();
+    if (weight.pieces.empty()) continue;
     if (weight.rows > 1) {
       std::vector<StoredRows> pieces;
       pieces.reserve(weight.pieces.size());
-      for (const Piece& piece : weight.pieces) pieces.push_back(rowsOf(tensors.at(piece.name)));
+      for (const Piece& piece : weight.pieces) pieces.push_back(rowsOf(piece, tensors.at(piece.name)));
       store(variable, std::move(pieces), weight.transposed);
       continue;
     }
     values.resize(std::max<size_t>(values.size(), variable.type.bytes()));
     for (const Piece& piece : weight.pieces) {
       const StoredTensor& tensor = tensors.at(piece.name);
-      const bool isAligned = reinterpret_cast<uintptr_t>(tensor.bytes.data()) % tensor.format->bytes == 0;
-      const Array aligned = isAligned ? Array() : decodeElements(tensor.bytes, *tensor.format, tensor.shape);
+      // A copy, and so aligned, which the file's bytes may not be.
+      const std::vector<std::byte> own = reordered(piece, tensor.bytes, Into::model);
       copyPiece(weight, piece, values.data() + byteSize(DType::f32, piece.firstColumn),
-                {DType::f32, {weight.columns, 1}}, (isAligned ? tensor.bytes : aligned.bytes()).data(),
+                {DType::f32, {weight.columns, 1}}, own.data(),
                 pieceView(weight, piece, tensor.format->dtype));
     }
     variable.write(runner.runtime.stream(variable.context), values.data());
@@ -172,7 +192,7 @@ Array ModelPiece::values() const {
   copyPiece(weight_, piece_, own.bytes().data(), pieceView(weight_, piece_, DType::f32),
             whole.bytes().data() + byteSize(DType::f32, piece_.firstColumn),
             {DType::f32, {weight_.columns, 1}});
-  if (!piece_.order.empty()) own = Array(own.type(), inFileOrder(piece_, own.bytes()));
+  if (!piece_.order.empty()) own = Array(own.type(), reordered(piece_, own.bytes(), Into::file));
   return own;
 }
 
@@ -189,15 +209,20 @@ const StoredRows* ModelPiece::stored() const {
 
 std::vector<std::byte> ModelPiece::storedBytes() const {
   const StoredRows& rows = *stored();
-  return inFileOrder(piece_, {rows.bytes.get(), static_cast<size_t>(rows.type.bytes())});
+  return reordered(piece_, {rows.bytes.get(), static_cast<size_t>(rows.type.bytes())}, Into::file);
 }
 
 std::vector<NamedArray> tensorsOf(Model& model, const std::vector<WeightLayout>& layout,
                                   const std::map<std::string, std::string>& names) {
   std::vector<NamedArray> tensors;
   for (const WeightLayout& weight : layout) {
+    const std::string& name = names.at(weight.name);
+    if (weight.pieces.empty() && std::ranges::count(model.getWeight(name).toVector(), 1) != weight.columns)
+      throw InputError(
+          "{} is not all ones, and this format has no place for it; train with trainable = false there",
+          name);
     for (const Piece& piece : weight.pieces)
-      tensors.push_back({piece.name, ModelPiece(model, names.at(weight.name), weight, piece).values()});
+      tensors.push_back({piece.name, ModelPiece(model, name, weight, piece).values()});
   }
   return tensors;
 }

@@ -47,6 +47,7 @@ struct WeightLayout {
   int64_t rows = 0;
   int64_t columns = 0;
   bool transposed = false;
+  /// None for a gain that the format lacks, and that must be all ones.
   std::vector<Piece> pieces;
 };
 

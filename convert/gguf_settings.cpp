@@ -167,6 +167,9 @@ Decoder nearestInGguf(Decoder decoder) {
     d.keyHeads = d.heads;
     d.headWidth = d.width / d.heads;
     d.qkvBias = d.outputBias = d.hiddenBias = true;
+  } else if (d.family == Family::nanochat) {
+    throw InputError(
+        "GGUF has no place for a model with qk_norm, such as NanoChat; write a Hugging Face folder");
   } else if (d.hiddenBias || d.rotaryScaling || !headsFillWidth || d.pairs == Decoder::Pairs::adjacent) {
     d.family = Family::llama;  // It has a place for every bias, so it also serves for an unusual Qwen.
   }

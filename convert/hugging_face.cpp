@@ -32,6 +32,7 @@ Naming namingOf(const Decoder& decoder, bool bare = false) {
             .down = "mlp.c_proj"};
   }
   const std::string body = bare ? "" : "model.";
+  const bool isNanoChat = decoder.family == Decoder::Family::nanochat;
   return {.tokens = body + "embed_tokens",
           .norm = body + "norm",
           .head = "lm_head",
@@ -41,9 +42,10 @@ Naming namingOf(const Decoder& decoder, bool bare = false) {
           .output = "self_attn.o_proj",
           .norm2 = "post_attention_layernorm",
           .gate = "mlp.gate_proj",
-          .up = "mlp.up_proj",
-          .down = "mlp.down_proj",
-          .transposed = true};
+          .up = isNanoChat ? "mlp.fc1" : "mlp.up_proj",
+          .down = isNanoChat ? "mlp.fc2" : "mlp.down_proj",
+          .transposed = true,
+          .pairs = isNanoChat ? Decoder::Pairs::swappedHalves : Decoder::Pairs::halves};
 }
 
 /// Older files also have masks, rotary frequencies, and a second copy of a tied table.

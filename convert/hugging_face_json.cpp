@@ -11,9 +11,11 @@ using namespace config_json;
 using Family = Decoder::Family;
 
 /// By Family.
-const std::vector<std::string> modelTypes{"gpt2", "llama", "qwen2"};
-constexpr std::array classNames{"GPT2LMHeadModel", "LlamaForCausalLM", "Qwen2ForCausalLM"};
+const std::vector<std::string> modelTypes{"gpt2", "llama", "qwen2", "nanochat"};
+constexpr std::array classNames{"GPT2LMHeadModel", "LlamaForCausalLM", "Qwen2ForCausalLM",
+                                "NanoChatForCausalLM"};
 
+constexpr const char* softCapKey = "final_logit_softcapping";
 /// In the order of Decoder::rotaryScaling.
 constexpr std::array scalingKeys{"factor", "low_freq_factor", "high_freq_factor",
                                  "original_max_position_embeddings"};
@@ -48,7 +50,7 @@ void readRotary(const Fields& config, Decoder& d) {
   for (size_t i = 0; i < scaling.size(); ++i) scaling.at(i) = rope.positive(scalingKeys.at(i));
 }
 
-void readLlamaOrQwen(const Fields& config, Decoder& d) {
+void readLlamaAndKin(const Fields& config, Decoder& d) {
   const bool isQwen = d.family == Family::qwen2;
   config.supportOnly("use_sliding_window", false);
   for (const json& type : config["layer_types"]) {
@@ -63,11 +65,11 @@ void readLlamaOrQwen(const Fields& config, Decoder& d) {
     throw config.error("num_key_value_heads", "it must divide num_attention_heads");
   d.headWidth = config.size("head_dim", d.width / d.heads);
   d.hiddenWidth = config.size("intermediate_size");
-  d.activation = readActivation(config, "hidden_act", "silu");
+  d.activation = readActivation(config, "hidden_act", d.isGated() ? "silu" : "relu2");
   d.epsilon = config.positive("rms_norm_eps", 1e-6);
   d.outputBias = !isQwen && config.flag("attention_bias", false);
   d.qkvBias = isQwen || d.outputBias;
-  d.hiddenBias = !isQwen && config.flag("mlp_bias", false);
+  d.hiddenBias = d.family == Family::llama && config.flag("mlp_bias", false);
   readRotary(config, d);
 }
 
@@ -91,7 +93,12 @@ Decoder decoderFromConfig(std::string_view text) {
 
   Decoder d{.family = static_cast<Family>(type - modelTypes.begin()), .tokens = config.size("vocab_size")};
   d.tied = config.flag("tie_word_embeddings", d.family == Family::gpt2);
-  (d.family == Family::gpt2 ? readGpt2 : readLlamaOrQwen)(config, d);
+  (d.family == Family::gpt2 ? readGpt2 : readLlamaAndKin)(config, d);
+  if (d.family == Family::nanochat) {
+    config.supportOnly("rms_norm_eps", 1e-6);  // That of qk_norm.
+    // Here null means none, and not the default.
+    d.softCap = config.positive(softCapKey, file.contains(softCapKey) ? 0 : 15);
+  }
   return d;
 }
 
@@ -126,6 +133,8 @@ std::string toConfig(const Decoder& decoder, std::optional<int32_t> bos,
                  {"rms_norm_eps", d.epsilon},
                  {"rope_theta", d.rotaryBase}});
   if (d.family == Family::llama) config.update({{"attention_bias", d.qkvBias}, {"mlp_bias", d.hiddenBias}});
+  if (d.family == Family::nanochat)
+    config.update({{"attention_bias", d.qkvBias}, {softCapKey, d.softCap > 0 ? json(d.softCap) : json()}});
   if (d.rotaryScaling) {
     json& scaling = config["rope_scaling"];
     scaling["rope_type"] = "llama3";
