@@ -29,6 +29,13 @@ bool isFolder(const std::string& source) {
 
 bool isGguf(const std::string& source) { return toLower(source).ends_with(".gguf"); }
 
+fs::path fetch(const fs::path& name, const DownloadWatcher& watcher) {
+  HubModel hub(name.parent_path(), watcher);
+  const std::optional<fs::path> path = hub.find(name.filename());
+  if (!path) hub.throwMissing(name.filename(), "check the name of the file");
+  return *path;
+}
+
 }  // namespace
 
 bool isImported(const std::string& source) {
@@ -44,7 +51,7 @@ std::unique_ptr<Model> loadModel(const std::string& source, const std::vector<st
     LocalFolder folder(source);
     loadHuggingFace(*model, folder, overrides);
   } else if (isGguf(source)) {
-    loadGguf(*model, source, overrides);
+    loadGguf(*model, isHubFile(source) ? fetch(source, watcher) : fs::path(source), overrides);
   } else if (isImported(source)) {
     HubModel hub(source, watcher);
     loadHuggingFace(*model, hub, overrides);

@@ -35,6 +35,7 @@ struct Transfer {
   HttpReply reply;
   /// An exception must not pass through the C library.
   std::exception_ptr failure;
+  int64_t received = 0;
 
   int64_t status() const {
     long code = 0;
@@ -48,8 +49,12 @@ struct Transfer {
       reply.headers[toLower(line.substr(0, colon))] = trim(line.substr(colon + 1));
   }
 
-  void takeBody(std::string_view piece) const {
-    if (status() == 200) request.receive(piece);
+  void takeBody(std::string_view piece) {
+    const bool isPart = status() == 206;
+    if (isPart && !reply.header("content-range").starts_with(fmt::format("bytes {}-", request.from)))
+      throw Error("another part came than was asked for");
+    if (isPart || status() == 200) request.receive(piece, received + (isPart ? request.from : 0));
+    received += std::ssize(piece);
   }
 };
 
@@ -91,6 +96,7 @@ HttpReply sendRequest(const HttpRequest& request) {
   set(CURLOPT_HEADERDATA, &transfer);
   set(CURLOPT_WRITEFUNCTION, &callback<&Transfer::takeBody>);
   set(CURLOPT_WRITEDATA, &transfer);
+  if (request.from > 0) set(CURLOPT_RANGE, fmt::format("{}-", request.from).c_str());
   if (const char* certificates = std::getenv("SSL_CERT_FILE")) set(CURLOPT_CAINFO, certificates);
   if (!request.bearerToken.empty()) {
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);

@@ -14,8 +14,11 @@ struct HttpRequest {
   std::string bearerToken;
   /// How long it may take to connect, and then go without a byte.
   int64_t patienceSeconds = 10;
-  /// Gets the body of a reply with status 200, in pieces, and may throw. Without it the request is a HEAD.
-  std::function<void(std::string_view)> receive;
+  /// The first byte that is wanted. A server may send them all nonetheless.
+  int64_t from = 0;
+  /// Gets the body of a successful reply in pieces, each with its place in the whole, and may throw. Without
+  /// it the request is a HEAD.
+  std::function<void(std::string_view piece, int64_t place)> receive;
 };
 
 struct HttpReply {

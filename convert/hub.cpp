@@ -7,8 +7,9 @@
 #include <cstdlib>
 #include <ostream>
 
+#include "convert/digest.h"
 #include "formats/description.h"
-#include "formats/file.h"
+#include "formats/partial_file.h"
 
 namespace trestle {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int mostRedirections = 10;
+constexpr int mostTries = 5;
 constexpr int64_t longestLine = 4096;
 
 std::string variable(const char* name, const std::string& fallback = "") {
@@ -88,6 +90,15 @@ std::string etagOf(const HttpReply& reply) {
   return etag;
 }
 
+/// The hub's ETag is the SHA-256 of a large file, and Git's hash of a small one. A mirror's may be neither.
+bool fitsEtag(const fs::path& path, const std::string& etag) {
+  if (etag.find_first_not_of("0123456789abcdef") != std::string::npos) return true;
+  const MappedFile file(path);
+  if (etag.size() == 64) return digestOf("SHA256", {file.text()}) == etag;
+  const std::string preface = fmt::format("blob {}", file.text().size()) + '\0';
+  return etag.size() != 40 || digestOf("SHA1", {preface, file.text()}) == etag;
+}
+
 }  // namespace
 
 bool isHubName(const std::string& text) {
@@ -96,6 +107,11 @@ bool isHubName(const std::string& text) {
   return slash != std::string::npos && isPlainName(text.substr(0, slash)) &&
          isPlainName(text.substr(slash + 1)) && text.find("--") == std::string::npos &&
          std::ranges::none_of(endings, [&](const char* ending) { return toLower(text).ends_with(ending); });
+}
+
+bool isHubFile(const std::string& text) {
+  const fs::path path = text;
+  return isHubName(path.parent_path()) && isPlainName(path.filename().string()) && !isThere(*path.begin());
 }
 
 HubModel::HubModel(const std::string& name, DownloadWatcher watcher)
@@ -186,27 +202,47 @@ HttpReply HubModel::follow(const std::string& file, HttpRequest request) const {
   throw Error("it redirects more than {} times", mostRedirections);
 }
 
+void HubModel::fetchRest(const std::string& file, int64_t size, PartialFile& partial) const {
+  const auto receive = [&](std::string_view piece, int64_t place) {
+    if (place < partial.size()) partial.clear();
+    if (size > 0 && place + std::ssize(piece) > size) {
+      partial.clear();
+      throw Error("more came than its {} bytes", size);
+    }
+    partial.append(piece);
+    if (watcher_) watcher_(file, partial.size(), size);
+  };
+  const HttpReply reply = follow(file, {.bearerToken = token(), .from = partial.size(), .receive = receive});
+  if (reply.status == 416) partial.clear();  // The server has no such part, and never will.
+  if (reply.status != 200 && reply.status != 206) throw Error("the status is {}", reply.status);
+  if (partial.size() < size) throw Error("only {} of its {} bytes came", partial.size(), size);
+}
+
 void HubModel::download(const std::string& file, const HttpReply& head, const fs::path& blob) const {
   const int64_t size = numberIn(head.header(head.status == 200 ? "content-length" : "x-linked-size"));
   makeFolderFor(blob);
-  checkWritable(blob);
-  writeAtomically(blob, [&](std::ostream& out) {
-    int64_t done = 0;
-    const auto receive = [&](std::string_view piece) {
-      done += std::ssize(piece);
-      if (size > 0 && done > size) throw Error("more came than its {} bytes", size);
-      if (!(out << piece)) throw Error("{} cannot be written; is the disk full?", cache_.string());
-      if (watcher_) watcher_(file, done, size);
-    };
-    receive("");
+  PartialFile partial(blob);
+  if (isThere(blob)) return;
+  if (partial.size() > size) partial.clear();
+  if (watcher_) watcher_(file, 0, size);
+  for (int tries = 1; partial.size() < size || partial.size() == 0; ++tries) {
+    const int64_t before = partial.size();
     try {
-      const HttpReply reply = follow(file, {.bearerToken = token(), .receive = receive});
-      if (reply.status != 200) throw Error("the status is {}", reply.status);
-      if (done < size) throw Error("only {} of its {} bytes came", done, size);
+      fetchRest(file, size, partial);
+      break;
     } catch (const Error& problem) {
-      throw Error("cannot download {} of {}: {}", file, name, problem.what());
+      if (size == 0) partial.clear();
+      if (partial.size() > before && tries < mostTries) continue;
+      throw Error("cannot download {} of {}: {}{}", file, name, problem.what(),
+                  partial.size() > 0 ? "; the next run goes on from there" : "");
     }
-  });
+  }
+  if (!fitsEtag(partial.path(), blob.filename())) {
+    partial.clear();
+    throw Error("cannot download {} of {}: what came does not have the hash {}, and is dropped", file, name,
+                blob.filename().string());
+  }
+  partial.complete();
 }
 
 void HubModel::throwMissing(const std::string& file, const std::string& remedy) const {

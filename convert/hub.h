@@ -7,8 +7,12 @@
 
 namespace trestle {
 
+class PartialFile;
+
 /// "OWNER/NAME", unless it ends as the name of a model's file does.
 bool isHubName(const std::string& text);
+/// "OWNER/NAME/FILE", unless there is a file or folder OWNER.
+bool isHubFile(const std::string& text);
 
 /// One revision of a model: the cache's main, or else the hub's. The HF_* variables say where both are.
 class HubModel final : public ModelFiles {
@@ -27,6 +31,8 @@ class HubModel final : public ModelFiles {
   std::optional<HttpReply> ask(const std::string& file);
   HttpReply follow(const std::string& file, HttpRequest request) const;
   void fixCommit(const HttpReply& reply);
+  /// `size` is that of the whole, or 0 if it is not known.
+  void fetchRest(const std::string& file, int64_t size, PartialFile& partial) const;
   void download(const std::string& file, const HttpReply& head, const std::filesystem::path& blob) const;
 
   DownloadWatcher watcher_;

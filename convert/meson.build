@@ -3,6 +3,7 @@ sources += files(
   'convert.cpp',
   'decoder.cpp',
   'decoder_weights.cpp',
+  'digest.cpp',
   'folder.cpp',
   'gguf.cpp',
   'gguf_settings.cpp',
@@ -19,5 +20,7 @@ sources += files(
   'twin.cpp',
 )
 
-# Only the headers: the library is loaded at the first download, so that no other run pays for it.
-private_dependencies += dependency('libcurl', include_type: 'system').partial_dependency(compile_args: true)
+# Only the headers: the libraries are loaded at the first download, so that no other run pays for them.
+foreach name : ['libcurl', 'libcrypto']
+  private_dependencies += dependency(name, include_type: 'system').partial_dependency(compile_args: true)
+endforeach

@@ -11,6 +11,8 @@
 #include <fstream>
 #include <optional>
 
+#include "formats/partial_file.h"
+
 namespace trestle {
 namespace {
 
@@ -168,6 +170,47 @@ MemoryFile::MemoryFile(std::string_view text) : descriptor_(memfd_create("trestl
 MemoryFile::~MemoryFile() { close(descriptor_); }
 
 std::string MemoryFile::path() const { return fmt::format("/proc/self/fd/{}", descriptor_); }
+
+struct PartialFile::Handle : Descriptor {
+  using Descriptor::Descriptor;
+};
+
+PartialFile::PartialFile(const fs::path& target) : target_(target), path_(target.string() + ".partial") {
+  while (true) {
+    handle_ = std::make_unique<Handle>(path_, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW);
+    if (!handle_->valid()) throw cannotWrite(path_, lastError());
+    flock(handle_->number(), LOCK_EX);
+    const struct stat own = inspect(*handle_, path_);
+    size_ = own.st_size;
+    // The process that had the lock may have completed it or removed it.
+    if (struct stat named{}; stat(path_.c_str(), &named) == 0 && named.st_ino == own.st_ino) return;
+  }
+}
+
+PartialFile::~PartialFile() {
+  if (handle_ && size_ == 0) unlink(path_.c_str());
+}
+
+void PartialFile::append(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(handle_->number(), bytes.data(), bytes.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw cannotWrite<Error>(path_, lastError());
+    size_ += count;
+    bytes.remove_prefix(count);
+  }
+}
+
+void PartialFile::clear() {
+  if (ftruncate(handle_->number(), 0) != 0) throw cannotWrite<Error>(path_, lastError());
+  size_ = 0;
+}
+
+void PartialFile::complete() {
+  if (fsync(handle_->number()) != 0 || rename(path_.c_str(), target_.c_str()) != 0)
+    throw cannotWrite<Error>(target_, lastError());
+  handle_.reset();
+}
 
 void writeAtomically(const fs::path& path, const std::function<void(std::ostream&)>& write) {
   const fs::file_status old = inspectTarget(path);
