@@ -224,6 +224,28 @@ json bosTemplate(const TokenizerSpec::Added& bos) {
           {"special_tokens", {{bos.text, {{"id", bos.text}, {"ids", {bos.id}}, {"tokens", {bos.text}}}}}}};
 }
 
+/// As the library would dump it, keys in order. A tree of it takes ten times the memory, at every start.
+std::string modelText(const TokenizerSpec& spec) {
+  const std::vector<std::string>& tokens = spec.vocabulary;
+  std::vector<std::string> quoted(tokens.size());
+  std::vector<TokenId> ids;
+  for (TokenId id = 0; id < std::ssize(tokens); ++id) {
+    quoted[id] = json(tokens[id]).dump();
+    if (!tokens[id].empty()) ids.push_back(id);
+  }
+  std::ranges::sort(ids, {}, [&](TokenId id) -> const std::string& { return tokens[id]; });
+  std::string text = fmt::format(R"({{"ignore_merges":{},"merges":[)", spec.ignoreMerges);
+  for (const TokenizerSpec::Merge& merge : spec.merges)
+    text.append(text.ends_with('[') ? "[" : ",[")
+        .append(quoted[merge.left])
+        .append(",")
+        .append(quoted[merge.right]) += ']';
+  text += R"(],"type":"BPE","vocab":{)";
+  for (const TokenId id : ids)
+    text.append(text.ends_with('{') ? "" : ",").append(quoted[id]).append(":") += std::to_string(id);
+  return text += "}}";
+}
+
 }  // namespace
 
 TokenizerSpec tokenizerFromJson(std::string_view text) {
@@ -248,7 +270,7 @@ std::string toJson(const TokenizerSpec& spec) {
             {"added_tokens", json::array()},
             {"normalizer", spec.nfc ? json{{"type", "NFC"}} : json()},
             {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", steps}}},
-            {"model", {{"type", "BPE"}, {"ignore_merges", spec.ignoreMerges}}},
+            {"model", 0},
             {"post_processor", nullptr},
             {"decoder", byteLevel}};
   for (const TokenizerSpec::Added& token : spec.added) {
@@ -261,14 +283,9 @@ std::string toJson(const TokenizerSpec& spec) {
                                     {"rstrip", false}});
     if (spec.bos == token.id) file["post_processor"] = bosTemplate(token);
   }
-  json& vocabulary = file["model"]["vocab"] = json::object();
-  for (size_t id = 0; id < spec.vocabulary.size(); ++id) {
-    if (!spec.vocabulary[id].empty()) vocabulary[spec.vocabulary[id]] = id;
-  }
-  json& merges = file["model"]["merges"] = json::array();
-  for (const TokenizerSpec::Merge& merge : spec.merges)
-    merges.push_back(json::array({spec.vocabulary[merge.left], spec.vocabulary[merge.right]}));
-  return file.dump();
+  constexpr std::string_view key = R"("model":)";
+  std::string text = file.dump();
+  return text.replace(text.find(key) + key.size(), 1, modelText(spec));
 }
 
 std::string spell(std::string_view bytes) {
