@@ -15,16 +15,20 @@ namespace {
 
 constexpr int64_t longestPrompt = int64_t{64} << 20;
 
-/// As a data set would read it.
+/// As a data set would read it, but it may be a pipe.
 std::string textOf(const std::string& path) {
-  const TextFile file(path, TextFile::Unit::file, "");
-  std::string text;
-  for (const std::string_view block : file.blocks()) {
-    file.read(block, [&](const Document& part) { text += part.text; });
-    if (std::ssize(text) > longestPrompt)
-      throw InputError("{}: a prompt may have {} MiB", path, longestPrompt >> 20);
+  const MemoryFile copy(readFile(path, longestPrompt));
+  try {
+    const TextFile file(copy.path(), TextFile::Unit::file, "");
+    std::string text;
+    for (const std::string_view block : file.blocks())
+      file.read(block, [&](const Document& part) { text += part.text; });
+    return text;
+  } catch (const InputError& problem) {
+    const std::string_view message = problem.what();
+    if (!message.starts_with(copy.path())) throw;
+    throw InputError("{}{}", path, message.substr(copy.path().size()));
   }
-  return text;
 }
 
 Tokens promptOf(const GenerateOptions& own, const LanguageModel& language) {

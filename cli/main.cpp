@@ -129,7 +129,8 @@ class Parser {
         withWeights(withModel("generate", generate, "Have a language model go on with a text, or answer it"));
     CLI::App* source = command->add_option_group("Prompt")->require_option(1)->footer("");
     source->add_option("--prompt", own.prompt, "The text to go on with");
-    source->add_option("--prompt-file", own.promptFile, "The same from a UTF-8 file")->type_name("FILE");
+    source->add_option("--prompt-file", own.promptFile, "The same from a UTF-8 file or a pipe")
+        ->type_name("FILE");
     command->add_flag("--chat", own.chats, "Make the prompt a user's turn, and print the assistant's");
     command->add_option("--system", own.system, "The same after this system turn")->type_name("TEXT");
     withSampling(command);

@@ -1,6 +1,7 @@
 """Pretraining, fine-tuning on conversations and generation, as a user runs them."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -58,6 +59,10 @@ def test_a_fine_tuned_model_answers(trained):
         assert trained.run(*arguments, "--chat", "--prompt", country).stdout == capital + "\n"
     (trained.folder / "question.txt").write_bytes(b"\xef\xbb\xbfPeru")
     assert trained.run(*arguments, "--system=Shout", "--prompt-file=question.txt").stdout == "LIMA\n"
+    command = [trained.path, *arguments, "--chat", "--prompt-file=/dev/stdin"]
+    assert subprocess.run(command, cwd=trained.folder, input=b"Peru", capture_output=True).stdout == b"Lima\n"
+    refused = subprocess.run(command, cwd=trained.folder, input=b"\xff\xfeP\0", capture_output=True)
+    assert b"/dev/stdin is UTF-16" in refused.stderr
 
 
 def test_greedy_tokens_are_those_of_predict(trained):

@@ -1,5 +1,6 @@
 """Models by name, from a mock hub on loopback that keeps its weights on a second server."""
 
+import concurrent.futures
 import hashlib
 import http.server
 import json
@@ -18,6 +19,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.seen.append((self.command, self.path, self.headers["Authorization"]))
         status, headers, body = self.server.answer(self.path, self.headers["Authorization"])
+        if self.server.takes_ranges and status == 200 and self.headers["Range"]:
+            first, size = int(self.headers["Range"][6:-1]), int(headers.get("Content-Length", len(body)))
+            self.server.firsts.append(first)
+            headers = {"Content-Range": f"bytes {first}-{size - 1}/{size}", "Content-Length": size - first}
+            status, body = 206, body[first:]
         self.send_response(status)
         for key, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(key, str(value))
@@ -35,6 +41,7 @@ class Server(http.server.HTTPServer):
     def __init__(self, answer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer, self.seen, self.url = answer, [], f"http://127.0.0.1:{self.server_port}"
+        self.takes_ranges, self.firsts = False, []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
 
@@ -61,13 +68,16 @@ class Hub:
         if file not in self.files:
             return 404, headers | {"X-Error-Code": "EntryNotFound"}, b"no"
         headers |= {"X-Linked-ETag": f'"{self.etag(file)}"'} | self.headers
-        if not file.endswith(".safetensors"):
+        if not file.endswith((".safetensors", ".gguf")):
             return 307, headers | {"Location": f"/small/{file}"}, b"moved"
         headers |= {"Location": f"{self.store.url}/{file}", "X-Linked-Size": len(self.files[file])}
         return 302, headers, b"moved"
 
     def etag(self, file):
-        return hashlib.sha256(self.files[file]).hexdigest()
+        body = self.files[file]
+        if file.endswith(".json"):
+            return hashlib.sha1(b"blob %d\0" % len(body) + body).hexdigest()
+        return hashlib.sha256(body).hexdigest()
 
 
 @pytest.fixture
@@ -163,18 +173,50 @@ def test_the_token_goes_to_the_hub_alone(trestle, hub, monkeypatch, in_file):
         (lambda body: (200, {"Content-Length": len(body)}, body[:1000]), "libcurl's error 18"),
         (lambda body: (200, {}, body[:1000]), "only 1000 of its"),
         (lambda body: (200, {}, body + b"x"), "more came"),
+        (lambda body: (200, {}, body[:-1] + b"x"), "does not have the hash"),
         (lambda body: (403, {}, b"expired"), "the status is 403"),
         (lambda body: (302, {"Location": "/model.safetensors"}, b""), "more than 10 times"),
     ],
 )
-def test_a_failed_download_leaves_nothing_behind(trestle, hub, stored, words):
+def test_a_failed_download_does_not_enter_the_cache(trestle, hub, stored, words):
     good, hub.stored = hub.stored, stored
     message = generate(trestle, status=1).stderr
     assert "cannot download model.safetensors" in message and words in message
-    blobs = {path.name for path in trestle.folder.glob("home/hub/*/blobs/*")}
+    blobs = {path.name for path in trestle.folder.glob("home/hub/*/blobs/*") if path.suffix != ".partial"}
     assert blobs == {hub.etag(file) for file in hub.files if file != "model.safetensors"}
     hub.stored = good
     generate(trestle)
+
+
+def test_a_download_goes_on_where_it_broke_off(trestle, hub):
+    hub.store.takes_ranges = True
+    ends = iter([1000, 5000, 5000, 9000, None])
+    hub.stored = lambda body: (200, {"Content-Length": len(body)}, body[: next(ends)])
+    assert "the next run goes on" in generate(trestle, status=1).stderr
+    assert tokens(generate(trestle)) == tokens(generate(trestle, "tiny"))
+    assert hub.store.firsts == [1000, 5000, 5000, 9000]
+    assert not list(trestle.folder.glob("home/hub/*/blobs/*.partial"))
+
+
+def test_a_small_file_is_checked_too(trestle, hub):
+    hub.headers = {"X-Linked-ETag": "0" * 40}
+    assert (
+        "config.json of someone/tiny: what came does not have the hash" in generate(trestle, status=1).stderr
+    )
+
+
+def test_two_runs_share_one_download(trestle, hub):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        first, second = pool.map(generate, [trestle] * 2)
+    assert tokens(first) == tokens(second)
+    assert len(hub.store.seen) == 1
+
+
+def test_a_name_can_end_in_a_gguf_file(trestle, hub):
+    trestle.run("convert", "tiny", "own.gguf")
+    hub.files["Tiny-F32.gguf"] = (trestle.folder / "own.gguf").read_bytes()
+    assert tokens(generate(trestle, f"{NAME}/Tiny-F32.gguf")) == tokens(generate(trestle, "tiny"))
+    assert "has no absent.gguf" in generate(trestle, f"{NAME}/absent.gguf", status=2).stderr
 
 
 @pytest.mark.parametrize("header", ["X-Linked-ETag", "X-Repo-Commit"])
@@ -185,7 +227,7 @@ def test_a_header_cannot_name_a_path(trestle, hub, header):
 
 
 def test_nothing_is_fetched_in_vain(trestle, hub):
-    for path in "tiny/absent.ini", "./absent", "a/b/c", "absent", "../absent":
+    for path in "tiny/absent.ini", "./absent", "a/b/c", "tiny/b/c.gguf", "a/b.gguf", "absent", "../absent":
         assert "cannot read" in generate(trestle, path, status=2).stderr
     assert hub.front.seen == []
     hub.files["config.json"] = b'{"model_type": "bert"}'

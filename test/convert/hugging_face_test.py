@@ -9,30 +9,26 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from safetensors import safe_open
+from decoders import (
+    CONTEXT,
+    IDS,
+    LLAMA3,
+    SIZES,
+    TEMPLATE,
+    TEXT,
+    TOKENS,
+    greedy,
+    load,
+    make_tokenizer,
+    our_logits,
+    seeded_model,
+    sets,
+    text_format,
+    their_logits,
+    transformers,
+)
 from safetensors.torch import load_file, save_file
 
-transformers = pytest.importorskip("transformers", reason="transformers needs Python 3.11")
-
-TOKENS, CONTEXT = 300, 48
-TEXT = "In the beginning was the word, and the word was a token: café 12345!\n"
-TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-SIZES = {
-    "hidden_size": 24,
-    "intermediate_size": 72,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": CONTEXT,
-}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 # The type, its settings, what it is stored as, and the size of a shard.
 MODELS = {
     "gpt2": ("gpt2", {"n_embd": 24, "n_layer": 2, "n_head": 3, "n_positions": CONTEXT}, torch.float32, "1GB"),
@@ -44,38 +40,21 @@ MODELS = {
         "20KB",
     ),
     "qwen2": ("qwen2", SIZES | {"rope_theta": 1e6}, torch.float32, "40KB"),
+    "nanochat": ("nanochat", SIZES | {"final_logit_softcapping": 3.0}, torch.bfloat16, "1GB"),
+    "nanochat2": (
+        "nanochat",
+        SIZES | {"attention_bias": True, "final_logit_softcapping": None},
+        torch.float32,
+        "1GB",
+    ),
 }
-IDS = np.random.default_rng(0).integers(0, TOKENS, (2, CONTEXT))
-SCORES = ["--set", "loss.type=activation", "--set", "loss.activation=none"]
-
-
-def make_tokenizer(with_bos):
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    tokenizer.train_from_iterator([TEXT] * 3, 280, show_progress=False, special_tokens=specials)
-    plain = tokenizers.Tokenizer.from_str(tokenizer.to_str())
-    if with_bos:
-        plain.post_processor = tokenizers.processors.TemplateProcessing(
-            single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
-        )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=plain, bos_token="<|endoftext|>", eos_token="<|im_end|>", chat_template=TEMPLATE
-    )
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for name, (kind, settings, dtype, shard) in MODELS.items():
-        torch.manual_seed(1)
-        config = transformers.AutoConfig.for_model(
-            kind, vocab_size=TOKENS, bos_token_id=0, eos_token_id=2, **settings
-        )
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        for weight in model.parameters():
-            # Biases and gains too, or a mix-up between them would not show.
-            weight.data += 0.3 * torch.randn_like(weight)
-        model.to(dtype).save_pretrained(root / name, max_shard_size=shard)
+        seeded_model(kind, settings).to(dtype).save_pretrained(root / name, max_shard_size=shard)
         make_tokenizer(with_bos=name == "llama3").save_pretrained(root / name)
     assert len(list((root / "qwen2").glob("*.safetensors"))) > 1
     return root
@@ -90,30 +69,6 @@ def edit(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def load(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
-
-
-def their_logits(model, ids=IDS):
-    with torch.no_grad():
-        return model(torch.tensor(ids)).logits.numpy()
-
-
-def our_logits(trestle, model, *options, ids=IDS):
-    np.save(trestle.folder / "ids.npy", ids.astype(np.float32))
-    trestle.run("predict", model, "--input", "ids.npy", "--output", "scores.npy", *SCORES, *options)
-    return np.load(trestle.folder / "scores.npy").reshape(*ids.shape, -1)
-
-
-def greedy(trestle, model, prompt, count, *options):
-    arguments = ["--prompt", prompt, "--temperature", 0, "--max-tokens", count]
-    return trestle.json("generate", model, *arguments, *options)[0]
-
-
 def their_greedy(model, ids, count, known):
     return model.generate(
         torch.tensor([ids]),
@@ -122,11 +77,6 @@ def their_greedy(model, ids, count, known):
         eos_token_id=None,
         suppress_tokens=list(range(known, model.config.vocab_size)) or None,
     )[0, len(ids) :].tolist()
-
-
-def text_format(path):
-    with safe_open(path, "np") as file:
-        return json.loads(file.metadata()["data"])["inputs"]["tokens"]["text"]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -164,11 +114,11 @@ def test_a_round_trip_changes_nothing(trestle, folders, name):
         }
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen2"])
+@pytest.mark.parametrize("name", ["gpt2", "qwen2", "nanochat"])
 def test_a_fine_tuned_model_goes_back(trestle, folders, name):
     (trestle.folder / "text.txt").write_text(TEXT * 8)
     settings = ["train_set.type=text", "train_set.path=text.txt", "tokens.input_shape=16", "model.epochs=3"]
-    options = [part for each in [*settings, "optimizer.learning_rate=0.01"] for part in ("--set", each)]
+    options = sets(*settings, "optimizer.learning_rate=0.01")
     epochs = trestle.json("train", folders / name, *options, "--save", "tuned.safetensors")
     assert epochs[-1]["loss"] < epochs[0]["loss"] / 2
     assert text_format(trestle.folder / "tuned.safetensors")["chat_template"] == TEMPLATE
@@ -177,13 +127,92 @@ def test_a_fine_tuned_model_goes_back(trestle, folders, name):
     np.testing.assert_allclose(ours, their_logits(load(trestle.folder / "out")), atol=2e-4)
 
 
+def train(trestle, model, *settings, engine="cpu"):
+    """Plain gradient descent on IDS, a step for each of three epochs."""
+    np.save(trestle.folder / "x.npy", IDS[:, :-1].astype(np.float32))
+    np.save(trestle.folder / "y.npy", IDS[:, 1:])
+    data = ["train_set.type=npy", "train_set.path=x.npy", "train_set.labels=y.npy"]
+    run = [
+        f"tokens.input_shape={CONTEXT - 1}",
+        "model.epochs=3",
+        "optimizer.type=sgd",
+        "optimizer.learning_rate=0.05",
+    ]
+    options = [*sets(*data, *run, *settings), "--engine", engine, "--save", "tuned.safetensors"]
+    return [epoch["loss"] for epoch in trestle.json("train", model, *options)]
+
+
+def descend(model, leaves, weights):
+    """The same in PyTorch. `weights` gives those that depend on the leaves."""
+    losses, ids = [], torch.tensor(IDS)
+    for _ in range(3):
+        loss = torch.func.functional_call(model, weights(), (ids,), {"labels": ids}).loss
+        for leaf, gradient in zip(leaves, torch.autograd.grad(loss, leaves), strict=True):
+            leaf.data -= 0.05 * gradient
+        losses.append(loss.item())
+    return losses
+
+
+def test_accumulated_steps_of_an_imported_model_match(trestle, folders):
+    model = load(folders / "llama")
+    ours = train(trestle, folders / "llama", "model.batch_size=1", "model.accumulate_batches=2")
+    np.testing.assert_allclose(ours, descend(model, list(model.parameters()), dict), rtol=1e-4)
+    assert trestle.json("summary", folders / "llama")[0]["parameters"] == model.num_parameters()
+
+
+def test_lora_trains_the_adapters_alone_and_export_merges_them(trestle, folders, engine):
+    lora = ["block/attention.lora_rank=2", "block/attention.lora_alpha=3", "block/mlp.lora_rank={4|}"]
+    trestle.run("convert", folders / "qwen2", "first.safetensors", *sets(*lora))
+    first = load_file(trestle.folder / "first.safetensors")
+    adapters = {name: value[0, 0].clone().requires_grad_() for name, value in first.items() if "lora" in name}
+    model = load(folders / "qwen2")
+    roles = {
+        f"{block}/attention:qkv": (1.5, ["self_attn.q", "self_attn.k", "self_attn.v"]) for block in (0, 1)
+    }
+    roles |= {f"{block}/attention:output": (1.5, ["self_attn.o"]) for block in (0, 1)}
+    roles |= {f"0/mlp:{role}": (1, [f"mlp.{role}"]) for role in ("gate", "up", "down")}
+
+    def merged():
+        weights = {}
+        for role, (scale, parts) in roles.items():
+            names = [f"model.layers.{role[0]}.{part}_proj.weight" for part in parts]
+            bases = [model.get_parameter(name) for name in names]
+            added = scale * adapters[f"block/{role}_lora_a"] @ adapters[f"block/{role}_lora_b"]
+            weights |= zip(
+                names, (torch.cat(bases) + added.T).split([len(each) for each in bases]), strict=True
+            )
+        return weights
+
+    ours = train(trestle, folders / "qwen2", "model.batch_size=2", *lora, engine=engine)
+    np.testing.assert_allclose(ours, descend(model, list(adapters.values()), merged), rtol=1e-4)
+    tuned = load_file(trestle.folder / "tuned.safetensors")
+    assert {name for name, value in first.items() if not value.equal(tuned[name])} == set(adapters)
+    trestle.run("convert", "tuned.safetensors", "out")
+    torch.testing.assert_close(
+        load(trestle.folder / "out").state_dict(), model.state_dict() | merged(), atol=2e-4, rtol=0
+    )
+
+
+def test_a_nanochat_from_an_ini_file_is_written_if_it_normalises_the_embedding(trestle, source):
+    text = (source / "Applications/NanoChat/model.ini").read_text()
+    text = text.replace("type = rmsnorm", "type = rmsnorm\nepsilon = 1e-6").replace("output_std = 0\n", "")
+    (trestle.folder / "bare.ini").write_text(text)
+    assert "NanoChat, the nearest" in trestle.run("convert", "bare.ini", "out", status=2).stderr
+    (trestle.folder / "own.ini").write_text(
+        text.replace("[block]", "[first]\ntype = rmsnorm\nepsilon = 1e-6\n[block]")
+    )
+    scaled = sets("first.gamma_initializer=he_normal")
+    assert "first:gamma is not all ones" in trestle.run("convert", "own.ini", "out", *scaled, status=2).stderr
+    assert "no place for" in trestle.run("convert", "own.ini", "out.gguf", status=2).stderr
+    trestle.run("convert", "own.ini", "out")
+    theirs = their_logits(load(trestle.folder / "out"), IDS[:, :28])
+    np.testing.assert_allclose(our_logits(trestle, "own.ini", ids=IDS[:, :28]), theirs, atol=1e-6)
+
+
 def small_gpt2(source, *more):
     sizes = ["block.repeat=2", "tokens.out_dim=24", f"tokens.input_shape={CONTEXT}"]
     sizes += [f"tokens.in_dim={TOKENS}", f"head.unit={TOKENS}", *more]
-    return [
-        source / "Applications/Transformer/gpt2.ini",
-        *(part for each in sizes for part in ("--set", each)),
-    ]
+    return [source / "Applications/Transformer/gpt2.ini", *sets(*sizes)]
 
 
 def test_a_model_from_an_ini_file_is_written_whatever_its_names(trestle, source):
@@ -260,6 +289,7 @@ def test_end_tokens_and_a_template_in_the_tokenizers_config(trestle, copy_of):
         ("llama", {"num_key_value_heads": 3}, "must divide num_attention_heads"),
         ("llama", {"intermediate_size": 2**24}, "gate_proj.weight is [72, 24], but the configuration needs"),
         ("llama", {"vocab_size": 10}, "but vocab_size is 10"),
+        ("nanochat", {"rms_norm_eps": 1e-5}, "rms_norm_eps = 1e-05: only 1e-06"),
         ("qwen2", {"tie_word_embeddings": True}, "lm_head.weight differs"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window = true"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx = true"),
