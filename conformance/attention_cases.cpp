@@ -4,6 +4,7 @@
 #include "graph/ops/classes.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
+#include "graph/ops/rotary_scaling.h"
 #include "graph/ops/shape.h"
 
 namespace trestle::conformance {
@@ -62,6 +63,15 @@ Case rotary(const std::string& name, int axis, Pairing pairing) {
           }};
 }
 
+Case rotaryAt(const std::string& name, Pairing pairing, const RotaryScaling& scaling) {
+  return {"rotate_at_places_" + name,
+          {{{2, 3, 2, 44}}, {{2, 3}, 0, 12, 1, DType::i32}},
+          [=](const Tensors& x) -> Tensors {
+            return {rotate(x[0], 1, pairing, 100, cast(x[1], DType::i64), {}, scaling)};
+          },
+          false};
+}
+
 const bool added = addCases({
     attending("causal", {2, 3, 7, 8}, {2, 3, 7, 8}, {.scale = 0.5, .causal = true}),
     attending("grouped_window", {1, 4, 150, 16}, {1, 2, 150, 16},
@@ -72,6 +82,7 @@ const bool added = addCases({
     attending("more_queries_than_keys", {1, 1, 70, 4}, {1, 1, 3, 4}, {.causal = true}),
     cached("step", {5, 3, 1, 64}, {9, 3, 16, 72}, 40, 0),
     cached("chunk", {4, 6, 7, 5}, {6, 2, 3, 19}, 5, 6),
+    cached("long_chunk", {1, 3, 70, 32}, {30, 1, 16, 32}, 12, 100),
     attending("cached", {2, 2, 40, 32}, {2, 1, 104, 32}, {.scale = 1, .causal = true}),
     attending("cached_window", {1, 2, 40, 32}, {1, 2, 104, 32}, {.scale = 1, .causal = true, .window = 3}),
     attending("cached_padded", {4, 1, 20, 32}, {4, 1, 40, 32}, {.scale = 1, .causal = true}, true),
@@ -88,6 +99,8 @@ const bool added = addCases({
     joinedHeads(1, 1, 1),
     rotary("adjacent", 2, Pairing::adjacent),
     rotary("halves", 1, Pairing::halves),
+    rotaryAt("adjacent", Pairing::adjacent, {8, 1, 4, 64}),
+    rotaryAt("halves", Pairing::halves, {}),
     {"class_entropy",
      {{{3, 7, 19}, -6, 6}, {{3, 7, 1}, -2, 18, 1, DType::i32}},
      [](const Tensors& x) -> Tensors { return {classEntropy(x[0], x[1]), oneHot(x[1], 19) * x[0]}; }},

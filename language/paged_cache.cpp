@@ -19,13 +19,14 @@ Tensor PagedDecoding::attend(const Tensor& query, const Tensor& key, const Tenso
   const Tensor rows = transpose(cacheRows(past, places));
   overwrite(program_, keys, rows, transpose(cast(key, keys->type.dtype), 1, 2));
   overwrite(program_, values, rows, transpose(cast(value, keys->type.dtype), 1, 2));
-  return cachedAttention(query, key, value, past, how);
+  const Tensor y = cachedAttention(query, key, value, past, how);
+  return keys->context.isHost() ? cast(y, DType::f32) : y;
 }
 
 std::shared_ptr<Variable> PagedDecoding::nextVariable(const Tensor& heads) {
   if (used_ == cache_.variables.size()) {
-    // The host's kernel takes only f32.
-    const DType dtype = contextOf(heads.node()).isHost() ? DType::f32 : SiteScope::current()->productType;
+    const DType dtype =
+        contextOf(heads.node()).isHost() ? cache_.hostType : SiteScope::current()->productType;
     const Dims pages{cache_.pages, heads.size(1), cache_.pageRows};
     cache_.variables.push_back(std::make_shared<Variable>("the cache of " + SiteScope::current()->layer,
                                                           TensorType{dtype, {pages.count(), heads.size(3)}}));

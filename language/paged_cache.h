@@ -12,6 +12,8 @@ struct PagedCache {
   /// Keys and then values, for each attention in the order of a trace, which makes them. Each is
   /// [pages * groups * pageRows, width].
   std::vector<std::shared_ptr<Variable>> variables;
+  /// Of those on the host, f32 or f16. A device's are in the model's precision.
+  DType hostType = DType::f32;
 };
 
 /// Attention reads the cache as it was and the new rows beside it, which then go in where they belong.

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "engine/stored.h"
 #include "engine/variable.h"
 #include "graph/lists.h"
 #include "graph/ops/elementwise.h"
@@ -32,6 +33,14 @@ int64_t batchFor(int64_t rows, int64_t most) {
   return bucket(rows == 2 || (rows > 4 && rows <= 8) ? 2 * rows : rows, most);
 }
 
+/// Its products round their operands to 8 bits, so it gains nothing from a cache of 32.
+bool isQuantized(const Network& network) {
+  return std::ranges::any_of(network.weights(), [](const Weight* weight) {
+    const auto& stored = weight->variable->stored();
+    return stored && stored->pieces[0].quantization != Quantization::none;
+  });
+}
+
 }  // namespace
 
 Streams::Streams(const LanguageModel& language, int64_t slots, int64_t context, bool sharesPages)
@@ -45,6 +54,7 @@ Streams::Streams(const LanguageModel& language, int64_t slots, int64_t context, 
   const SiteScope scope(language.model().runner().network.home());
   tokens_ = std::make_shared<Variable>("the tokens so far",
                                        TensorType{DType::i64, {Dims{slots, context + 1}.count()}});
+  if (isQuantized(language.model().runner().network)) cache_.hostType = DType::f16;
   burst_ = tokens_->context.isHost() ? 1 : deviceBurst;
 }
 

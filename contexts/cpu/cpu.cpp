@@ -84,6 +84,7 @@ class CpuContext final : public Context {
     factory.add(chainOp, chainRule(*this));
     for (const Op* op : {&attentionOp, &attentionGradOp}) factory.add(*op, attentionRule());
     factory.add(cachedAttentionOp, cachedAttentionRule());
+    factory.add("rotate", rotateRule());
     factory.add(encodeOp, encodeRule());
     factory.add(assignOp, assignRule());
     factory.add(cumsumOp, cumsumRule());

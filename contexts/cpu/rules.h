@@ -26,6 +26,7 @@ KernelRule cumsumRule();
 /// For attention and its gradient.
 KernelRule attentionRule();
 KernelRule cachedAttentionRule();
+KernelRule rotateRule();
 KernelRule gatherRule();
 KernelRule scatterAddRule();
 KernelRule assignRule();

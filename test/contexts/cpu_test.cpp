@@ -14,10 +14,12 @@
 #include "engine/planner/product_loops.h"
 #include "engine/variable.h"
 #include "graph/error.h"
+#include "graph/ops/cached_attention.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/pool.h"
+#include "graph/ops/quantized.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 #include "tensor/evaluate.h"
@@ -338,6 +340,55 @@ TEST_F(Cpu, SumsDoNotDependOnTheThreadCount) {
     return std::pair(results[0].toVector<float>(), results[1].toVector<float>());
   };
   EXPECT_EQ(sums(1), sums(5));
+}
+
+TEST_F(Cpu, AStoredProductsRowDependsOnNeitherBatchNorThreads) {
+  using enum Quantization;
+  const Feed x{placeholder({DType::f32, {150, 512}}), noise({150, 512})};
+  for (const Quantization quantization : {none, q4_0, q4_1, q5_0, q8_0, q4_k, q6_k}) {
+    const BlockInfo& block = info(quantization);
+    // Without this bit every f16 is finite.
+    const auto byte = [] { return (indexAlong(-1) * 37 + indexAlong(-2) * 11) & 0xbf; };
+    const Tensor bytes = mapAs({DType::u8, {200, 512 / block.elements * block.bytes}}, byte);
+    const StoredMatrix matrix{quantization == none ? cast(bytes, DType::bf16) : bytes, quantization};
+    const auto lastRow = [&](int64_t rows, int threads) {
+      const Tensor y = storedProduct(slice(x.placeholder, 0, 150 - rows, 150), {matrix});
+      return evaluate({slice(y, 0, rows - 1, rows)}, {x}, {.threads = threads})[0].toVector();
+    };
+    const std::vector<float> alone = lastRow(1, 1);
+    for (const auto& [rows, threads] : {std::pair(4, 3), {7, 2}, {150, 1}, {150, 6}})
+      EXPECT_EQ(lastRow(rows, threads), alone) << block.name << ", " << rows << " rows";
+  }
+}
+
+TEST_F(Cpu, ANanSurvivesRoundingToEightBits) {
+  Feed x{placeholder({DType::f32, {2, 64}}), Array(DType::f32, {2, 64})};
+  x.values.values<float>()[37] = NAN;
+  const Tensor y = storedProduct(x.placeholder, {{full({DType::u8, {1, 68}}, 49), Quantization::q8_0}});
+  EXPECT_THAT(evaluate({y}, {x})[0].toVector(), ::testing::ElementsAre(::testing::IsNan(), 0));
+}
+
+TEST_F(Cpu, AttentionGivesAQueryTheSameBitsInAChunkAsAlone) {
+  constexpr int64_t length = 640;
+  const Feed all{placeholder({DType::f32, {1, 8, length, 64}}), noise({1, 8, length, 64})};
+  for (const DType dtype : {DType::f32, DType::f16}) {
+    const auto lastQuery = [&](int64_t fresh, int threads) {
+      const auto heads = [&](int64_t first, int64_t last) {
+        return cast(slice(all.placeholder, 1, first, last), dtype);
+      };
+      const auto newest = [&](const Tensor& x) { return slice(x, 2, length - fresh, length); };
+      const auto paged = [](const Tensor& x) { return transpose(reshape(x, {2, -1, 16, 64}), 0, 1); };
+      const Past past{paged(heads(4, 6)), paged(heads(6, 8)),
+                      mapAs({DType::i64, {1, length / 16}}, [] { return indexAlong(-1); }),
+                      full({DType::i64, {1}}, static_cast<double>(length - fresh))};
+      const Tensor y = cachedAttention(newest(heads(0, 4)), newest(heads(4, 6)), newest(heads(6, 8)), past,
+                                       {0.3, true, 600});
+      return evaluate({slice(y, 2, fresh - 1, fresh)}, {all}, {.threads = threads})[0].toVector();
+    };
+    const std::vector<float> alone = lastQuery(1, 1);
+    for (const auto& [fresh, threads] : {std::pair(1, 3), {5, 7}, {130, 1}, {130, 3}})
+      EXPECT_EQ(lastQuery(fresh, threads), alone) << fresh << " rows, " << threads << " threads";
+  }
 }
 
 TEST_F(Cpu, UpdatesInPlaceReadTheOldValues) {

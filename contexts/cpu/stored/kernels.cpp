@@ -4,6 +4,7 @@
 #include "contexts/cpu/product/product.h"
 #include "contexts/cpu/rules.h"
 #include "contexts/cpu/stored/panel.h"
+#include "graph/per_thread.h"
 
 namespace trestle::cpu {
 namespace {
@@ -50,85 +51,94 @@ class Panels {
   int64_t blocks_;
 };
 
+/// Where each worker starts to read in the product that ran after this one, last time. A model's products
+/// come in the same order for every token, so each ends by fetching the start of the next.
+using Sequel = std::vector<const std::byte*>;
+
 class StoredProductKernel final : public Kernel {
  public:
   StoredProductKernel(const Call& call, int threads)
       : epilogue_(finishingOf(call, -1).value()),
         depth_(call.inputs[0].shape[-1]),
         rows_(call.inputs[0].shape.count() / depth_),
-        columns_(call.outputs[0].shape[-1]),
-        bandRows_(evenLength(rows_, PanelProduct::mostRows, rowsTogether)) {
+        columns_(call.outputs[0].shape[-1]) {
     int64_t column = 0;
-    int64_t spareBytes = 0;
     double cycles = 0;
     for (const int64_t quantization : call.attrs.dims("quantizations")) {
       const Operand& operand = call.inputs[1 + matrices_.size()];
-      const Panels panels(operand, quantization);
-      const auto same =
-          std::ranges::find(matrices_, panels.kernel, [](auto& other) { return other.panels.kernel; });
-      const bool isNew = same == matrices_.end();
-      const int64_t xBytes = bandRows_ * panels.blocks() * panels.kernel->preparedBytes;
-      matrices_.push_back(
-          {panels, column, panels_, isNew, isNew ? Scratch<std::byte>(workspaceBytes, xBytes) : same->x});
-      column += panels.rows();
-      panels_ += panels.count();
-      spareBytes = std::max(spareBytes, panels.spareBytes());
-      cycles += static_cast<double>(operand.bytes()) * static_cast<double>(bandRows_ + 8) / 32;
+      const Matrix& matrix = matrices_.emplace_back(Matrix{Panels(operand, quantization), column, panels_});
+      column += matrix.panels.rows();
+      panels_ += matrix.panels.count();
+      cycles += static_cast<double>(operand.bytes()) * static_cast<double>(rows_ + 8) / 32;
     }
     workers_ = workersFor(threads, cycles);
-    preparers_ = workersFor(workers_, static_cast<double>(std::min(rows_, bandRows_) * depth_));
+    // Rows are best left to the worker that made them, while it has enough to be worth decoding for.
+    rowParts_ = static_cast<int>(std::clamp<int64_t>(rows_ / 48, 1, workers_));
+    while (workers_ % rowParts_ != 0) --rowParts_;
+    bandRows_ = evenLength(divideUp(rows_, rowParts_), PanelProduct::mostRows, PanelProduct::rowGrain);
+    int64_t xBytes = 0;
+    int64_t spareBytes = 0;
+    for (const Matrix& matrix : matrices_) {
+      xBytes = std::max(xBytes, bandRows_ * matrix.panels.blocks() * matrix.panels.kernel->preparedBytes);
+      spareBytes = std::max(spareBytes, matrix.panels.spareBytes());
+    }
+    x_ = {workspaceBytes, xBytes, workers_};
     spare_ = {workspaceBytes, spareBytes, workers_};
+    sequel_ = std::make_shared<Sequel>(threads);
   }
 
   void run(const Launch& launch) override {
-    for (int64_t first = 0; first < rows_; first += bandRows_) {
-      const Range band = Range{0, rows_}.piece(first, bandRows_);
-      parallel(preparers_, [&](int worker) {
-        for (const Matrix& matrix : matrices_) {
-          if (!matrix.prepares) continue;
-          matrix.panels.kernel->prepare(
-              matrix.x.in(launch.workspace), static_cast<const float*>(launch.inputs[0]) + (first * depth_),
-              depth_, band.size(), Range{0, band.size()}.share(worker, preparers_, rowsTogether));
-        }
-      });
-      parallel(workers_, [&](int worker) {
-        multiply(launch, band, Range{0, panels_}.share(worker, workers_), worker);
-      });
+    if (const auto earlier = std::exchange(perThread<std::shared_ptr<Sequel>>(), sequel_)) {
+      for (int worker = 0; worker < std::min<int64_t>(workers_, std::ssize(*earlier)); ++worker) {
+        const std::byte* const start = startOf(launch, panelsOf(worker).first);
+        // A write would take the line out of the other workers' caches.
+        if ((*earlier)[worker] != start) (*earlier)[worker] = start;
+      }
     }
+    parallel(workers_, [this, &launch](int worker) {
+      const Range rows = Range{0, rows_}.share(worker % rowParts_, rowParts_, PanelProduct::rowGrain);
+      for (int64_t first = rows.first; first < rows.last; first += bandRows_)
+        multiply(launch, rows.piece(first, bandRows_), worker);
+    });
   }
 
  private:
-  /// What is prepared of so many rows fills whole cache lines.
-  static constexpr int64_t rowsTogether = 4;
-
   struct Matrix {
     Panels panels;
     /// Among those of all the matrices.
     int64_t firstColumn;
     int64_t firstPanel;
-    /// Matrices of one format share their prepared x.
-    bool prepares;
-    Scratch<std::byte> x;
   };
 
-  void multiply(const Launch& launch, Range band, Range share, int worker) const {
+  Range panelsOf(int worker) const {
+    return Range{0, panels_}.share(worker / rowParts_, workers_ / rowParts_);
+  }
+  size_t matrixOf(int64_t panel) const {
+    return std::ranges::upper_bound(matrices_, panel, {}, &Matrix::firstPanel) - matrices_.begin() - 1;
+  }
+  const std::byte* startOf(const Launch& launch, int64_t panel) const {
+    const size_t i = matrixOf(panel);
+    return matrices_[i].panels.start(launch.inputs[1 + i], panel - matrices_[i].firstPanel);
+  }
+
+  void multiply(const Launch& launch, Range band, int worker) const {
     const Finish finish = finishOf(epilogue_, launch);
-    for (size_t i = 0; i < matrices_.size(); ++i) {
-      const Matrix& matrix = matrices_[i];
-      const Panels& panels = matrix.panels;
-      const void* const stored = launch.inputs[1 + i];
-      const int64_t last = std::min(share.last - matrix.firstPanel, panels.count());
-      for (int64_t number = std::max<int64_t>(share.first - matrix.firstPanel, 0); number < last; ++number) {
-        const int64_t column = matrix.firstColumn + (number * panels.kernel->width);
-        const int64_t corner = (band.first * columns_) + column;
-        const bool endsMatrix = number + 1 == panels.count() && i + 1 < matrices_.size();
-        const std::byte* const next = endsMatrix ? static_cast<const std::byte*>(launch.inputs[2 + i])
-                                                 : panels.start(stored, std::min(number + 1, last - 1));
-        panels.kernel->multiply({panels.at(stored, number, spare_.in(launch.workspace, worker)),
-                                 matrix.x.in(launch.workspace), band.size(),
-                                 static_cast<float*>(launch.outputs[0]) + corner, columns_,
-                                 finish.at(column, corner), next});
-      }
+    const Range share = panelsOf(worker);
+    std::byte* const x = x_.in(launch.workspace, worker);
+    const PanelKernel* kernel = nullptr;
+    for (int64_t panel = share.first; panel < share.last; ++panel) {
+      const size_t i = matrixOf(panel);
+      const auto& [panels, firstColumn, firstPanel] = matrices_[i];
+      if (std::exchange(kernel, panels.kernel) != panels.kernel)
+        kernel->prepare(x, static_cast<const float*>(launch.inputs[0]) + (band.first * depth_), depth_,
+                        band.size());
+      const int64_t column = firstColumn + ((panel - firstPanel) * kernel->width);
+      const int64_t corner = (band.first * columns_) + column;
+      const std::byte* const next = panel + 1 < share.last ? startOf(launch, panel + 1) : (*sequel_)[worker];
+      kernel->multiply(
+          {panels.at(launch.inputs[1 + i], panel - firstPanel, spare_.in(launch.workspace, worker)), x,
+           band.size(), static_cast<float*>(launch.outputs[0]) + corner, columns_, finish.at(column, corner),
+           next != nullptr ? next : startOf(launch, panel)});
     }
   }
 
@@ -136,12 +146,16 @@ class StoredProductKernel final : public Kernel {
   int64_t depth_;
   int64_t rows_;
   int64_t columns_;
-  int64_t bandRows_;
   std::vector<Matrix> matrices_;
   int64_t panels_ = 0;
   int workers_;
-  int preparers_;
+  /// Into how many parts the workers divide the rows of x. The rest of their number divides the panels.
+  int rowParts_;
+  int64_t bandRows_;
+  /// Each worker prepares its own, which takes less time than waiting for the others.
+  Scratch<std::byte> x_;
   Scratch<std::byte> spare_;
+  std::shared_ptr<Sequel> sequel_;
 };
 
 class DequantizeKernel final : public Kernel {

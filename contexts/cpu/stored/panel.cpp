@@ -17,8 +17,7 @@ namespace {
 
 /// Each takes eight registers for its run, of 32 or of 16.
 constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 2 : 1;
-/// Rows of x whose sums are under way at once.
-constexpr int tileRows = 4;
+constexpr int tileRows = PanelProduct::rowGrain;
 
 /// Sums of products of bytes: in each lane, those of four codes with the same four of x.
 template <int bits>
@@ -119,11 +118,11 @@ struct Prepared<FloatRun> {
 
 /// The result is [runs, rows].
 template <class Format>
-void prepare(std::byte* to, const float* x, int64_t depth, int64_t rows, Range some) {
+void prepare(std::byte* to, const float* x, int64_t depth, int64_t rows) {
   using Run = Format::Run;
-  for (int64_t first = some.first; first < some.last; first += tileRows) {
+  for (int64_t first = 0; first < rows; first += tileRows) {
     for (int64_t k = 0; k < roundUp(depth, Format::elements); k += Run::length) {
-      for (int64_t row = first; row < std::min(first + tileRows, some.last); ++row)
+      for (int64_t row = first; row < std::min(first + tileRows, rows); ++row)
         reinterpret_cast<Prepared<Run>*>(to)[(k / Run::length * rows) + row].set(x + (row * depth) + k,
                                                                                  depth - k);
     }

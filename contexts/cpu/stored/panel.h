@@ -19,6 +19,8 @@ struct Panel {
 struct PanelProduct {
   /// Their sums stay in the first-level cache.
   static constexpr int64_t mostRows = 128;
+  /// So many are multiplied at once.
+  static constexpr int rowGrain = 4;
 
   Panel panel;
   /// From PanelKernel::prepare.
@@ -41,8 +43,8 @@ struct PanelKernel {
   /// What `prepare` makes of a block's worth of x.
   int64_t preparedBytes;
 
-  /// Lays out `some` of a band's `rows`, each of `depth` numbers, for `multiply`.
-  void (*prepare)(std::byte* to, const float* x, int64_t depth, int64_t rows, Range some);
+  /// Lays out a band of x, [rows, depth], for `multiply`.
+  void (*prepare)(std::byte* to, const float* x, int64_t depth, int64_t rows);
   /// A result depends only on its own row of x and its own row of the panel.
   void (*multiply)(const PanelProduct& product);
   /// Null for floats.
