@@ -151,7 +151,10 @@ std::optional<std::string> check(const Case& which, Variant variant, const std::
       const bool mixed = variant == Variant::f64 && std::ranges::any_of(got, [](const Array& output) {
                            return output.dtype() == DType::f32;
                          });
-      if (const auto problem = compare(got[i], expected[i], tolerance(mixed ? Variant::f32 : variant))) {
+      // And a steady one may have 16-bit results.
+      const bool narrow = variant == Variant::steady && byteSize(got[i].dtype(), 1) == 2;
+      const double allowed = tolerance(narrow ? Variant::bf16 : variant);
+      if (const auto problem = compare(got[i], expected[i], mixed ? tolerance(Variant::f32) : allowed)) {
         return fmt::format("output {} (gradients follow the case's own), {}", i, *problem);
       }
     }

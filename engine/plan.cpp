@@ -1,6 +1,7 @@
 #include "engine/plan.h"
 
 #include <chrono>
+#include <set>
 
 #include "engine/stored.h"
 #include "engine/variable.h"
@@ -59,6 +60,9 @@ Plan::Plan(Runtime& runtime, const Program& program) : Plan(runtime, makeSchedul
 Plan::Plan(Runtime& runtime, Schedules schedules) : Plan(runtime, std::move(schedules.step)) {
   if (schedules.prologue.tasks.empty()) return;
   prologue_.reset(new Plan(runtime, std::move(schedules.prologue)));
+  // What it derives changes only with what it is derived from, though other plans may write it again.
+  const std::set derived(prologue_->written_.begin(), prologue_->written_.end());
+  std::erase_if(watched_, [&](Variable* variable) { return derived.contains(variable); });
   watched_.insert(watched_.end(), prologue_->watched_.begin(), prologue_->watched_.end());
 }
 

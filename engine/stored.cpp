@@ -1,8 +1,10 @@
 #include "engine/stored.h"
 
+#include <ranges>
 #include <set>
 
 #include "engine/plan.h"
+#include "engine/planner/bundles.h"
 #include "engine/planner/rewrites.h"
 #include "engine/variable.h"
 #include "graph/error.h"
@@ -40,14 +42,25 @@ Tensor valueOf(const std::vector<StoredMatrix>& matrices, bool transposed, const
 
 using Replaced = std::set<const Variable*>;
 
-/// The stored weight whose matrix x is, through casts and views; or whose transpose, if `transposed`.
-const StoredWeight* weightBehind(const Tensor& x, bool transposed, const Replaced& replaced) {
-  std::vector<const Node*> views;
-  const Node* node = &x.node();
-  for (; node->op != nullptr && (node->op->view != nullptr || isCast(*node));
-       node = &node->inputs[0].node()) {
-    if (node->op->view != nullptr) views.push_back(node);
+/// What a tensor is made from by casts and views alone, and those views, the last first.
+struct Source {
+  explicit Source(const Tensor& x) : tensor(x) {
+    for (const Node* node = &x.node(); node->op != nullptr && (node->op->view != nullptr || isCast(*node));
+         node = &tensor.node()) {
+      if (node->op->view != nullptr) views.push_back(node);
+      tensor = node->inputs[0];
+    }
   }
+
+  Tensor tensor;
+  std::vector<const Node*> views;
+};
+
+/// The stored weight whose matrix x is; or whose transpose, if `transposed`.
+const StoredWeight* weightBehind(const Tensor& x, bool transposed, const Replaced& replaced) {
+  Source source(x);
+  std::vector<const Node*>& views = source.views;
+  const Node* node = &source.tensor.node();
   if (!replaced.contains(node->variable.get()) || x.rank() < 2) return nullptr;
   const StoredWeight& weight = *node->variable->stored();
   const int64_t columns = weight.matrices[0].columns();
@@ -65,6 +78,20 @@ const StoredWeight* weightBehind(const Tensor& x, bool transposed, const Replace
   const int across = transposed ? -1 : -2;
   const bool isWhole = x.count() == count && shape[along] == columns && shape[across] == count / columns;
   return isWhole && strides[along] == 1 && strides[across] == columns ? &weight : nullptr;
+}
+
+Replaced updatedBy(const Program& program) {
+  Replaced updated;
+  for (const Update& update : program.updates) updated.insert(update.variable.get());
+  return updated;
+}
+
+/// Floats wider than the product's are narrowed once, by a cast that the planner keeps.
+Tensor productWith(const Tensor& x, std::vector<StoredMatrix> matrices) {
+  for (auto& [rows, quantization] : matrices) {
+    if (byteSize(rows.dtype(), 1) > byteSize(x.dtype(), 1)) rows = cast(rows, x.dtype());
+  }
+  return storedProduct(x, matrices);
 }
 
 }  // namespace
@@ -85,8 +112,7 @@ void store(Variable& variable, std::vector<StoredRows> pieces, bool transposed) 
 }
 
 std::vector<std::shared_ptr<Variable>> storedVariables(const Program& program) {
-  Replaced updated;
-  for (const Update& update : program.updates) updated.insert(update.variable.get());
+  const Replaced updated = updatedBy(program);
   std::vector<std::shared_ptr<Variable>> variables;
   for (const Tensor& first : sortedNodes(rootsOf(program))) {
     const std::shared_ptr<Variable>& variable = first.node().variable;
@@ -107,7 +133,7 @@ Program readStored(const Program& program) {
     }
     if (node.op == &matmulOp) {
       if (const StoredWeight* weight = weightBehind(node.inputs[1], true, replaced))
-        return {storedProduct(inputs[0], weight->matrices)};
+        return {productWith(inputs[0], weight->matrices)};
     }
     if (node.op == &gatherOp && node.attrs.integer("axis") == first.rank() - 2) {
       const StoredWeight* weight = weightBehind(node.inputs[0], false, replaced);
@@ -117,6 +143,26 @@ Program readStored(const Program& program) {
       return {reshape(dequantize({gather(rows, inputs[1], 0), quantization}, first.dtype()), first.shape())};
     }
     return {};
+  });
+}
+
+Program storeNarrowed(const Program& program) {
+  constexpr int64_t large = int64_t{1} << 16;
+  const Replaced updated = updatedBy(program);
+  return rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
+    const Node& node = first.node();
+    if (node.op != &matmulOp || program.borrowed || !contextOf(node).factory.has(bundleOp)) return {};
+    const Tensor& b = inputs[1];
+    Source source(b);
+    const Variable* variable = source.tensor.node().variable.get();
+    if (variable == nullptr || updated.contains(variable) || b.count() < large ||
+        b.count() != b.size(-2) * b.size(-1) || byteSize(source.tensor.dtype(), 1) <= byteSize(b.dtype(), 1))
+      return {};
+    Tensor wide = source.tensor;
+    for (const Node* view : source.views | std::views::reverse)
+      wide = makeNode(*view->op, {wide}, view->attrs, {{wide.dtype(), view->types[0].shape}})[0];
+    const Tensor product = productWith(inputs[0], {{transpose(reshape(wide, {b.size(-2), b.size(-1)}))}});
+    return isClaimed(product.node()) ? Tensors{product} : Tensors{};
   });
 }
 

@@ -34,4 +34,8 @@ std::vector<std::shared_ptr<Variable>> storedVariables(const Program& program);
 /// becomes a storedProduct, and a look-up of its rows dequantises just those.
 Program readStored(const Program& program);
 
+/// Its next: a product with the 16-bit copy of a fixed weight becomes a storedProduct too, on an engine that
+/// makes bundles of those and claims this one. The copy is then kept with its rows along the sum.
+Program storeNarrowed(const Program& program);
+
 }  // namespace trestle

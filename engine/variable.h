@@ -43,6 +43,8 @@ class Variable : public std::enable_shared_from_this<Variable> {
   int64_t alignment = bufferAlignment;
   /// Grows with every change, so that what was derived from the value can tell that it is stale.
   uint64_t version = 1;
+  /// The narrower copies that plans keep while they only read it, by how each is made.
+  std::map<std::string, std::weak_ptr<Variable>> copies;
   std::byte* address(Stream& stream);
 
  private:

@@ -22,7 +22,8 @@ constexpr int64_t longestChunk = 128;
 constexpr int64_t tokensInFill = 512;
 /// Steps that a device is given at once. Those after a stop are wasted, and each wait leaves it idle.
 constexpr int64_t deviceBurst = 8;
-constexpr size_t mostPlans = 16;
+/// They share the weights and the arena. A busy server meets about half as many.
+constexpr size_t mostPlans = 64;
 
 int64_t bucket(int64_t count, int64_t most) {
   return std::min<int64_t>(std::bit_ceil<uint64_t>(count), most);
@@ -39,6 +40,18 @@ bool isQuantized(const Network& network) {
     const auto& stored = weight->variable->stored();
     return stored && stored->pieces[0].quantization != Quantization::none;
   });
+}
+
+/// How many prompts go in at once, and how many tokens of each. A device needs four times the tokens to be
+/// busy, and has time for more padding, which saves plans.
+std::pair<int64_t, int64_t> fillShape(bool onHost, int64_t prompts, int64_t longest, int64_t slots) {
+  const int64_t growth = onHost ? 2 : 4;
+  const int64_t scale = onHost ? 1 : 4;
+  int64_t chunk = onHost ? pageRows : 2 * pageRows;
+  while (chunk < std::min(longest, scale * longestChunk)) chunk *= growth;
+  int64_t batch = 1;
+  while (batch < prompts) batch *= growth;
+  return {std::min({batch, slots, scale * tokensInFill / chunk}), chunk};
 }
 
 }  // namespace
@@ -112,12 +125,20 @@ Program Streams::fillProgram(const std::vector<Array>& inputs, bool withCache) {
   return program;
 }
 
+const std::shared_ptr<Variable>& Streams::placesOf(int64_t batch) {
+  std::shared_ptr<Variable>& places = places_[batch];
+  if (!places)
+    places = std::make_shared<Variable>("the places of the last tokens", TensorType{DType::i64, {batch, 1}});
+  return places;
+}
+
 Program Streams::stepProgram(const std::vector<Array>& inputs, const Choice& choice, bool withScores) {
   Program program;
   const Tensors in = addInputs(program, inputs);
   const int64_t batch = in[0].size(0);
   const Tensor& slots = in[0];
-  const Tensor& places = in[1];
+  const std::shared_ptr<Variable>& lastPlaces = placesOf(batch);
+  const Tensor places = lastPlaces->tensor();
   const auto tokensAt = [&](int64_t count, const std::function<Scalar(Scalar)>& place) {
     const Tensor index = tokenIndex(slots, mapAs({DType::i64, {batch, count}}, place, places));
     return map([](Scalar index, Scalar id) { return select(index < 0, -1, id); }, index,
@@ -128,10 +149,12 @@ Program Streams::stepProgram(const std::vector<Array>& inputs, const Choice& cho
   const Tensor history = tokensAt(isCached ? context_ : language_.context(), [](Scalar last) {
     return select(indexAlong(-1) <= last, indexAlong(-1), -1);
   });
-  const Tensor scores = isCached ? cachedScores(program, in[2], places, slice(recent, 1, 0, 1))
+  const Tensor scores = isCached ? cachedScores(program, in[1], places, slice(recent, 1, 0, 1))
                                  : recomputedScores(places, history);
-  const Tensor next = choice.choose(scores, part(in, 3), places, history);
+  const Tensor next = choice.choose(scores, part(in, 2), places, history);
   overwrite(program, tokens_, tokenIndex(slots, places + 1), next);
+  program.updates.push_back(
+      {lastPlaces, map([](Scalar place) { return select(place < 0, place, place + 1); }, places)});
   program.outputs = {concat({next, recent}, 1)};
   if (withScores) program.outputs.push_back(scores);
   return program;
@@ -148,8 +171,9 @@ void Streams::fillTogether(std::vector<Piece> pieces) {
   std::ranges::stable_sort(pieces, std::greater(), &Piece::size);
   for (std::span<const Piece> left = pieces; !left.empty();) {
     const int64_t longest = left[0].size();
-    const int64_t chunk = bucket(std::max(longest, pageRows), longestChunk);
-    const int64_t batch = bucket(std::ssize(left), std::min(slots_, tokensInFill / chunk));
+    int64_t batch = 0;
+    int64_t chunk = 0;
+    std::tie(batch, chunk) = fillShape(tokens_->context.isHost(), std::ssize(left), longest, slots_);
     const auto inputsOf = [&](std::span<const Piece> some, int64_t start) {
       std::vector<Array> inputs = chunkInputs(some, batch, start, chunk);
       inputs.push_back(pagesInput(inputs[0]));
@@ -199,23 +223,22 @@ Streams::Extension Streams::extend(std::span<const Row> rows, int64_t steps, boo
   const int64_t vocabulary = language_.tokenizer().size();
   const Choice choice(settings, vocabulary);
   const int64_t batch = batchFor(std::ssize(rows), slots_);
-  // Slots, the places of their last tokens, their pages, and the settings of the choice.
+  // Slots, their pages, and the settings of the choice.
   std::vector<Array> inputs =
-      joined<Array>({unused({batch, 1}), unused({batch, 1}), unused({batch, pagesPerSlot_})},
-                    Choice::settings(settings, batch));
+      joined<Array>({unused({batch, 1}), unused({batch, pagesPerSlot_})}, Choice::settings(settings, batch));
   Plan& step = plans_.get(
       fmt::format("step {} {} {} {} {}", batch, choice.penalizes, choice.draws, choice.sorted, withScores),
       inputs, [&] { return stepProgram(inputs, choice, withScores); });
+  Array places = unused({batch, 1});
   for (size_t i = 0; i < rows.size(); ++i) {
+    places.values<int64_t>()[i] = std::ssize(rows[i].tokens) - 1;
     pages_.reserve(rows[i].slot, std::ssize(rows[i].tokens) - 1 + steps);
     inputs[0].values<int64_t>()[i] = rows[i].slot;
   }
-  inputs[2] = pagesInput(inputs[0]);
-  for (int64_t done = 0; done < steps; ++done) {
-    for (size_t i = 0; i < rows.size(); ++i)
-      inputs[1].values<int64_t>()[i] = std::ssize(rows[i].tokens) - 1 + done;
-    run(step, inputs);
-  }
+  inputs[1] = pagesInput(inputs[0]);
+  language_.model().runner().write(*placesOf(batch), places);
+  run(step, inputs);
+  for (int64_t done = 1; done < steps; ++done) step.run();
   // Each row has its newest token first.
   const Array newest = fetch(step, 0, {DType::i64, {batch, burst_ + 1}});
   Extension extension;

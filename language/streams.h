@@ -57,6 +57,8 @@ class Streams {
   /// i64 [batch, pages of a slot], for `slots` [batch, 1].
   Array pagesInput(const Array& slots) const;
   Program fillProgram(const std::vector<Array>& inputs, bool withCache);
+  /// i64 [batch, 1]: the places of the last tokens, which a step moves on.
+  const std::shared_ptr<Variable>& placesOf(int64_t batch);
   Program stepProgram(const std::vector<Array>& inputs, const Choice& choice, bool withScores);
   Tensor cachedScores(Program& program, const Tensor& pages, const Tensor& places, const Tensor& ids);
   Tensor recomputedScores(const Tensor& places, const Tensor& history);
@@ -72,6 +74,7 @@ class Streams {
   PageTable pages_;
   /// i64 [slots * (context + 1)].
   std::shared_ptr<Variable> tokens_;
+  std::map<int64_t, std::shared_ptr<Variable>> places_;
   PagedCache cache_;
   Plans plans_;
 };

@@ -29,7 +29,7 @@ endforeach
 # A program of its own, since it links the module that the others only load.
 if get_option('enable-cuda')
   program = executable('cuda_test',
-    files('contexts/cuda_cache_test.cpp', 'contexts/cuda_compile_test.cpp', 'contexts/cuda_device_test.cpp', 'contexts/cuda_product_test.cpp'),
+    files('contexts/cuda_cache_test.cpp', 'contexts/cuda_compile_test.cpp', 'contexts/cuda_device_test.cpp', 'contexts/cuda_generation_test.cpp', 'contexts/cuda_product_test.cpp'),
     dependencies: [trestle, gtest, cuda],
     link_with: cuda_module,
     cpp_args: [test_arguments, '-DTRESTLE_CUDA_ARCHITECTURES=' + ','.join(get_option('cuda-architectures'))],

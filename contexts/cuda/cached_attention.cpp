@@ -6,7 +6,8 @@
 
 #include <numeric>
 
-#include "contexts/codegen/text.h"
+#include "contexts/cuda/paged_attention.h"
+#include "contexts/cuda/parts.h"
 
 namespace trestle::cuda {
 namespace {
@@ -76,6 +77,14 @@ for (u32 i = THREAD; i < E; i += THREADS) {
 }
 )";
 
+int64_t capacityOf(const Call& call) { return call.inputs[5].shape[1] * call.inputs[3].shape[2]; }
+
+/// The most keys that a query sees.
+int64_t reachOf(const Call& call) {
+  const int64_t window = call.attrs.integer("window");
+  return std::min(window > 0 ? window : INT64_MAX, capacityOf(call) + call.outputs[0].shape[2]);
+}
+
 }  // namespace
 
 bool claimCachedAttention(Call& call) {
@@ -90,39 +99,43 @@ bool claimCachedAttention(Call& call) {
   return true;
 }
 
-codegen::Routine generateCachedAttention(const Call& call) {
+std::string cachedAttentionTerms(const Call& call, const std::vector<std::string>& addresses) {
   const Operand& y = call.outputs[0];
   const Dims& cache = call.inputs[3].shape;
-  const int64_t capacity = call.inputs[5].shape[1] * cache[2];
-  const int64_t window = call.attrs.integer("window");
-  const int64_t reach = std::min(window > 0 ? window : INT64_MAX, capacity + y.shape[2]);
+  std::string text = fmt::format(
+      "typedef {} T;\n#define SCALE {}\n#define WIDE(x) {}\n#define NARROW_RESULT {}\n"
+      "constexpr i64 HEADS = {}, QUERIES = {}, E = {}, PAGES = {}, GROUPS = {}, PAGE_ROWS = {}, D = {}, "
+      "CAPACITY = {}, WINDOW = {};\n",
+      toString(y.dtype), codegen::constantText({call.attrs.real("scale")}, DType::f32),
+      codegen::widened("x", y.dtype), codegen::narrowed("result", DType::f32, y.dtype), y.shape[1],
+      y.shape[2], y.shape[3], cache[0], cache[1], cache[2], cache[3], capacityOf(call), reachOf(call));
+  for (size_t i = 0; i <= call.inputs.size(); ++i) {
+    const Dims& strides = (i < call.inputs.size() ? call.inputs[i] : y).strides;
+    const auto stride = [&](int axis) { return axis < strides.size() ? strides[axis] : 0; };
+    text += fmt::format("#define AT{}(type, a, b, c) ((type*){} + (a) * {}ll + (b) * {}ll + (c) * {}ll)\n", i,
+                        addresses[i], stride(0), stride(1), stride(2));
+  }
+  return text;
+}
 
+codegen::Routine generateCachedAttention(const Call& call, const codegen::Target& target) {
+  if (auto paged = generatePagedAttention(call, target)) return *std::move(paged);
+  const Operand& y = call.outputs[0];
   const int64_t size = byteSize(y.dtype, 1);
-  int64_t piece = std::gcd(16 / size, cache[3]);
+  int64_t piece = std::gcd(16 / size, call.inputs[3].shape[3]);
   for (const Operand* keys : {&call.inputs[1], &call.inputs[3]}) {
     piece = std::gcd(piece, keys->alignment / size);
     for (const int axis : {0, 1, 2})
       piece = keys->shape[axis] > 1 ? std::gcd(piece, keys->strides[axis]) : piece;
   }
-  std::string text = fmt::format(
-      "typedef {} T;\nconst f32 SCALE = {};\n#define WIDE(x) {}\n#define NARROW_RESULT {}\n"
-      "constexpr i64 HEADS = {}, QUERIES = {}, E = {}, PAGES = {}, GROUPS = {}, PAGE_ROWS = {}, D = {}, "
-      "CAPACITY = {}, WINDOW = {}, PIECE = {};\n",
-      toString(y.dtype), codegen::constantText({call.attrs.real("scale")}, DType::f32),
-      codegen::widened("x", y.dtype), codegen::narrowed("result", DType::f32, y.dtype), y.shape[1],
-      y.shape[2], y.shape[3], cache[0], cache[1], cache[2], cache[3], capacity, reach, piece);
-  for (size_t i = 0; i <= call.inputs.size(); ++i) {
-    const Dims& strides = (i < call.inputs.size() ? call.inputs[i] : y).strides;
-    const auto stride = [&](int axis) { return axis < strides.size() ? strides[axis] : 0; };
-    text += fmt::format(
-        "#define AT{0}(type, a, b, c) ((type*)ARGUMENT({0}) + (a) * {1}ll + (b) * {2}ll + (c) * {3}ll)\n", i,
-        stride(0), stride(1), stride(2));
-  }
   // Few queries need many warps each to keep the device busy.
   const int64_t blocks = y.shape.slice(0, 3).count();
-  const int64_t warps = std::min<int64_t>(codegen::ceilDivide(reach, 32), blocks < 256 ? 16 : 4);
+  const int64_t warps = std::min<int64_t>(codegen::ceilDivide(reachOf(call), 32), blocks < 256 ? 16 : 4);
   codegen::Routine routine(call);
-  routine.steps.push_back({text.append(body), blocks, static_cast<int>(warps * 32)});
+  routine.steps.push_back({.body = fmt::format("constexpr i64 PIECE = {};{}", piece, body),
+                           .blocks = blocks,
+                           .threads = static_cast<int>(warps * 32),
+                           .functions = cachedAttentionTerms(call, addressesOf(partsOf(call)[0], routine))});
   return routine;
 }
 

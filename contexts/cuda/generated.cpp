@@ -7,6 +7,7 @@
 
 #include "contexts/codegen/dialect.h"
 #include "contexts/cuda/compiler.h"
+#include "contexts/cuda/parts.h"
 #include "graph/error.h"
 
 namespace trestle::cuda {
@@ -85,7 +86,8 @@ class GeneratedKernel final : public Kernel {
       steps_.push_back(
           {Module::of(programText(codegen::cudaPrelude, routine, step), stream.device.architecture),
            static_cast<unsigned>(step.blocks), static_cast<unsigned>(step.threads),
-           static_cast<unsigned>(step.cluster), static_cast<int>(step.sharedBytes), step.matrices});
+           static_cast<unsigned>(step.cluster), static_cast<int>(step.sharedBytes), step.matrices,
+           step.functions.find(earlyStart) != std::string::npos});
     }
     if (routine.counters == 0) return;
     const int64_t bytes = byteSize(DType::u32, routine.counters);
@@ -101,6 +103,9 @@ class GeneratedKernel final : public Kernel {
               "loading a kernel");
       };
       if (step.cluster > 8) allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+      // Kernels share a multiprocessor only if they agree on how much of its cache is shared memory.
+      if (step.startsEarly)
+        allow(cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
       if (step.sharedBytes > 0) allow(cudaFuncAttributeMaxDynamicSharedMemorySize, step.sharedBytes);
     }
   }
@@ -139,6 +144,7 @@ class GeneratedKernel final : public Kernel {
     unsigned cluster;
     int sharedBytes;
     std::vector<codegen::TiledMatrix> matrices;
+    bool startsEarly;
   };
 
   CudaStream& stream_;

@@ -70,7 +70,7 @@ with_nvcc = generator(find_program('ccache', 'env'),
     '@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-x', 'cu', '-c', '@INPUT@', '-o', '@OUTPUT@',
   ],
 )
-cuda_sources = [cuda_sources, files('cached_attention.cpp'), with_nvcc.process('cumsum.cu')]
+cuda_sources = [cuda_sources, files('bundle.cpp', 'cached_attention.cpp', 'paged_attention.cpp', 'parts.cpp', 'quantized.cpp', 'thin_product.cpp'), with_nvcc.process('cumsum.cu')]
 
 cuda_options = configuration_data({'TRESTLE_CUDA_FAST_MATH': get_option('cuda-fast-math').to_string()})
 cuda_options.set_quoted('TRESTLE_CUDA_PTX_FOLDER', get_option('cuda-write-ptx') ? meson.project_build_root() / 'cuda-ptx' : '')

@@ -4,20 +4,24 @@
 #include "contexts/common/ordering.h"
 #include "contexts/cuda/attention.h"
 #include "contexts/cuda/background.h"
+#include "contexts/cuda/bundle.h"
 #include "contexts/cuda/cached_attention.h"
 #include "contexts/cuda/cumsum.h"
 #include "contexts/cuda/generated.h"
 #include "contexts/cuda/nonzero.h"
 #include "contexts/cuda/products.h"
+#include "contexts/cuda/quantized.h"
 #include "contexts/cuda/recurrence.h"
 #include "contexts/cuda/rows.h"
 #include "contexts/cuda/sort.h"
 #include "contexts/cuda/stretch.h"
+#include "contexts/cuda/thin_product.h"
 #include "contexts/cuda/tiled_convolution.h"
 #include "contexts/cuda/tiled_product.h"
 #include "contexts/cuda/unfolded.h"
 #include "contexts/cuda/winograd.h"
 #include "engine/loop.h"
+#include "engine/planner/bundles.h"
 #include "engine/planner/product_loops.h"
 #include "engine/steps.h"
 #include "engine/stretch.h"
@@ -37,6 +41,8 @@
 namespace trestle::cuda {
 namespace {
 
+using codegen::Target;
+
 constexpr std::array productOps{&matmulOp,
                                 &conv2dOp,
                                 &conv2dGradInputOp,
@@ -45,11 +51,37 @@ constexpr std::array productOps{&matmulOp,
                                 &groupedConv2dGradInputOp,
                                 &groupedConv2dGradFilterOp};
 
-/// The definition of a large norm is one loop too, and takes in the sums and casts around it.
+/// An op with one generated kernel for each call.
+struct Single {
+  const Op* op;
+  bool (*claim)(Call& call, const Target& target);
+  std::optional<codegen::Routine> (*generate)(const Call& call, const Target& target);
+};
+
+constexpr std::array<Single, 6> singles{{
+    {&nonzeroOp, [](Call& call, const Target&) { return claimNonzero(call); },
+     [](const Call& call, const Target& target) { return std::optional(generateNonzero(call, target)); }},
+    {&sortOp, [](Call& call, const Target&) { return Sorting::claim(call); },
+     [](const Call& call, const Target& target) { return std::optional(generateSort(call, target)); }},
+    {&cachedAttentionOp, [](Call& call, const Target&) { return claimCachedAttention(call); },
+     [](const Call& call, const Target& target) {
+       return std::optional(generateCachedAttention(call, target));
+     }},
+    {&dequantizeOp, [](Call& call, const Target&) { return claimDequantize(call); },
+     [](const Call& call, const Target&) { return std::optional(generateDequantize(call)); }},
+    {&storedProductOp, claimThinProduct, generateThinProduct},
+    {&bundleOp, [](Call& call, const Target& target) { return generateBundle(call, target).has_value(); },
+     generateBundle},
+}};
+
+/// The definition of a norm is one loop too, and takes in the sums and casts around it. With few rows, a
+/// product can then take in that loop.
 bool isBetterFused(const Call& call, const codegen::Target& target) {
   const Dims& shape = call.outputs[0].shape;
-  return (call.op == &rmsNormOp || call.op == &rmsNormGradOp) &&
-         areManyRows(shape.count() / shape[-1], shape[-1], target);
+  if (call.op != &rmsNormOp && call.op != &rmsNormGradOp) return false;
+  constexpr int64_t few = 64;
+  const int64_t rows = shape.count() / shape[-1];
+  return areManyRows(rows, shape[-1], target) || (call.op == &rmsNormOp && rows <= few && shape[-1] <= 8192);
 }
 
 /// A loop that is bound by memory gets several tilings to be timed, as if for larger and smaller devices.
@@ -109,17 +141,15 @@ void addRules(Context& context, const codegen::Target& target) {
                      return createGenerated(generateStretch(call, target, stream.options.tf32).value(),
                                             static_cast<CudaStream&>(stream));
                    }});
-  factory.add(nonzeroOp, {claimNonzero, [=](const Call& call, Stream& stream) {
-                            return createGenerated(generateNonzero(call, target),
-                                                   static_cast<CudaStream&>(stream));
-                          }});
-  factory.add(cachedAttentionOp, {claimCachedAttention, [](const Call& call, Stream& stream) {
-                                    return createGenerated(generateCachedAttention(call),
-                                                           static_cast<CudaStream&>(stream));
-                                  }});
-  factory.add(sortOp, {Sorting::claim, [=](const Call& call, Stream& stream) {
-                         return createGenerated(generateSort(call, target), static_cast<CudaStream&>(stream));
-                       }});
+  for (const Single& single : singles) {
+    factory.add(*single.op, {.claim = [=](Call& call) { return single.claim(call, target); },
+                             .create =
+                                 [=](const Call& call, Stream& stream) {
+                                   return createGenerated(single.generate(call, target).value(),
+                                                          static_cast<CudaStream&>(stream));
+                                 },
+                             .epilogues = single.op == &storedProductOp});
+  }
   for (const codegen::Generator& generator : codegen::generators()) {
     factory.add(*generator.op,
                 {.claim =
@@ -168,13 +198,13 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
     if (generator.op == call.op) return tilingsOf(generator, call, target, deterministic);
   }
   std::vector<codegen::Routine> routines;
-  if (call.op == &nonzeroOp) return {generateNonzero(call, target)};
-  if (call.op == &cachedAttentionOp) return {generateCachedAttention(call)};
+  for (const Single& single : singles) {
+    if (single.op == call.op) return {single.generate(call, target).value()};
+  }
   if (call.op == &attentionOp || call.op == &attentionGradOp)
     return joined(generateWarpgroupAttention(call, target), {generateAttention(call, target)});
   if (call.op == &talliedLoopOp) return generateRows(call, target);
   if (call.op == &productLoopOp) return {generateTiledProduct(call, target)};
-  if (call.op == &sortOp) return {generateSort(call, target)};
   if (call.op == &stretchOp)
     return {generateStretch(call, target, false).value(), generateStretch(call, target, true).value()};
   if (isRecurrence(call.op)) {

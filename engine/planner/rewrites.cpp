@@ -71,6 +71,22 @@ const Variable* variableBehind(const Tensor& x) {
   return node->variable.get();
 }
 
+std::shared_ptr<Variable> derivedFrom(const Tensor& x, const TensorType& type) {
+  return std::make_shared<Variable>("a value derived from " + variableBehind(x)->name, type);
+}
+
+/// For a cast of a matrix: one variable for all plans, since a generator has many and products take any
+/// layout.
+std::shared_ptr<Variable> sharedCopy(const Tensor& x, const TensorType& type) {
+  std::string key = SiteScope::current()->engine + toString(type);
+  const Node* node = &x.node();
+  for (; node->op != nullptr; node = &node->inputs[0].node())
+    key += fmt::format(" {} {} {}", node->op->name, toString(node->attrs), toString(node->types[0]));
+  std::shared_ptr<Variable> copy = node->variable->copies[key].lock();
+  if (!copy) node->variable->copies[key] = copy = derivedFrom(x, type);
+  return copy;
+}
+
 std::string keyOf(const Node& node) {
   std::string key =
       fmt::format("{} {} {}", static_cast<const void*>(node.op), contextOf(node).name, toString(node.attrs));
@@ -233,11 +249,11 @@ Hoisted hoistVariableWork(const Program& program) {
         isCast(node) && inputs[0].node().variable && first.type().bytes() < inputs[0].type().bytes();
     if (!fullSized || (changes && !narrows)) return {};
 
-    const auto kept =
-        std::make_shared<Variable>("a value derived from " + variableBehind(inputs[0])->name, first.type());
+    const auto kept = !changes && isCast(node) && squeeze(first.shape()).size() == 2
+                          ? sharedCopy(inputs[0], first.type())
+                          : derivedFrom(inputs[0], first.type());
     const Tensor value = makeNode(mapOp, operands, node.attrs, node.types)[0];
-    hoisted.prologue.updates.push_back({kept, value});
-    sources.emplace(kept.get(), value);
+    if (sources.emplace(kept.get(), value).second) hoisted.prologue.updates.push_back({kept, value});
     if (changes) {
       updated.insert(kept.get());
       casts.emplace_back(inputs[0].node().variable.get(), kept);

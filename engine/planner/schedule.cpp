@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "engine/planner/bundles.h"
 #include "engine/planner/chains.h"
 #include "engine/planner/copies.h"
 #include "engine/planner/legalize.h"
@@ -79,7 +80,8 @@ Value Value::advanced(int64_t elements) const {
 Schedules makeSchedules(const Program& program) {
   checkUpdates(program);
   const SiteScope recording(Site{});
-  const Program expanded = legalize(expandDeclined(pruneOutputs(readStored(freezeValues(program)))));
+  const Program expanded =
+      legalize(expandDeclined(pruneOutputs(storeNarrowed(readStored(freezeValues(program))))));
   const Program simple = simplify(foldScales(splitSparseUpdates(expanded)));
   const Hoisted hoisted = program.borrowed ? Hoisted{simple} : hoistVariableWork(simple);
   // The step goes first: its kernels should pick the layouts of the variables that both use.
@@ -89,7 +91,9 @@ Schedules makeSchedules(const Program& program) {
   fuse(schedules.step);
   recompute(schedules.step);
   joinProductLoops(schedules.step, true);
+  if (!program.borrowed) joinBundles(schedules.step);
   placeUpdates(schedules.step);
+  if (!program.borrowed) gatherAssignments(schedules.step);
   if (!program.inputs.empty() && program.inputs[0].rank() > 0)
     joinStretches(schedules.step, program.inputs[0].size(0));
   shrink(schedules.step, program.savesMemory);

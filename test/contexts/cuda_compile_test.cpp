@@ -33,6 +33,8 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "scatter_add",
                            "nonzero",
                            "cached_attention",
+                           "dequantize",
+                           "thin_product",
                            "sort_network",
                            "sort_selection",
                            "sort_radix",

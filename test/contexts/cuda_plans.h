@@ -52,7 +52,7 @@ inline int nearestFor(const std::string& text, int architecture) {
   if (has("wgmma")) return 90;
   if (has("barrier.cluster")) return std::max(architecture, 90);
   if (text.find("f8e", text.find("\nKERNEL {")) != std::string::npos) return std::max(architecture, 89);
-  return has("mma.sync") ? std::max(architecture, 80) : architecture;
+  return has("mma.sync") || has("cp.async") ? std::max(architecture, 80) : architecture;
 }
 
 /// Up to `most` of each routine's programs, taking the architectures in turn.

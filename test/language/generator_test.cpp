@@ -104,6 +104,24 @@ TEST_P(Generation, SoDoesBf16) {
                     0.3F);
 }
 
+/// At this width a step on `cuda` is bundles, on copies of the weights that all the plans share.
+TEST_P(Generation, SoDoWideModelsEvenAfterTheirWeightsChange) {
+  if (engine() != "cpu" && engine() != "cuda")
+    GTEST_SKIP() << "only these two have kernels for thin products";
+  for (const std::vector<std::string>& changes : std::vector<std::vector<std::string>>{
+           {}, {"block/attention.rotary=halves", "block/attention.num_kv_heads=2", "block/mlp.gated=true"}}) {
+    const auto model = smallModel("gpt2", joined(changes, {"model.engine=" + engine(), "model.precision=bf16",
+                                                           "tokens.out_dim=256", "tokens.input_shape=80"}));
+    model->inference({Array({1, 80}, randomTokens(80, 0))});
+    for (const std::string& name : model->weightNames()) {
+      Array values = model->getWeight(name);
+      for (float& value : values.values<float>()) value /= name.ends_with("gamma") ? 1 : 4;
+      model->setWeight(name, values);
+    }
+    expectTheFullPass(*model, {70, 1, 33, 17}, 6, 0.1F);
+  }
+}
+
 /// Prompts branch from one another, in a cache so small that pages are given up all the time.
 TEST_P(Generation, ReusedPagesGiveTheSameTokens) {
   if (isSampled(engine())) GTEST_SKIP() << "slow to compile; runs with TRESTLE_FULL=1";
