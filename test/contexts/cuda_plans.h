@@ -72,7 +72,7 @@ inline void expectToCompile(const Programs& programs, size_t most) {
       for (size_t i = next++; i < chosen.size(); i = next++) {
         try {
           const int architecture = nearestFor(*chosen[i], architectures[i % architectures.size()]);
-          EXPECT_TRUE(cuda::compile(*chosen[i], architecture).starts_with("\177ELF"));
+          EXPECT_TRUE(cuda::compileCached(*chosen[i], architecture).starts_with("\177ELF"));
         } catch (const Error& error) {
           ADD_FAILURE() << error.what() << *chosen[i];
         }
