@@ -79,7 +79,8 @@ class ClangTidy:
     def check(self, source: Path) -> str:
         """Returns the findings."""
         configurations = [path for folder in source.parents if (path := folder / ".clang-tidy").is_file()]
-        digest = hashlib.sha256(repr((self.versions, self.program, self.commands[source])).encode())
+        flags = self.commands[source].replace(str(ROOT), "")  # So that checkouts can share the cache.
+        digest = hashlib.sha256(repr((self.versions, self.program, flags)).encode())
         for file in configurations + sorted(with_includes(source)):
             digest.update(file.read_bytes())
         stamp = CACHE / digest.hexdigest()

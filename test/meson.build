@@ -23,7 +23,18 @@ foreach name, suite_sources : suites
     cpp_args: test_arguments,
     override_options: ['optimization=0'],
   )
-  test(name, program, protocol: 'gtest', timeout: 2400, is_parallel: false, depends: [cuda_module, plugin_folder])
+  # The longest suite runs in two halves. With --full, `layers` needs most of the memory to itself.
+  shards = name == 'conformance' ? 2 : 1
+  foreach shard : range(shards)
+    test(shards == 1 ? name : '@0@_@1@'.format(name, shard), program,
+      protocol: 'gtest',
+      timeout: 2400,
+      env: {'GTEST_TOTAL_SHARDS': shards.to_string(), 'GTEST_SHARD_INDEX': shard.to_string()},
+      is_parallel: name != 'layers',
+      priority: name == 'layers' ? -1 : shards,
+      depends: [cuda_module, plugin_folder],
+    )
+  endforeach
 endforeach
 
 # A program of its own, since it links the module that the others only load.
