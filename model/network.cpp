@@ -15,6 +15,9 @@
 namespace trestle {
 namespace {
 
+/// The flag of a bad id holds its layer and its limit, since one layer may take ids of several kinds.
+constexpr int64_t flagsPerCount = LayerGraph::mostLayers + 1;
+
 std::string engineNamed(const Property<std::string>& key) {
   try {
     return Engine::Global().getRegisteredContext(*key).name;
@@ -49,9 +52,12 @@ class Network::LayerPass final : public Pass {
   Tensor ids(const Tensor& x, int64_t count) override {
     const auto limit = static_cast<double>(count);
     if (network_.declaring_) network_.noteIds(layer_, x, count, trace_.inputs);
-    const Tensor bad = mapAs(
-        {DType::i64, x.shape()},
-        [&](Scalar id) { return select(id > -1, select(id < limit, 0, layer_ + 1), layer_ + 1); }, x);
+    const auto check = [&](Scalar id) {
+      const Scalar flag =
+          ExprBuilder::current().constant({.integer = (count * flagsPerCount) + layer_ + 1}, DType::i64);
+      return select(id > -1, select(id < limit, 0, flag), flag);
+    };
+    const Tensor bad = mapAs({DType::i64, x.shape()}, check, x);
     update(network_.badIds_->tensor(),
            [&](const Tensor& flag) { return map(maximum, flag, reshape(max(bad, allAxes(x.rank())), {})); });
     return cast(x, DType::i64);
@@ -251,9 +257,10 @@ void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& 
 }
 
 InputError Network::badIdError(int64_t flag) const {
-  const int layer = static_cast<int>(flag - 1);
-  return graph_.vertices[layer].layer->error(fmt::format(
-      "met an id or a length in the data that is not a whole number from 0 to {}", idCounts_.at(layer) - 1));
+  const int layer = static_cast<int>((flag % flagsPerCount) - 1);
+  return graph_.vertices[layer].layer->error(
+      fmt::format("met an id or a length in the data that is not a whole number from 0 to {}",
+                  (flag / flagsPerCount) - 1));
 }
 
 void Network::traceLayer(int layer, Tensors inputs, Trace& trace) {
