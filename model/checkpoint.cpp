@@ -9,6 +9,7 @@
 #include "formats/ini.h"
 #include "formats/nntrainer_bin.h"
 #include "formats/safetensors.h"
+#include "layers/embedded.h"
 #include "model/fp8.h"
 #include "model/runner.h"
 
@@ -112,11 +113,28 @@ Description portable(Description description, const fs::path& file) {
     const bool labelsAreColumns = type != nullptr && toLower(type->value) == "csv";
     for (Setting& setting : section.settings) {
       const bool isPath = setting.key.ends_with("path") || (setting.key == "labels" && !labelsAreColumns);
-      if (isReservedSection(section.name) && isPath)
+      if (isReservedSection(section.name) ? isPath : setting.key == "model_path")
         setting.value = relocated(setting, fs::absolute(file).parent_path());
     }
   }
   return description;
+}
+
+/// Moves into the file what layers have read from other files.
+void embed(Model& model, Description& description, TensorFile& file) {
+  const Network& network = model.runner().network;
+  auto section = description.end() - std::ssize(model.layers());
+  for (int number = 0; number < std::ssize(model.layers()); ++number, ++section) {
+    const auto* embedded = dynamic_cast<const Embedded*>(model.layers()[number].get());
+    if (embedded == nullptr) continue;
+    const std::string owner = model.layers()[network.ownerOfWeights(number)]->getName();
+    std::erase_if(section->settings, [](const Setting& setting) { return setting.key == "model_path"; });
+    section->set({"stored_as", owner});
+    if (network.ownerOfWeights(number) != number) continue;
+    const std::string bytes = embedded->structure();
+    file.tensors.push_back(
+        {structureName(owner), Array({std::ssize(bytes)}, std::vector<uint8_t>(bytes.begin(), bytes.end()))});
+  }
 }
 
 void saveSafetensors(Model& model, const fs::path& path) {
@@ -124,10 +142,12 @@ void saveSafetensors(Model& model, const fs::path& path) {
   const int64_t step = stepOf(runner);
   TensorFile file{{},
                   {{"trestle_format", runner.profile.scales() ? "2" : "1"},
-                   {"description", toJson(portable(model.description(), path))},
                    {"epoch", std::to_string(runner.epoch)},
                    {"position", std::to_string(runner.position)},
                    {"step", std::to_string(step)}}};
+  Description description = portable(model.description(), path);
+  embed(model, description, file);
+  file.metadata["description"] = toJson(description);
   if (runner.profile.isKnown()) file.metadata["data"] = toJson(runner.profile);
   if (std::isfinite(runner.best.loss)) {
     file.metadata["best_accuracy"] = fmt::format("{}", runner.best.accuracy);
@@ -358,7 +378,12 @@ Description readDescription(const fs::path& path) {
     throw InputError("{} holds only weights; give the model's INI file, and this as its weights",
                      path.string());
   }
-  return descriptionFromJson(file.at("description"), {path.string(), path.parent_path()});
+  const Origin origin{path.string(), path.parent_path()};
+  Description description = descriptionFromJson(file.at("description"), origin);
+  for (Section& section : description) {
+    if (section.find("stored_as") != nullptr) section.set({"model_path", path.filename().string(), origin});
+  }
+  return description;
 }
 
 }  // namespace trestle
