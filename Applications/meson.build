@@ -1,3 +1,4 @@
+executable('face_embedding', 'FaceEmbedding/main.cpp', dependencies: trestle)
 executable('line_fit', 'LineFit/main.cpp', dependencies: trestle)
 executable('mnist_loop', 'MNISTLoop/main.cpp', dependencies: trestle)
 executable('nanochat', 'NanoChat/main.cpp', dependencies: trestle)

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/models.h"
+#include "convert/onnx/onnx.h"
 #include "formats/gguf.h"
 
 namespace trestle::cli {
@@ -11,11 +12,11 @@ void convertModel(const Options& options) {
   namespace fs = std::filesystem;
   const fs::path target = options.converted;
   const std::string ending = toLower(target.extension().string());
-  for (const char* other : {".bin", ".ini", ".onnx", ".tflite"}) {
+  for (const char* other : {".bin", ".ini", ".tflite"}) {
     if (ending == other)
       throw InputError(
-          "{}: convert writes a .safetensors checkpoint, a .gguf file or a Hugging Face folder, and no {} "
-          "file",
+          "{}: convert writes a .safetensors checkpoint, a .gguf or .onnx file or a Hugging Face folder, and "
+          "no {} file",
           options.converted, other);
   }
   if (!options.tensorType.empty()) {
@@ -23,7 +24,7 @@ void convertModel(const Options& options) {
       throw InputError("--type is only for a .gguf file, and {} is none", options.converted);
     ggufType(options.tensorType);  // Throws before any download.
   }
-  if (ending == ".safetensors" || ending == ".gguf") {
+  if (ending == ".safetensors" || ending == ".gguf" || ending == ".onnx") {
     checkWritable(target);
     if (fs::exists(target))
       throw InputError("{} is already there; remove it, or choose another name", options.converted);
@@ -32,6 +33,8 @@ void convertModel(const Options& options) {
   std::string detail;
   if (ending == ".safetensors") {
     openTrainedModel(options)->save(target);
+  } else if (ending == ".onnx") {
+    saveOnnx(*openTrainedModel(options), target);
   } else if (ending == ".gguf") {
     for (const auto& [type, count] : saveGguf(*openTrainedModel(options), target, options.tensorType)) {
       result["tensors"][type] = count;

@@ -66,8 +66,9 @@ class Parser {
     addServe();
     addTokenize();
 
-    command = withWeights(withModel("convert", convertModel,
-                                    "Write a model as a checkpoint, a GGUF file or a Hugging Face folder"));
+    command = withWeights(
+        withModel("convert", convertModel,
+                  "Write a model as a checkpoint, an ONNX or GGUF file, or a Hugging Face folder"));
     command
         ->add_option("--type", options_.tensorType,
                      "Of a GGUF file's matrices: F32, F16, BF16, Q8_0, Q6_K, Q5_0, Q4_K, Q4_1 or Q4_0")
@@ -238,7 +239,8 @@ class Parser {
   CLI::App* withModel(const std::string& name, Action action, const std::string& help) {
     CLI::App* command = add(name, action, help);
     command
-        ->add_option("MODEL", options_.model, "An INI file, a checkpoint, or a Hugging Face folder or name")
+        ->add_option("MODEL", options_.model,
+                     "An INI file, a checkpoint, an ONNX or GGUF file, or a Hugging Face folder or name")
         ->type_name("")
         ->required();
     command->add_option("--engine", options_.engine, "For layers that name none: cpu, cuda, auto, ...")

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "convert/convert.h"
+#include "convert/onnx/onnx.h"
 #include "engine/engine.h"
+#include "graph/lists.h"
 #include "model/checkpoint.h"
 #include "model/runner.h"
 
@@ -41,6 +43,7 @@ std::unique_ptr<Model> openModel(const Options& options) {
   }
   std::unique_ptr<Model> model = loadModel(options.model, overrides, downloadProgress(options.model));
   clearProgress();
+  fitOnnxInputs(*model, joined(options.inputs, options.moreInputs));
   model->compile();
   std::set<std::string> chosen;
   for (const LayerGraph::Vertex& vertex : model->runner().network.graph().vertices) {

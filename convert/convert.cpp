@@ -3,6 +3,7 @@
 #include "convert/gguf.h"
 #include "convert/hub.h"
 #include "convert/hugging_face.h"
+#include "convert/onnx/onnx.h"
 #include "model/model.h"
 
 namespace trestle {
@@ -36,18 +37,22 @@ fs::path fetch(const fs::path& name, const DownloadWatcher& watcher) {
   return *path;
 }
 
+bool isOnnx(const std::string& source) { return toLower(source).ends_with(".onnx") && !isFolder(source); }
+
 }  // namespace
 
 bool isImported(const std::string& source) {
   std::error_code ignored;
-  return isFolder(source) || isGguf(source) ||
+  return isOnnx(source) || isFolder(source) || isGguf(source) ||
          (isHubName(source) && !fs::exists(fs::symlink_status(source, ignored)));
 }
 
 std::unique_ptr<Model> loadModel(const std::string& source, const std::vector<std::string>& overrides,
                                  const DownloadWatcher& watcher) {
   std::unique_ptr<Model> model = createModel();
-  if (isFolder(source)) {
+  if (isOnnx(source)) {
+    loadOnnx(*model, source, overrides);
+  } else if (isFolder(source)) {
     LocalFolder folder(source);
     loadHuggingFace(*model, folder, overrides);
   } else if (isGguf(source)) {

@@ -15,7 +15,7 @@ class Model;
 /// Called as a file arrives, first with no bytes done. `total` is 0 if it is not known.
 using DownloadWatcher = std::function<void(const std::string& file, int64_t done, int64_t total)>;
 
-/// Whether `source` is a GGUF file, a Hugging Face folder or a name on the hub, which bring their own
+/// Whether `source` is a GGUF or ONNX file, a Hugging Face folder or a name on the hub, which bring their own
 /// weights.
 bool isImported(const std::string& source);
 

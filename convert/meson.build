@@ -24,3 +24,5 @@ sources += files(
 foreach name : ['libcurl', 'libcrypto']
   private_dependencies += dependency(name, include_type: 'system').partial_dependency(compile_args: true)
 endforeach
+
+subdir('onnx')

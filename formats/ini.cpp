@@ -53,8 +53,21 @@ void applyTo(Description& description, const Override& change) {
   if (!added.settings.empty()) description.push_back(std::move(added));
 }
 
+bool isOnnxBackbone(const Setting& setting) {
+  return setting.key == "backbone" && toLower(setting.value).ends_with(".onnx");
+}
+
+/// One that is to be spliced in.
 const Setting* backboneOf(const Section& section) {
-  return isReservedSection(section.name) ? nullptr : section.find("backbone");
+  const Setting* backbone = isReservedSection(section.name) ? nullptr : section.find("backbone");
+  return backbone != nullptr && isOnnxBackbone(*backbone) ? nullptr : backbone;
+}
+
+void makeOnnxLayer(Section& section) {
+  const auto backbone = std::ranges::find_if(section.settings, isOnnxBackbone);
+  if (backbone == section.settings.end() || isReservedSection(section.name)) return;
+  backbone->key = "model_path";
+  section.set({"type", "onnx", backbone->origin});
 }
 
 std::vector<std::string> backboneKeys() { return {"backbone", "trainable", "input_layers", "input_shape"}; }
@@ -70,7 +83,7 @@ InputError unknownBackboneKey(const std::string& section, const Setting& setting
 fs::path locate(const Setting& backbone, const fs::path& includer) {
   const fs::path name = backbone.value;
   if (toLower(name.extension().string()) != ".ini") {
-    throw InputError("{}backbone = {}: only .ini backbones are read. {}", backbone.origin.prefix(),
+    throw InputError("{}backbone = {}: only .ini and .onnx backbones are read. {}", backbone.origin.prefix(),
                      backbone.value, noForeignModels);
   }
   for (const fs::path& folder : {backbone.origin.folder, includer.parent_path(), fs::path()}) {
@@ -279,6 +292,7 @@ Description readIni(const fs::path& path, const std::vector<std::string>& overri
   splicer.applyOverrides(description);
   // An override may have added a backbone section.
   if (std::ranges::any_of(description, backboneOf)) description = splicer.splice(std::move(description));
+  std::ranges::for_each(description, makeOnnxLayer);
   return expandRepeats(description, layerLimit);
 }
 

@@ -13,8 +13,8 @@ namespace trestle {
 
 /// Ends the refusal of a model in another framework's format.
 inline constexpr const char* noForeignModels =
-    "Trestle does not run tflite or nnstreamer models. They will come in through ONNX import, which this "
-    "release does not have yet; until then, describe the layers in an .ini file";
+    "Trestle does not run tflite or nnstreamer models. Convert the model to ONNX, and give that file as "
+    "backbone = FILE.onnx";
 
 /// Whether a lower-case section name is one of those that do not describe a layer.
 bool isReservedSection(std::string_view name);
@@ -26,7 +26,7 @@ void redirect(Setting& setting, const Renaming& renamed);
 
 /// The sections in file order, each `backbone = other.ini` replaced by that file's layers. A spliced layer
 /// whose name is taken gets `_2`, `_3`, ..., and the references within its copy follow it. Each `[]` is a
-/// section of its own, named "".
+/// section of its own, named "". A section with `backbone = FILE.onnx` becomes a layer of the type onnx.
 ///
 /// `overrides` are as for applyOverride, and reach backbone sections as well as the layers they bring.
 Description readIni(const std::filesystem::path& path, const std::vector<std::string>& overrides = {});

@@ -32,7 +32,10 @@ int Model::loadFromConfig(const fs::path& path, const std::vector<std::string>& 
   if (ending == ".bin")
     throw InputError("{} holds only weights; give the model's INI file, and this as its weights",
                      path.string());
-  if (ending == ".onnx" || ending == ".tflite") throw InputError("{}: {}", path.string(), noForeignModels);
+  if (ending == ".tflite") throw InputError("{}: {}", path.string(), noForeignModels);
+  if (ending == ".onnx")
+    throw InputError("{}: open an ONNX file with loadModel, or name it as a backbone in an INI file",
+                     path.string());
   const bool isCheckpoint = ending == ".safetensors";
   Description description = isCheckpoint ? readDescription(path) : readIni(path, overrides);
   for (size_t i = 0; isCheckpoint && i < overrides.size(); ++i) applyOverride(description, overrides[i]);

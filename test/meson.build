@@ -14,6 +14,7 @@ subdir('formats')
 subdir('layers')
 subdir('data')
 subdir('model')
+subdir('convert')
 subdir('language')
 subdir('api')
 

@@ -47,7 +47,7 @@ TEST(Calls, EveryNumberedLayerTypeIsMadeOrRefusedWithAReason) {
   EXPECT_EQ(nn::layer::ReLU()->getProperty("activation"), "relu");
   EXPECT_EQ(nn::loss::CrossEntropySoftmax()->getType(), "cross_softmax");
   EXPECT_EQ(nn::optimizer::learning_rate::Cosine()->getType(), "cosine");
-  EXPECT_TRUE(refuses([] { nn::layer::BackboneTFLite({"model_path=x.tflite"}); }, {"ONNX", "not have yet"}));
+  EXPECT_TRUE(refuses([] { nn::layer::BackboneTFLite({"model_path=x.tflite"}); }, {"ONNX", "backbone"}));
   EXPECT_TRUE(refuses([] { nn::layer::BackboneNNStreamer(); }, {"ONNX"}));
   EXPECT_TRUE(refuses([] { nn::layer::TimeDistLayer(); }, {"distribute"}));
   EXPECT_TRUE(refuses([] { nn::createLayer(nn::LAYER_UNKNOWN); }, {"999"}));
