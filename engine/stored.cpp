@@ -131,6 +131,14 @@ Program readStored(const Program& program) {
       const StoredWeight& weight = *node.variable->stored();
       return {valueOf(weight.matrices, weight.transposed, first.shape())};
     }
+    // As a gradient passes back. Widened here, and not where the weight is first read, it is soon dropped.
+    if (const auto* weight = node.op == &matmulOp ? weightBehind(node.inputs[1], false, replaced) : nullptr) {
+      Tensors parts;
+      for (const StoredMatrix& matrix : weight->matrices)
+        parts.push_back(dequantize(matrix, inputs[1].dtype()));
+      const Tensor all = reshape(parts.size() == 1 ? parts[0] : concat(parts, 0), inputs[1].shape());
+      return makeNode(matmulOp, {inputs[0], all}, node.attrs, node.types);
+    }
     if (node.op == &matmulOp) {
       if (const StoredWeight* weight = weightBehind(node.inputs[1], true, replaced))
         return {productWith(inputs[0], weight->matrices)};

@@ -328,8 +328,8 @@ def test_a_quantised_model_runs_and_takes_adapters_without_being_widened(trestle
     )
     epochs = trestle.json("train", "q.gguf", *lora, *data, "--engine", engine, "--save", "tuned.safetensors")
     assert epochs[-1]["loss"] < 0.8 * epochs[0]["loss"]
-    small, large = (trestle.json("summary", each, *lora)[0]["memory_bytes"] for each in ("q.gguf", "wide"))
-    assert small < large
+    (summary,) = trestle.json("summary", "q.gguf", *lora, *sets("tokens.input_shape=2", "model.batch_size=1"))
+    assert summary["memory_bytes"] < 3 * summary["parameters"]
     trestle.run("convert", "tuned.safetensors", "tuned.gguf", *sets(f"tokens.input_shape={CONTEXT}"))
     tuned = our_logits(trestle, "tuned.safetensors", *sets(f"tokens.input_shape={CONTEXT}"))
     np.testing.assert_allclose(our_logits(trestle, "tuned.gguf"), tuned, atol=1e-3)
