@@ -33,6 +33,10 @@ DownloadWatcher downloadProgress(const std::string& model) {
 bool isCheckpoint(const Options& options) { return toLower(options.model).ends_with(".safetensors"); }
 
 std::unique_ptr<Model> openModel(const Options& options) {
+  if (toLower(options.save).ends_with(".gguf"))
+    throw InputError("--save {}: save a .safetensors checkpoint, and then convert it", options.save);
+  if (toLower(options.weights).ends_with(".gguf"))
+    throw InputError("--weights {}: a GGUF file is a whole model; give it as MODEL", options.weights);
   std::vector<std::string> overrides = options.overrides;
   for (const auto& [key, value] : {std::pair("engine", options.engine),
                                    {"precision", options.precision},

@@ -133,8 +133,8 @@ void checkTensors(const std::vector<WeightLayout>& layout, const StoredTensors& 
       const StoredTensor& tensor = found->second;
       const DType dtype = tensor.format->dtype;
       const bool isQuantized = tensor.quantization != Quantization::none;
-      if (dtype != DType::f32 && dtype != DType::f16 && dtype != DType::bf16 &&
-          !(isQuantized && weight.rows > 1))
+      const bool isPlain = dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
+      if (isQuantized ? weight.rows == 1 : !isPlain)
         throw InputError("the tensor {} is {}; only F32, F16 and BF16 are supported", piece.name,
                          isQuantized ? info(tensor.quantization).name : tensor.format->safetensors);
       if (tensor.shape != piece.shape) {

@@ -19,7 +19,7 @@ const GgufType& typeFor(const GgufType& asked, int64_t columns, bool isHead) {
   const GgufType& fine = ggufType("Q6_K");
   // An error in the head goes straight into the scores.
   if (isHead && asked.bytes(256) < fine.bytes(256)) return typeFor(fine, columns, false);
-  if (columns % info(asked.quantization).elements == 0) return asked;
+  if (columns % info(asked.quantization).elements == 0) return ggufType(asked.name);
   if (columns % 32 != 0) return ggufType("F16");
   return ggufType(&asked == &fine ? "Q8_0" : "Q5_0");
 }

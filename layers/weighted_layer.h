@@ -100,7 +100,7 @@ class AdaptableLayer : public WeightedLayer {
   Tensor product(Pass& pass, const Tensor& x, Product how) const final {
     if (loraAlpha_.has() && !isAdapted()) loraRank_.throwMissing();
     how.frozen = isAdapted();
-    const Tensor y = WeightedLayer::product(pass, x, how);
+    Tensor y = WeightedLayer::product(pass, x, how);
     if (!isAdapted()) return y;
 
     WeightSpec down = weightSpec(how.prefix + "lora_a", {1, 1, x.size(3), *loraRank_});

@@ -306,10 +306,12 @@ def test_rows_that_fill_no_block_become_f16_and_a_bad_type_is_refused(trestle, s
     for arguments, words in [
         (["x.gguf"], "already there"),
         (["y.gguf", "--type", "Q2_K"], "'Q2_K' is not a supported type; those are F32"),
+        (["y", "--weights", "x.gguf"], "give it as MODEL"),
         (["y", "--type", "F16"], "only for a .gguf file"),
         (["y.gguf", *sets("block/mlp.hidden_activation=relu")], "[block/0/mlp] does not compute"),
     ]:
         assert words in trestle.run(*command, *arguments, status=2).stderr
+    assert "and then convert it" in trestle.run("train", "x.gguf", "--save", "y.gguf", status=2).stderr
 
 
 def test_a_quantised_model_runs_and_takes_adapters_without_being_widened(trestle, root, models, engine):
