@@ -49,6 +49,7 @@ def opus_model() -> transformers.MarianMTModel:
     )
     torch.manual_seed(0)
     model = transformers.MarianMTModel(config).eval()
+    model.get_input_embeddings().weight.data *= 0.2  # Or each token would only repeat itself.
     model.generation_config.update(
         bad_words_ids=[[PAD]], max_length=LENGTH + 1, renormalize_logits=True, forced_eos_token_id=None
     )

@@ -19,11 +19,13 @@
 namespace trestle {
 namespace {
 
-constexpr int64_t shortestSource = 16;
+constexpr int64_t shortestSource = 8;
 /// A beam's list of pages has room for this many, or for a power of two above it.
 constexpr int64_t fewestPages = 64;
 /// Long sources go in smaller batches, as if the shorter ones had this many tokens.
 constexpr int64_t usualSource = 64;
+/// The memories of other lengths are kept while all have room for this many tokens, or fewer.
+constexpr int64_t tokensKept = 4096;
 constexpr size_t mostPlans = 96;
 
 int64_t powerOfTwo(int64_t least) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(least)); }
@@ -135,23 +137,32 @@ void Beams::checkModel() {
     throw InputError("[{}] mixes the target's rows in a way that no cache can follow", layer);
 }
 
+/// A host's time grows with the rows and its plans are quickly made, so it has sizes between the powers.
+int64_t Beams::bucket(int64_t count) const {
+  const int64_t power = powerOfTwo(count);
+  const int64_t grain = isHost_ ? std::max<int64_t>(power / 8, 1) : power;
+  return (count + grain - 1) / grain * grain;
+}
+
 int64_t Beams::padded(int64_t tokens) const {
-  return std::min(powerOfTwo(std::max(tokens, shortestSource)), longestSource_);
+  return std::min(bucket(std::max(tokens, shortestSource)), longestSource_);
 }
 
 int64_t Beams::textsFor(int64_t tokens) const {
   return std::clamp<int64_t>(mostTexts_ * usualSource / padded(tokens), 1, mostTexts_);
 }
 
-/// A host's time grows with the rows and its plans are quickly made, so it has sizes between the powers.
-int64_t Beams::batchFor(int64_t texts) const {
-  const int64_t power = powerOfTwo(texts);
-  return std::min(isHost_ && texts <= power * 3 / 4 ? power * 3 / 4 : power, textsFor(length_));
+int64_t Beams::batchFor(int64_t texts) const { return std::min(bucket(texts), textsFor(length_)); }
+
+/// Only a device has work to do at a first run that is worth telling apart from the rest.
+Plan& Beams::plan(const std::string& key, const std::vector<Array>& idle,
+                  const std::function<Program()>& write) {
+  static const std::vector<Array> none;
+  return plans_.get(key, isHost_ ? none : idle, write);
 }
 
-std::vector<Array> Beams::idleStep(int64_t batch, int64_t pages) const {
-  const Dims beams{batch, *target_->beams};
-  return {Array(DType::i64, beams), unused(beams), unused({beams.count(), pages})};
+std::vector<Array> Beams::idleStep(int64_t batch, int64_t beams, int64_t pages) {
+  return {Array(DType::i64, {batch, beams}), unused({batch, beams}), unused({batch * beams, pages})};
 }
 
 /// [texts, beams, 2 * offered]: the log-probabilities of the likeliest tokens, and then their ids.
@@ -183,9 +194,9 @@ Beams::Traced Beams::trace(const std::vector<Array>& step) {
 
 Program Beams::encoderProgram(const std::vector<Array>& inputs) {
   const int64_t batch = inputs[0].shape()[0];
-  const Traced traced = trace(idleStep(batch, 1));
+  const Traced traced = trace(idleStep(batch, 1, 1));
   Program program{.inputs = {traced.source, placeholder(inputs[1].type())}};
-  std::vector<std::shared_ptr<Variable>>& variables = memories_[length_];
+  std::vector<std::shared_ptr<Variable>>& variables = memories_[length_].variables;
   for (size_t i = 0; i < traced.memory.size(); ++i) {
     const Tensor& values = traced.memory[i];
     const SiteScope scope(values.node().site ? values.node().site : SiteScope::current());
@@ -194,7 +205,7 @@ Program Beams::encoderProgram(const std::vector<Array>& inputs) {
     if (i == variables.size()) {
       variables.push_back(std::make_shared<Variable>(
           "the memory of " + SiteScope::current()->layer,
-          TensorType{values.dtype(), {textsFor(length_), values.count() / batch}}));
+          TensorType{values.dtype(), {memories_[length_].slots, values.count() / batch}}));
     }
     overwrite(program, variables[i], program.inputs[1], values);
   }
@@ -203,7 +214,7 @@ Program Beams::encoderProgram(const std::vector<Array>& inputs) {
 
 Program Beams::stepProgram(const std::vector<Array>& inputs) {
   const Traced traced = trace(inputs);
-  const std::vector<std::shared_ptr<Variable>>& variables = memories_[length_];
+  const std::vector<std::shared_ptr<Variable>>& variables = memories_[length_].variables;
   return rewrite(traced.program, [&](const Tensor& first, Tensors operands) {
     const Node& node = first.node();
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -216,26 +227,39 @@ Program Beams::stepProgram(const std::vector<Array>& inputs) {
   });
 }
 
+void Beams::reserveMemory(int64_t slots) {
+  const int64_t had = memories_[length_].slots;
+  if (had >= slots) return;
+  int64_t tokens = slots * length_;
+  for (const auto& [length, memory] : memories_) tokens += memory.slots * length;
+  if (had > 0 || tokens > tokensKept) {
+    plans_.clear();
+    memories_.clear();
+  }
+  memories_[length_].slots = slots;
+}
+
 void Beams::encode(std::span<const std::vector<TokenId>> sources) {
   const int64_t batch = batchFor(std::ssize(sources));
+  reserveMemory(batch);
   // The ids, and the slot that each sample goes to.
   std::vector<Array> inputs{
       {{batch, 1, 1, length_}, std::vector(batch * length_, static_cast<float>(*source_->padId))},
       unused({batch})};
-  Plan& plan =
-      plans_.get(fmt::format("encode {} {}", length_, batch), inputs, [&] { return encoderProgram(inputs); });
+  Plan& made =
+      plan(fmt::format("encode {} {}", length_, batch), inputs, [&] { return encoderProgram(inputs); });
   for (int64_t i = 0; i < std::ssize(sources); ++i) {
     std::ranges::copy(sources[i], &inputs[0].values<float>()[i * length_]);
     inputs[1].values<int64_t>()[i] = i;
   }
-  run(plan, inputs);
+  run(made, inputs);
 }
 
 /// Room for the longest translations would be many times what usual ones need, so the cache grows.
-void Beams::reservePages(int64_t count) {
-  if (count <= cache_.pages) return;
+void Beams::growCache(int64_t pages) {
+  if (pages <= cache_.pages) return;
   plans_.clear();
-  const int64_t before = std::exchange(cache_.pages, powerOfTwo(count));
+  const int64_t before = std::exchange(cache_.pages, powerOfTwo(pages));
   Runner& runner = model_->runner();
   for (std::shared_ptr<Variable>& variable : cache_.variables) {
     const SiteScope scope(variable->site);
@@ -248,27 +272,46 @@ void Beams::reservePages(int64_t count) {
   }
 }
 
+/// Most beams soon die out, and their pages are collected here.
+void Beams::freePages(const std::vector<Slot>& slots, int64_t wanted) {
+  if (std::ssize(freePages_) >= wanted) return;
+  std::vector<bool> isHeld(cache_.pages);
+  for (const Slot& slot : slots) {
+    for (const Hypothesis& beam : slot.search->beams()) {
+      for (const int64_t page : slot.pages[beam.parent]) isHeld[page] = true;
+    }
+  }
+  growCache(std::ranges::count(isHeld, true) + wanted);
+  isHeld.resize(cache_.pages);
+  freePages_.clear();
+  for (int64_t page = cache_.pages; page-- > 0;) {
+    if (!isHeld[page]) freePages_.push_back(page);
+  }
+}
+
 void Beams::step(std::vector<Slot>& slots, int64_t place) {
-  const int64_t beams = *target_->beams;
+  // At first a text has one beam. Only a host with many texts gains from a plan for that.
+  const int64_t beams = place == 0 && isHost_ && slots.size() > 2 ? 1 : *target_->beams;
   const int64_t batch = batchFor(std::ssize(slots));
   const int64_t room = std::min(powerOfTwo(std::max(place + 1, fewestPages)), longestTarget_);
-  reservePages(usedPages_ + (batch * beams));
-  std::vector<Array> inputs = idleStep(batch, room);
-  Plan& plan = plans_.get(fmt::format("step {} {} {}", length_, batch, room), inputs,
-                          [&] { return stepProgram(inputs); });
+  freePages(slots, batch * beams);
+  std::vector<Array> inputs = idleStep(batch, beams, room);
+  Plan& made = plan(fmt::format("step {} {} {} {}", length_, batch, beams, room), inputs,
+                    [&] { return stepProgram(inputs); });
   for (int64_t i = 0; i < std::ssize(slots); ++i) {
     const std::vector<std::vector<int64_t>> before = std::exchange(slots[i].pages, {});
     for (int64_t row = i * beams; const Hypothesis& beam : slots[i].search->beams()) {
       std::vector<int64_t>& pages = slots[i].pages.emplace_back(before[beam.parent]);
-      pages.push_back(usedPages_++);
+      pages.push_back(freePages_.back());
+      freePages_.pop_back();
       inputs[0].values<int64_t>()[row] = place == 0 ? *target_->startId : beam.tokens.back();
       inputs[1].values<int64_t>()[row] = place;
       std::ranges::copy(pages, &inputs[2].values<int64_t>()[row++ * room]);
     }
   }
-  run(plan, inputs);
+  run(made, inputs);
 
-  const Array offers = fetch(plan, 0, {DType::f32, {batch * beams, 2 * offered_}});
+  const Array offers = fetch(made, 0, {DType::f32, {batch * beams, 2 * offered_}});
   const std::span numbers = offers.values<float>();
   std::vector<Candidate> candidates;
   for (int64_t at = 0; at < offers.count(); at += 2 * offered_) {
@@ -287,11 +330,11 @@ void Beams::compact(std::vector<Slot>& slots) {
   const int64_t batch = batchFor(left);
   if (left == 0 || batch == batchFor(std::ssize(slots))) return;
   // Where the rows come from, and where they go.
-  std::vector<Array> inputs(2, unused({textsFor(length_)}));
-  Plan& plan = plans_.get(fmt::format("move {}", length_), inputs, [&] {
+  std::vector<Array> inputs(2, unused({memories_[length_].slots}));
+  Plan& made = plan(fmt::format("move {}", length_), inputs, [&] {
     Program program;
     const Tensors in = addInputs(program, inputs);
-    for (const std::shared_ptr<Variable>& variable : memories_[length_]) {
+    for (const std::shared_ptr<Variable>& variable : memories_[length_].variables) {
       const SiteScope scope(variable->site);
       overwrite(program, variable, in[1], gather(variable->tensor(), in[0], 0));
     }
@@ -306,14 +349,15 @@ void Beams::compact(std::vector<Slot>& slots) {
     inputs[1].values<int64_t>()[moves++] = to;
   }
   slots.resize(left);
-  run(plan, inputs);
+  run(made, inputs);
 }
 
 void Beams::search(std::span<const std::vector<TokenId>> sources, std::span<BeamSearch> searches) {
   model_->exchangeWeights();
   length_ = padded(std::ssize(std::ranges::max(sources, {}, &std::vector<TokenId>::size)));
-  usedPages_ = 0;
-  reservePages(batchFor(std::ssize(sources)) * *target_->beams * length_);
+  freePages_.clear();
+  // Enough for translations that are as long as their sources, and whose beams part near the end.
+  growCache(std::max(std::ssize(sources) * (length_ + (4 * *target_->beams)), 4 * fewestPages));
   encode(sources);
   std::vector<Slot> slots;
   for (BeamSearch& search : searches) slots.push_back({&search, {{}}});

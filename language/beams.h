@@ -46,19 +46,31 @@ class Beams {
     Tensors memory;
   };
 
+  /// What the encoder leaves for sources of one length.
+  struct Memory {
+    int64_t slots = 0;
+    /// A row for each slot, for each of a Traced's `memory`.
+    std::vector<std::shared_ptr<Variable>> variables;
+  };
+
   void checkModel();
+  /// The next size that plans are made for.
+  int64_t bucket(int64_t count) const;
   /// The length that a source is padded to.
   int64_t padded(int64_t tokens) const;
   int64_t batchFor(int64_t texts) const;
+  Plan& plan(const std::string& key, const std::vector<Array>& idle, const std::function<Program()>& write);
   /// The newest tokens, their places, and each beam's pages.
-  std::vector<Array> idleStep(int64_t batch, int64_t pages) const;
+  static std::vector<Array> idleStep(int64_t batch, int64_t beams, int64_t pages);
   Traced trace(const std::vector<Array>& step);
   Tensor candidatesOf(const Tensor& scores) const;
   Program encoderProgram(const std::vector<Array>& inputs);
   Program stepProgram(const std::vector<Array>& inputs);
 
+  void reserveMemory(int64_t slots);
   void encode(std::span<const std::vector<TokenId>> sources);
-  void reservePages(int64_t count);
+  void growCache(int64_t pages);
+  void freePages(const std::vector<Slot>& slots, int64_t wanted);
   void step(std::vector<Slot>& slots, int64_t place);
   /// Drops the slots that are over, if the rest then fit a smaller batch.
   void compact(std::vector<Slot>& slots);
@@ -78,10 +90,11 @@ class Beams {
 
   /// The padded length of the present batch.
   int64_t length_ = 0;
-  /// By that length: a row for each slot, for each of a Traced's `memory`.
-  std::map<int64_t, std::vector<std::shared_ptr<Variable>>> memories_;
+  /// By that length.
+  std::map<int64_t, Memory> memories_;
   PagedCache cache_{0, 1};
-  int64_t usedPages_ = 0;
+  /// Some of those that no beam has.
+  std::vector<int64_t> freePages_;
   Plans plans_;
 };
 

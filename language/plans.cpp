@@ -52,7 +52,7 @@ Plan& Plans::get(const std::string& key, const std::vector<Array>& idle,
                    .emplace_front(std::piecewise_construct, std::tuple(key),
                                   std::forward_as_tuple(runner_->runtime, write()))
                    .second;
-  run(made, idle);
+  if (!idle.empty()) run(made, idle);
   runner_->runtime.synchronize();
   setupTime_ += std::chrono::steady_clock::now() - began;
   return made;

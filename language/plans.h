@@ -26,7 +26,7 @@ class Plans {
  public:
   Plans(Runner& runner, size_t most) : runner_(&runner), most_(most) {}
 
-  /// A new plan is run once on `idle`, inputs that change nothing.
+  /// A new plan is run once on `idle`, inputs that change nothing, if there are any.
   Plan& get(const std::string& key, const std::vector<Array>& idle, const std::function<Program()>& write);
   void clear() { plans_.clear(); }
   /// Spent on making plans and on their first runs.
