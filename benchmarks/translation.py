@@ -25,6 +25,7 @@ import transformers
 
 SOURCE = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("TRESTLE", SOURCE / "build" / "trestle")).parent
+STAND_IN = runpy.run_path(str(SOURCE / "Applications/Translator/stand_in.py"))
 TOKENS, LENGTH = 59514, 24
 PAD = TOKENS - 1
 # Beams, sentences in a batch, and sentences in all.
@@ -35,24 +36,11 @@ Timed = tuple[float, Rows]
 
 
 def opus_model() -> transformers.MarianMTModel:
-    half = {"layers": 6, "attention_heads": 8, "ffn_dim": 2048}
-    config = transformers.MarianConfig(
-        vocab_size=TOKENS,
-        pad_token_id=PAD,
-        decoder_start_token_id=PAD,
-        d_model=512,
-        max_position_embeddings=512,
-        activation_function="swish",
-        scale_embedding=True,
-        init_std=0.1,
-        **{f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in half.items()},
+    model: transformers.MarianMTModel = STAND_IN["seeded_model"](
+        TOKENS, blocks=6, width=512, heads=8, positions=512, spread=0.1
     )
-    torch.manual_seed(0)
-    model = transformers.MarianMTModel(config).eval()
-    model.get_input_embeddings().weight.data *= 0.2  # Or each token would only repeat itself.
-    model.generation_config.update(
-        bad_words_ids=[[PAD]], max_length=LENGTH + 1, renormalize_logits=True, forced_eos_token_id=None
-    )
+    model.model.shared.weight.data *= 0.2  # Or each token would only repeat itself.
+    model.generation_config.max_length, model.generation_config.forced_eos_token_id = LENGTH + 1, None
     return model
 
 
@@ -77,9 +65,7 @@ def with_transformers(model: transformers.MarianMTModel, sources: Rows, beams: i
 def ctranslate_peer(folder: Path, device: str, precision: str) -> Callable[[Rows, int, int], Timed]:
     """Its converter needs a tokenizer, and it takes pieces instead of ids."""
     ctranslate2 = importlib.import_module("ctranslate2")
-    write = partial(
-        runpy.run_path(str(SOURCE / "Applications/Translator/stand_in.py"))["write_tokenizer"], folder
-    )
+    write = partial(STAND_IN["write_tokenizer"], folder)
     sides = [["a b c"]] * 2
     ids = write(sides, 8, [f"w{i}" for i in range(TOKENS - len(write(sides, 8, [])))])
     pieces = list(ids)

@@ -10,7 +10,6 @@ import json
 import random
 import sys
 from pathlib import Path
-from typing import Any
 
 import sentencepiece
 import torch
@@ -18,13 +17,6 @@ import transformers
 
 ENGLISH = "zero one two three four five six seven eight nine"
 FRENCH = "zéro un deux trois quatre cinq six sept huit neuf"
-SMALL = {
-    "d_model": 64,
-    "max_position_embeddings": 64,
-    "activation_function": "swish",
-    "scale_embedding": True,
-}
-HALF = {"layers": 2, "attention_heads": 4, "ffn_dim": 128}
 
 
 def pairs(count: int) -> list[tuple[str, str]]:
@@ -56,19 +48,30 @@ def write_tokenizer(folder: Path, sides: list[list[str]], pieces: int, more: lis
     return vocabulary
 
 
-def seeded_model(tokens: int, **settings: Any) -> transformers.MarianMTModel:
-    """With the search settings of OPUS-MT."""
-    halves = {f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in HALF.items()}
-    ids = {"vocab_size": tokens, "pad_token_id": tokens - 1, "decoder_start_token_id": tokens - 1}
-    torch.manual_seed(0)
-    model = transformers.MarianMTModel(transformers.MarianConfig(**SMALL | halves | ids | settings))
-    model.generation_config.update(
-        num_beams=4,
-        bad_words_ids=[[tokens - 1]],
-        max_length=model.config.max_position_embeddings,
-        renormalize_logits=True,
+def seeded_model(
+    tokens: int, blocks: int = 2, width: int = 64, heads: int = 4, positions: int = 64, spread: float = 0.02
+) -> transformers.MarianMTModel:
+    """With the other settings of OPUS-MT."""
+    config = transformers.MarianConfig(
+        vocab_size=tokens,
+        pad_token_id=tokens - 1,
+        decoder_start_token_id=tokens - 1,
+        d_model=width,
+        max_position_embeddings=positions,
+        activation_function="swish",
+        scale_embedding=True,
+        init_std=spread,
     )
-    return model.eval()
+    config.encoder_layers = config.decoder_layers = blocks
+    config.encoder_attention_heads = config.decoder_attention_heads = heads
+    config.encoder_ffn_dim = config.decoder_ffn_dim = 4 * width
+    torch.manual_seed(0)
+    model = transformers.MarianMTModel(config)
+    search = model.generation_config
+    search.num_beams, search.max_length = 4, positions
+    search.bad_words_ids, search.renormalize_logits = [[tokens - 1]], True
+    model.train(False)
+    return model
 
 
 def main(folder: Path) -> None:

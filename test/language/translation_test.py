@@ -241,7 +241,7 @@ def test_what_it_cannot_do_is_refused(trestle, folder, arguments, words):
 
 TEXTS = [
     "one two three",
-    "  two   spaces, a\ttab, ﬁve and ２ ",
+    "  two   spaces, a\ttab, ﬁve and \uff12 ",
     "zéro 🙂🙂 unknown QQ",
     ">>fra<< one",
     ">>xyz<<one >>fra<<",
@@ -259,7 +259,7 @@ def with_text(tmp_path_factory, source):
     shutil.copytree(root / "model", root / "untrained")
     sides = [[pair[side] for pair in stand_in["pairs"](300)] for side in (0, 1)]
     vocabulary = stand_in["write_tokenizer"](root / "model", sides, 40, [">>fra<<"])
-    stand_in["seeded_model"](len(vocabulary), init_std=0.3).save_pretrained(root / "model")
+    stand_in["seeded_model"](len(vocabulary), spread=0.3).save_pretrained(root / "model")
     return root
 
 
