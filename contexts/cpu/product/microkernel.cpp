@@ -16,6 +16,17 @@ namespace {
 constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
 constexpr int64_t panelWidth = mostVectors * lanes;
+/// A sum is put aside after this many terms, and a new one begun. One long sum would lose several times more.
+constexpr int64_t longestSum = 64;
+
+template <int height, int vectors>
+HWY_INLINE void eachSum(const auto& action) {
+  TRESTLE_UNROLL
+  for (int i = 0; i < height; ++i) {
+    TRESTLE_UNROLL
+    for (int v = 0; v < vectors; ++v) action(i, v);
+  }
+}
 
 /// Takes `height` rows at a time from `row` on, while too many are left for a lower tile, and returns the
 /// next. Rows past the last repeat it and are not stored: a low tile would only wait for its own sums.
@@ -46,25 +57,40 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
     const int64_t bPitch = block.bPitch != 0 ? block.bPitch : vectors * lanes;
     const int64_t* offset = block.aDepth;
     const int64_t* const end = offset + block.depth;
-    do {
-      Lookahead::Stretch stretch{b, 0, end - offset};
-      if (block.ahead != nullptr) block.ahead->next<height * vectors>(stretch);
-      const int64_t* const pause = offset + stretch.steps;
+    Vector earlier[height][vectors];
+    for (bool isFirst = true;; isFirst = false) {
+      const int64_t* const rest = offset + std::min(end - offset, longestSum);
       do {
-        if constexpr (height * vectors >= Lookahead::longStep) __builtin_prefetch(stretch.first, 0, 2);
-        stretch.first += stretch.stride;
-        Vector right[vectors];
-        TRESTLE_UNROLL
-        for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
-        TRESTLE_UNROLL
-        for (int i = 0; i < height; ++i) {
-          const Vector factor = splat(a[i][*offset]);
+        Lookahead::Stretch stretch{b, 0, rest - offset};
+        if (block.ahead != nullptr) block.ahead->next<height * vectors>(stretch);
+        const int64_t* const pause = offset + stretch.steps;
+        do {
+          if constexpr (height * vectors >= Lookahead::longStep) __builtin_prefetch(stretch.first, 0, 2);
+          stretch.first += stretch.stride;
+          Vector right[vectors];
           TRESTLE_UNROLL
-          for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(factor, right[v], sums[i][v]);
-        }
-        b += bPitch;
-      } while (++offset != pause);
-    } while (offset != end);
+          for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
+          TRESTLE_UNROLL
+          for (int i = 0; i < height; ++i) {
+            const Vector factor = splat(a[i][*offset]);
+            TRESTLE_UNROLL
+            for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(factor, right[v], sums[i][v]);
+          }
+          b += bPitch;
+        } while (++offset != pause);
+      } while (offset != rest);
+      if (!isFirst)
+        eachSum<height, vectors>([&](int i, int v) __attribute__((always_inline)) {
+          sums[i][v] = hn::Add(sums[i][v], earlier[i][v]);
+        });
+      if (offset == end) break;
+      eachSum<height, vectors>([&](int i, int v) __attribute__((always_inline)) {
+        earlier[i][v] = sums[i][v];
+        sums[i][v] = hn::Zero(floats);
+      });
+      // They must wait in memory, and leave the registers to the new sums.
+      asm("" : : "r"(earlier) : "memory");
+    }
 
     const Finish finish = block.finish;
     const bool accumulate = block.accumulate;
