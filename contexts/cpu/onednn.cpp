@@ -8,6 +8,7 @@
 #include "graph/error.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/matmul.h"
+#include "graph/per_thread.h"
 
 namespace trestle::cpu {
 namespace {
@@ -113,6 +114,26 @@ Choice chooseConvolution(const Call& call) {
           {{DNNL_ARG_SRC, first}, {DNNL_ARG_DIFF_DST, second}, {DNNL_ARG_DIFF_WEIGHTS, result}}};
 }
 
+/// Memory for weights in a primitive's layout. Kernels of this thread that want the same share it, so a
+/// model's many plans hold one copy between them.
+std::shared_ptr<dnnl::memory> sharedLayout(const dnnl::memory& weights, const Description& wanted) {
+  struct Copy {
+    Description plain;
+    Description wanted;
+    std::weak_ptr<dnnl::memory> memory;
+  };
+  auto& copies = perThread<std::multimap<const void*, Copy>>();
+  std::erase_if(copies, [](const auto& entry) { return entry.second.memory.expired(); });
+  for (auto [entry, end] = copies.equal_range(weights.get_data_handle()); entry != end; ++entry) {
+    const Copy& copy = entry->second;
+    if (auto memory = copy.memory.lock(); memory && copy.plain == weights.get_desc() && copy.wanted == wanted)
+      return memory;
+  }
+  auto memory = std::make_shared<dnnl::memory>(wanted, engine());
+  copies.emplace(weights.get_data_handle(), Copy{weights.get_desc(), wanted, memory});
+  return memory;
+}
+
 /// One primitive, with a reorder for the weights if it wants them in a layout of its own.
 class OneDnnKernel final : public Kernel {
  public:
@@ -128,8 +149,7 @@ class OneDnnKernel final : public Kernel {
       if (wanted == plain || (role != DNNL_ARG_WEIGHTS && role != DNNL_ARG_DIFF_WEIGHTS)) continue;
       when_ = role == DNNL_ARG_DIFF_WEIGHTS ? When::after : When::before;
       if (when_ == When::before && call.inputs[1].steady) when_ = When::inPrepare;
-      arguments_[role] =
-          packed_ = {wanted, engine(), when_ == When::inPrepare ? DNNL_MEMORY_ALLOCATE : nullptr};
+      arguments_[role] = packed_ = {wanted, engine(), nullptr};
       const dnnl::memory& from = when_ == When::after ? packed_ : operand;
       const dnnl::memory& to = when_ == When::after ? operand : packed_;
       const dnnl::reorder::primitive_desc reorder(from, to, attributes());
@@ -145,6 +165,8 @@ class OneDnnKernel final : public Kernel {
     if (when_ != When::inPrepare) return;
     const OpenMpScope scope(threads_);
     bind(launch);
+    kept_ = sharedLayout(operands_[1], packed_.get_desc());
+    packed_.set_data_handle(kept_->get_data_handle());
     reorder_.execute(stream_, reorderArguments_);
     stream_.wait();
   }
@@ -186,6 +208,7 @@ class OneDnnKernel final : public Kernel {
   dnnl::primitive reorder_;
   Arguments reorderArguments_;
   dnnl::memory packed_;
+  std::shared_ptr<dnnl::memory> kept_;
   Scratch<std::byte> packedMemory_;
   Scratch<std::byte> scratchpad_;
 };
