@@ -20,6 +20,8 @@ constexpr int64_t pageRows = PageTable::pageRows;
 /// A prompt goes in by chunks of this many tokens, or fewer. Short ones go together, up to the second number.
 constexpr int64_t longestChunk = 128;
 constexpr int64_t tokensInFill = 512;
+/// The host's last chunk is cut down to a multiple of this.
+constexpr int64_t hostGrain = 32;
 /// Steps that a device is given at once. Those after a stop are wasted, and each wait leaves it idle.
 constexpr int64_t deviceBurst = 8;
 /// They share the weights and the arena. A busy server meets about half as many.
@@ -29,9 +31,9 @@ int64_t bucket(int64_t count, int64_t most) {
   return std::min<int64_t>(std::bit_ceil<uint64_t>(count), most);
 }
 
-/// Small batches are bound by reading the weights, so a few sizes do for them.
-int64_t batchFor(int64_t rows, int64_t most) {
-  return bucket(rows == 2 || (rows > 4 && rows <= 8) ? 2 * rows : rows, most);
+/// Small batches are bound by reading the weights, so a few sizes do for them. On the host 16 rows are not.
+int64_t batchFor(bool onHost, int64_t rows, int64_t most) {
+  return bucket(rows == 2 || (!onHost && rows > 4 && rows <= 8) ? 2 * rows : rows, most);
 }
 
 /// Its products round their operands to 8 bits, so it gains nothing from a cache of 32.
@@ -166,24 +168,31 @@ void Streams::recall(const Piece& piece) {
       chunkInputs({&piece, 1}, 1, 0, context_));
 }
 
+void Streams::fillChunk(std::span<const Piece> pieces, int64_t batch, int64_t start, int64_t chunk) {
+  const auto inputsOf = [&](std::span<const Piece> some) {
+    std::vector<Array> inputs = chunkInputs(some, batch, start, chunk);
+    inputs.push_back(pagesInput(inputs[0]));
+    return inputs;
+  };
+  const std::vector<Array> idle = inputsOf({});
+  run(plans_.get(fmt::format("fill {} {}", batch, chunk), idle,
+                 [&] { return fillProgram(idle, language_.uncachedLayer().empty()); }),
+      inputsOf(pieces));
+}
+
 void Streams::fillTogether(std::vector<Piece> pieces) {
   // The longest first, so that those that go together need as many chunks.
   std::ranges::stable_sort(pieces, std::greater(), &Piece::size);
   for (std::span<const Piece> left = pieces; !left.empty();) {
     const int64_t longest = left[0].size();
-    int64_t batch = 0;
-    int64_t chunk = 0;
-    std::tie(batch, chunk) = fillShape(tokens_->context.isHost(), std::ssize(left), longest, slots_);
-    const auto inputsOf = [&](std::span<const Piece> some, int64_t start) {
-      std::vector<Array> inputs = chunkInputs(some, batch, start, chunk);
-      inputs.push_back(pagesInput(inputs[0]));
-      return inputs;
-    };
+    const bool onHost = tokens_->context.isHost();
+    const auto [batch, mostTokens] = fillShape(onHost, std::ssize(left), longest, slots_);
     const std::span together = left.first(std::min<size_t>(batch, left.size()));
-    const std::vector<Array> idle = inputsOf({}, 0);
-    Plan& filling = plans_.get(fmt::format("fill {} {}", batch, chunk), idle,
-                               [&] { return fillProgram(idle, language_.uncachedLayer().empty()); });
-    for (int64_t start = 0; start < longest; start += chunk) run(filling, inputsOf(together, start));
+    for (int64_t start = 0; start < longest; start += mostTokens) {
+      // On the host, padding takes as long as tokens do.
+      const int64_t needed = (longest - start + hostGrain - 1) / hostGrain * hostGrain;
+      fillChunk(together, batch, start, onHost ? std::min(needed, mostTokens) : mostTokens);
+    }
     left = left.subspan(together.size());
   }
   language_.model().runner().runtime.synchronize();
@@ -222,7 +231,7 @@ Streams::Extension Streams::extend(std::span<const Row> rows, int64_t steps, boo
   for (const Row& row : rows) settings.push_back(row.sampling);
   const int64_t vocabulary = language_.tokenizer().size();
   const Choice choice(settings, vocabulary);
-  const int64_t batch = batchFor(std::ssize(rows), slots_);
+  const int64_t batch = batchFor(tokens_->context.isHost(), std::ssize(rows), slots_);
   // Slots, their pages, and the settings of the choice.
   std::vector<Array> inputs =
       joined<Array>({unused({batch, 1}), unused({batch, pagesPerSlot_})}, Choice::settings(settings, batch));

@@ -49,6 +49,7 @@ class Streams {
   };
 
   void fillTogether(std::vector<Piece> pieces);
+  void fillChunk(std::span<const Piece> pieces, int64_t batch, int64_t start, int64_t chunk);
   /// Puts tokens whose rows are in the cache into `tokens_`.
   void recall(const Piece& piece);
   /// Slots, the places of the chunk's tokens, and their ids.
