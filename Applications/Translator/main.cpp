@@ -4,6 +4,8 @@
 #include <iostream>
 
 #include "convert/convert.h"
+#include "engine/context.h"
+#include "engine/engine.h"
 #include "language/translator.h"
 #include "model/model.h"
 
@@ -58,6 +60,7 @@ void run(std::span<char*> arguments) {
   const auto model = loadModel(name, settings, [](const std::string& file, int64_t done, int64_t /*total*/) {
     if (done == 0) std::cerr << "downloading " << file << "\n";
   });
+  std::cerr << "engine: " << Engine::Global().getRegisteredContext(*model->engine).name << "\n";
   Translator translator(*model);
   texts.empty() ? translateLines(translator) : print(translator.translate(texts));
 }
