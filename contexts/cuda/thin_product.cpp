@@ -265,7 +265,7 @@ class Writer {
     const bool isQuantized =
         std::ranges::any_of(matrices_, [](const Matrix& m) { return m.blockElements() > 1; });
     // Decoding, and sums without the matrix units, need more warps to keep up with memory.
-    threads_ = 32 * (isQuantized || x_.dtype == DType::f32 ? 16 : 8);
+    threads_ = isQuantized || x_.dtype == DType::f32 ? 512 : 256;
     return true;
   }
 

@@ -229,7 +229,7 @@ struct Group {
     Joining joining(schedule, uses, more);
     std::optional<Task> joined = joining.run();
     if (!joined) return false;
-    members = more;
+    members = std::move(more);
     place = stays ? place : other;
     task = *std::move(joined);
     anchors = isUpdate(schedule, task) ? std::set<int>{} : joining.anchors;
