@@ -1,95 +1,129 @@
-"""Times `trestle generate` on the CPU beside a PyTorch loop with a KV cache, on two sizes of GPT-2.
+"""Times `trestle generate` on the CPU beside llama-bench, on the same GGUF files and threads.
 
-Usage: generation.py [PROMPT_TOKENS] [NEW_TOKENS]
+Usage: generation.py FOLDER [--shapes 135m 1b] [--types Q8_0 Q4_0] [--prompt 448] [--new 64] [--peer COMMAND]
 
-Both use fp32 and random weights, and sample at a temperature of 1. Each figure is the best of three runs.
+Files of seeded weights are made in FOLDER unless they are there, by llama-quantize, so that they have its mix
+of types. The programs take turns, and each figure is the median of the rounds.
 """
 
+import argparse
 import json
 import os
-import random
-import string
+import shlex
+import statistics
 import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 
-SOURCE = Path(__file__).resolve().parent.parent
-PROGRAM = os.environ.get("TRESTLE", str(SOURCE / "build" / "trestle"))
-CONTEXT, HEAD = 1024, 64
-# Blocks, width and vocabulary.
-MODELS = {"GPT-2": (12, 768, 50304), "narrow": (6, 256, 8192)}
+import llama_shapes
+
+PROGRAM = os.environ.get("TRESTLE", str(Path(__file__).resolve().parent.parent / "build" / "trestle"))
 
 
-class Peer:
-    def __init__(self, blocks: int, width: int, vocabulary: int) -> None:
-        self.tokens, self.places = torch.randn(vocabulary, width) / 50, torch.randn(CONTEXT, width) / 50
-        self.norm = torch.nn.LayerNorm(width)
-        sizes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-        self.blocks = [[torch.nn.Linear(*size) for size in sizes] for _ in range(blocks)]
-        self.caches = [torch.zeros(2, 1, width // HEAD, CONTEXT, HEAD) for _ in range(blocks)]
+class Figures(NamedTuple):
+    """Tokens a second, and the peak of resident memory."""
 
-    def next_token(self, ids: torch.Tensor, start: int) -> torch.Tensor:
-        end = start + len(ids)
-        x = self.tokens[ids] + self.places[start:end]
-        for (qkv, output, up, down), cache in zip(self.blocks, self.caches, strict=True):
-            heads = qkv(self.norm(x)).view(len(ids), 3, 1, -1, HEAD).permute(1, 2, 3, 0, 4)
-            cache[..., start:end, :] = heads[1:]
-            y = F.scaled_dot_product_attention(heads[0], *cache[..., :end, :], is_causal=start == 0)
-            x = x + output(y[0].transpose(0, 1).flatten(1))
-            x = x + down(F.gelu(up(self.norm(x)), approximate="tanh"))
-        return torch.multinomial(F.linear(self.norm(x[-1:]), self.tokens)[0].softmax(0), 1)
-
-    @torch.inference_mode()
-    def rates(self, prompt: int, count: int) -> tuple[float, float]:
-        began = time.perf_counter()
-        token = self.next_token(torch.zeros(prompt, dtype=torch.long), 0)
-        filled = time.perf_counter()
-        for place in range(prompt, prompt + count):
-            token = self.next_token(token, place)
-        return prompt / (filled - began), count / (time.perf_counter() - filled)
+    prompt: float
+    new: float
+    megabytes: float
 
 
-def write_tokenizer(folder: Path, size: int) -> None:
-    """Digits stay one token each."""
-    words = ["".join(random.choices(string.ascii_lowercase, k=6)) for _ in range(size)]
-    (folder / "words.txt").write_text(" ".join(words * 2))
-    command = [PROGRAM, "tokenize", "train", "words.txt", f"--vocab-size={size}", "--output=tokenizer.json"]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+def made(folder: Path, shape: str, kind: str) -> Path:
+    file, whole = folder / f"{shape}-{kind}.gguf", folder / f"{shape}-F16.gguf"
+    if not file.exists() and not whole.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as source:
+            llama_shapes.write(shape, Path(source))
+            output([PROGRAM, "convert", source, whole, "--type", "F16"])
+    if not file.exists():
+        output(["llama-quantize", whole, file, kind])
+    return file
 
 
-def our_rates(folder: Path, shape: tuple[int, int, int], prompt: int, count: int) -> tuple[float, float]:
-    blocks, width, vocabulary = shape
-    settings = [f"block.repeat={blocks}", f"tokens.out_dim={width}", f"tokens.in_dim={vocabulary}"]
-    settings += [f"head.unit={vocabulary}", f"block/attention.num_heads={width // HEAD}"]
-    command = [
-        PROGRAM,
-        "generate",
-        str(SOURCE / "Applications/Transformer/gpt2.ini"),
-        "--json",
-        "--ignore-end",
+def output(command: list[object]) -> str:
+    return subprocess.run([str(word) for word in command], check=True, capture_output=True, text=True).stdout
+
+
+def measured(command: list[object]) -> tuple[str, float]:
+    """Its output and its peak megabytes. A child of this process would count this one's memory too."""
+    with tempfile.NamedTemporaryFile("r") as report:
+        return output(["time", "-f", "%M", "-o", report.name, *command]), int(report.read()) * 1024 / 1e6
+
+
+def ours(file: Path, options: argparse.Namespace) -> Figures:
+    command: list[object] = [PROGRAM, "generate", file, "--engine", "cpu", "--threads", options.threads]
+    command += ["--prompt", "7" * options.prompt, "--max-tokens", options.new, "--ignore-end", "--json"]
+    text, megabytes = measured(command)
+    result = json.loads(text)
+    return Figures(result["prompt_tokens_per_s"], result["tokens_per_s"], megabytes)
+
+
+def theirs(peer: str, file: Path, options: argparse.Namespace) -> Figures:
+    """Flash attention is its faster setting. Memory is the first run's, as the second copies its cache."""
+    command: list[object] = [
+        *shlex.split(peer),
+        "-m",
+        file,
+        "-t",
+        options.threads,
+        "-fa",
+        1,
+        "-r",
+        1,
+        "-o",
+        "json",
     ]
-    command += ["--tokenizer=tokenizer.json", "--prompt", "0" * (prompt - 1), f"--max-tokens={count}"]
-    command += [f"--set={setting}" for setting in settings]
-    result = json.loads(subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout)
-    return result["prompt_tokens_per_s"], result["tokens_per_s"]
+    prompt, first = measured([*command, "-p", options.prompt, "-n", 0])
+    new, _ = measured([*command, "-p", 0, "-n", options.new, "-d", options.prompt])
+    return Figures(json.loads(prompt)[0]["avg_ts"], json.loads(new)[0]["avg_ts"], first)
 
 
-def main(prompt: int = 256, count: int = 64) -> None:
-    print("| Model | Prompt: Trestle | PyTorch | New tokens: Trestle | PyTorch |")
-    for name, shape in MODELS.items():
-        peer = Peer(*shape)
-        with tempfile.TemporaryDirectory() as folder:
-            write_tokenizer(Path(folder), shape[2])
-            runs = [
-                our_rates(Path(folder), shape, prompt, count) + peer.rates(prompt, count) for _ in range(3)
-            ]
-        print("|", name, "|", " | ".join(f"{max(run[i] for run in runs):,.0f}" for i in (0, 2, 1, 3)), "|")
+def bandwidth(parts: list[np.ndarray]) -> float:
+    """Bytes a second of a plain read, with a thread for each part."""
+    with ThreadPoolExecutor(len(parts)) as pool:
+
+        def rate() -> float:
+            began = time.perf_counter()
+            list(pool.map(np.max, parts))
+            return sum(part.nbytes for part in parts) / (time.perf_counter() - began)
+
+        return max(rate() for _ in range(8))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--shapes", nargs="+", default=["135m", "1b"], choices=llama_shapes.SHAPES)
+    parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_0"])
+    parser.add_argument("--peer", nargs="+", default=["llama-bench"], help="a command for each build of it")
+    cores = len(os.sched_getaffinity(0))
+    for name, default in (("prompt", 448), ("new", 64), ("rounds", 3), ("threads", cores)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    parts = np.array_split(np.ones(1 << 27, np.int64), options.threads)
+    print("| File | Program | Prompt | New tokens | Peak MB | Share of bandwidth |")
+    for shape in options.shapes:
+        for kind in options.types:
+            file = made(options.folder, shape, kind)
+            rounds, reads = [], []
+            for _ in range(options.rounds):
+                reads.append(bandwidth(parts))
+                rounds.append([ours(file, options), *(theirs(peer, file, options) for peer in options.peer)])
+            for name, runs in zip(["Trestle", *options.peer], zip(*rounds, strict=True), strict=True):
+                prompt, new, megabytes = map(statistics.median, zip(*runs, strict=True))
+                # The head is tied, so a token reads the whole file.
+                shares = [run.new * file.stat().st_size / read for run, read in zip(runs, reads, strict=True)]
+                share = f"{statistics.median(shares):.0%} of {statistics.median(reads) / 1e9:.0f} GB/s"
+                print(
+                    f"| {file.stem} | {name} | {prompt:,.0f} | {new:.1f} | {megabytes:,.0f} | {share} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

@@ -192,7 +192,6 @@ class CachedAttentionKernel final : public Kernel {
         scale_(static_cast<float>(call.attrs.real("scale"))),
         threads_(threads),
         steps_(*HWY_DYNAMIC_DISPATCH(stepsFor)(call.outputs[0].dtype)),
-        splitsKeys_(threads > 1 && tiles_ < 4 * threads && groupRows_ <= rowGrain),
         mostBlocks_(divideUp(window_ + shape_[2], blockKeys) + 1),
         zeros_(std::max(keyPitch_, valuePitch_)),
         counting_(multiples(std::max(keyPitch_, blockKeys), 1)),
@@ -249,10 +248,10 @@ class CachedAttentionKernel final : public Kernel {
     int64_t count;
   };
 
-  static std::byte* at(void* tensor, const Operand& operand, int64_t first, int64_t second = 0,
-                       int64_t third = 0) {
+  std::byte* at(void* tensor, const Operand& operand, int64_t first, int64_t second = 0,
+                int64_t third = 0) const {
     const Dims& strides = operand.strides;
-    const int64_t bytes = operand.dtype == DType::i64 ? 8 : operand.dtype == DType::f32 ? 4 : 2;
+    const int64_t bytes = operand.dtype == DType::i64 ? 8 : elementBytes_;
     return static_cast<std::byte*>(tensor) +
            (((first * strides[0]) + (second * strides[1]) + (third * strides[2])) * bytes);
   }
@@ -440,7 +439,7 @@ class CachedAttentionKernel final : public Kernel {
   int64_t keyPitch_ = roundUp(shape_[3], kernel_.lanes);
   int64_t valuePitch_ = roundUp(valueWidth_, kernel_.lanes);
   int64_t partPitch_ = valuePitch_ + lineFloats;
-  bool splitsKeys_;
+  bool splitsKeys_ = threads_ > 1 && tiles_ / 4 < threads_&& groupRows_ <= rowGrain;
   /// That a tile sees.
   int64_t mostBlocks_;
 

@@ -28,6 +28,49 @@ HWY_INLINE void eachSum(const auto& action) {
   }
 }
 
+template <int height, int vectors>
+HWY_INLINE void addProducts(Vector (&sums)[height][vectors], const float* const (&a)[height],
+                            const Block& block) {
+  const float* b = block.b;
+  const int64_t bPitch = block.bPitch != 0 ? block.bPitch : vectors * lanes;
+  const int64_t* offset = block.aDepth;
+  const int64_t* const end = offset + block.depth;
+  Vector earlier[height][vectors];
+  for (bool isFirst = true;; isFirst = false) {
+    const int64_t* const rest = offset + std::min(end - offset, longestSum);
+    do {
+      Lookahead::Stretch stretch{b, 0, rest - offset};
+      if (block.ahead != nullptr) block.ahead->next<height * vectors>(stretch);
+      const int64_t* const pause = offset + stretch.steps;
+      do {
+        if constexpr (height * vectors >= Lookahead::longStep) __builtin_prefetch(stretch.first, 0, 2);
+        stretch.first += stretch.stride;
+        Vector right[vectors];
+        TRESTLE_UNROLL
+        for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
+        TRESTLE_UNROLL
+        for (int i = 0; i < height; ++i) {
+          const Vector factor = splat(a[i][*offset]);
+          TRESTLE_UNROLL
+          for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(factor, right[v], sums[i][v]);
+        }
+        b += bPitch;
+      } while (++offset != pause);
+    } while (offset != rest);
+    if (!isFirst)
+      eachSum<height, vectors>([&](int i, int v) __attribute__((always_inline)) {
+        sums[i][v] = hn::Add(sums[i][v], earlier[i][v]);
+      });
+    if (offset == end) break;
+    eachSum<height, vectors>([&](int i, int v) __attribute__((always_inline)) {
+      earlier[i][v] = sums[i][v];
+      sums[i][v] = hn::Zero(floats);
+    });
+    // They must wait in memory, and leave the registers to the new sums.
+    asm("" : : "r"(earlier) : "memory");
+  }
+}
+
 /// Takes `height` rows at a time from `row` on, while too many are left for a lower tile, and returns the
 /// next. Rows past the last repeat it and are not stored: a low tile would only wait for its own sums.
 template <int height, int vectors>
@@ -53,44 +96,7 @@ HWY_NOINLINE int64_t multiplyRows(const Block& block, int64_t row) {
     if (block.finish.addend != nullptr) fetchTile(block.finish.addend);
     if (block.accumulate && block.ahead != nullptr) fetchTile(block.c);
 
-    const float* b = block.b;
-    const int64_t bPitch = block.bPitch != 0 ? block.bPitch : vectors * lanes;
-    const int64_t* offset = block.aDepth;
-    const int64_t* const end = offset + block.depth;
-    Vector earlier[height][vectors];
-    for (bool isFirst = true;; isFirst = false) {
-      const int64_t* const rest = offset + std::min(end - offset, longestSum);
-      do {
-        Lookahead::Stretch stretch{b, 0, rest - offset};
-        if (block.ahead != nullptr) block.ahead->next<height * vectors>(stretch);
-        const int64_t* const pause = offset + stretch.steps;
-        do {
-          if constexpr (height * vectors >= Lookahead::longStep) __builtin_prefetch(stretch.first, 0, 2);
-          stretch.first += stretch.stride;
-          Vector right[vectors];
-          TRESTLE_UNROLL
-          for (int v = 0; v < vectors; ++v) right[v] = load(b + (v * lanes));
-          TRESTLE_UNROLL
-          for (int i = 0; i < height; ++i) {
-            const Vector factor = splat(a[i][*offset]);
-            TRESTLE_UNROLL
-            for (int v = 0; v < vectors; ++v) sums[i][v] = hn::MulAdd(factor, right[v], sums[i][v]);
-          }
-          b += bPitch;
-        } while (++offset != pause);
-      } while (offset != rest);
-      if (!isFirst)
-        eachSum<height, vectors>([&](int i, int v) __attribute__((always_inline)) {
-          sums[i][v] = hn::Add(sums[i][v], earlier[i][v]);
-        });
-      if (offset == end) break;
-      eachSum<height, vectors>([&](int i, int v) __attribute__((always_inline)) {
-        earlier[i][v] = sums[i][v];
-        sums[i][v] = hn::Zero(floats);
-      });
-      // They must wait in memory, and leave the registers to the new sums.
-      asm("" : : "r"(earlier) : "memory");
-    }
+    addProducts<height, vectors>(sums, a, block);
 
     const Finish finish = block.finish;
     const bool accumulate = block.accumulate;

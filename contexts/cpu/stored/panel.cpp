@@ -18,6 +18,8 @@ namespace {
 /// Each takes eight registers for its run, of 32 or of 16.
 constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 2 : 1;
 constexpr int tileRows = PanelProduct::rowGrain;
+/// More than a first-level cache holds.
+constexpr int64_t farBytes = 64 << 10;
 
 /// Sums of products of bytes: in each lane, those of four codes with the same four of x.
 template <int bits>
@@ -176,12 +178,12 @@ HWY_INLINE void addRun(const Run (&runs)[vectors], const Prepared<Run>* x, Vecto
 }
 
 /// A processor cannot foresee reads across many rows, and drops fetches when it is busy. So each line is
-/// asked for twice, a page apart.
+/// asked for twice, some way apart.
 template <int64_t bytes>
 HWY_INLINE void fetch(const std::byte*& next) {
   TRESTLE_UNROLL
   for (int64_t byte = 0; byte < bytes; byte += cacheLine) {
-    __builtin_prefetch(next + byte + 4096);
+    __builtin_prefetch(next + byte + 2048);
     __builtin_prefetch(next + byte);
   }
   next += bytes;
@@ -211,8 +213,11 @@ HWY_NOINLINE HWY_FLATTEN void multiplyBand(const PanelProduct& product, int64_t 
     for (Vector& total : totals[row]) total = hn::Zero(floats);
   }
   const auto* x = reinterpret_cast<const Prepared<Run>*>(product.x);
-  const std::byte* next = product.next + (column * pitch);
   const std::byte* first = product.panel.first + (column * pitch);
+  // Fetches run a whole panel ahead, or if that is far, only as many rows as are taken here.
+  const std::byte* next = product.next + (column * pitch);
+  if (mostVectors * lanes * pitch > farBytes)
+    next = column + (vectors * lanes) < product.panel.rows ? first + (vectors * lanes * pitch) : product.next;
   for (int64_t left = product.panel.blocks; left > 0; --left, first += Format::bytes) {
     Format blocks[vectors];
     TRESTLE_UNROLL

@@ -29,7 +29,7 @@ struct PanelProduct {
   float* y;
   int64_t yPitch;
   Finish finish;
-  /// As many bytes as the panel has are fetched from here meanwhile.
+  /// The next panel, or its start, is fetched from here meanwhile.
   const std::byte* next;
 };
 
