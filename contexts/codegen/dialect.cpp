@@ -16,6 +16,8 @@ struct TensorMaps { TensorMap at[MATRICES]; };
 #else
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS) run(const __grid_constant__ Arguments arguments)
 #endif
+// For a kernel that knows how many of its blocks a multiprocessor should hold, and so the registers of each.
+#define KERNEL_FOR(blocks) extern "C" __global__ void __launch_bounds__(THREADS, blocks) run(const __grid_constant__ Arguments arguments)
 #if __CUDA_ARCH__ >= 900
 // The kernel may have been started before those it depends on have ended, and lets the next do the same.
 #define ENTER() asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")
@@ -66,6 +68,11 @@ INLINE f32 rootOf(f32 a) { f32 s; asm("sqrt.approx.f32 %0, %1;" : "=f"(s) : "f"(
 #define DIVIDE_f32(a, b) quotientOf(a, b)
 #define SQRT_f32(a) rootOf(a)
 INLINE f32 inverseOf(f32 a) { f32 y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(a)); return y; }
+// Two last places off, and 0 in place of subnormals.
+INLINE f32 twoTo(f32 a) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(a)); return y; }
+INLINE f32 quickExp(f32 a) { return twoTo(a * 1.44269504f); }
+INLINE f64 quickExp(f64 a) { return exp(a); }
+INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
 #define SIGMOID_f32(a) inverseOf(1 + exp(-a))
 #if __CUDA_ARCH__ >= 800
 INLINE f32 largerOf(f32 a, f32 b) { f32 y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }

@@ -160,7 +160,6 @@ merge(blocks, SPLITS, active, nullptr);
 )";
 
 constexpr std::string_view functions = R"(
-INLINE f32 twoTo(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 // Of the warp's 8 x 8 matrix, in which a lane has two neighbours of row lane / 4.
 INLINE u32 transposed(u32 x) { asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x)); return x; }
 )";

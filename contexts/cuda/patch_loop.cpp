@@ -33,7 +33,6 @@ std::vector<int> reductionsBehind(const Expr& body, int result) {
 
 // The loop starts from a product of 16-bit floats, which has no use for the last two places.
 const char* const PatchLoop::functions = R"(
-INLINE f32 quickExp(f32 x) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.442695041f)); return y; }
 #define exp quickExp
 // As words, or the compiler would keep each element in a register of its own.
 template <class T> struct ALIGNED(sizeof(T) > 1 ? 16 : 8) Row {
@@ -61,7 +60,6 @@ template <class T> struct Bypassing {
 };
 #undef ELEMENTS
 #define ELEMENTS(T, p) Bypassing<T>{(T*)(p)}
-INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
 )";
 
 bool PatchLoop::fits(const Call& loop) {

@@ -37,16 +37,13 @@ INLINE void awaitCopies() {
 #endif
 }
 INLINE void meet(u32 barrier, u32 threads) { asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
-INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
 )";
 
 // The built-in forms would take longer than the memory does, for digits that bf16 does not have.
 constexpr std::string_view coarseText = R"(
-INLINE f32 coarseExp(f32 a) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(a * 1.44269504f)); return y; }
 INLINE f32 coarseTanh(f32 a) { f32 y; asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(a)); return y; }
-INLINE f64 coarseExp(f64 a) { return exp(a); }
 INLINE f64 coarseTanh(f64 a) { return tanh(a); }
-#define exp(a) coarseExp(a)
+#define exp(a) quickExp(a)
 #define tanh(a) coarseTanh(a)
 )";
 

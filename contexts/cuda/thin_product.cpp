@@ -38,7 +38,7 @@ INLINE void copyRows(u8* to, u32 toPitch, const u8* from, u32 pitch, u32 valid, 
 }
 // Left to itself the compiler saves registers for blocks that shared memory has no room for.
 #undef KERNEL
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BOUND) run(const __grid_constant__ Arguments arguments)
+#define KERNEL KERNEL_FOR(BOUND)
 #define COMMIT() asm volatile("cp.async.commit_group;" ::: "memory")
 )";
 

@@ -14,7 +14,7 @@ namespace {
 // In registers, element i of a thread is in row EIGHT(i) * 8 + lane / 4 of its warp's 16, and in COLUMN(i).
 constexpr std::string_view functionsText = R"(
 #undef KERNEL
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) run(const __grid_constant__ Arguments arguments)
+#define KERNEL KERNEL_FOR(RESIDENT)
 constexpr u32 PANEL = 8192, TILE = PANELS * PANEL;
 constexpr f32 LOG2E = 1.44269504f;
 #define EIGHT(i) ((i) / 2 % 2)
@@ -29,7 +29,6 @@ INLINE u64 described(u32 address) { return (u64)0x40000040 << 32 | (address / 16
 INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int pending> INLINE void await(Sums& d) { asm volatile("wgmma.wait_group.sync.aligned %32;" : SUMS(d) : "n"(pending) : "memory"); }
-INLINE f32 exp2Of(f32 a) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(a)); return y; }
 INLINE u32 packed(f32 a, f32 b) { u32 y; asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(y) : "f"(b), "f"(a)); return y; }
 
 // Starts d = a x the transpose of b.
@@ -167,16 +166,16 @@ for (int step = 0; step < steps; ++step) {
     EACH(h, 2) {
       EACH(d, 2) most[h] = fmaxf(most[h], SHUFFLE_XOR(most[h], 1 << d));
       less[h] = most[h] == minusInfinity ? 0 : most[h] * (SCALE * LOG2E);
-      total[h] *= kept[h] = exp2Of(shift[h] * (SCALE * LOG2E) - less[h]);
+      total[h] *= kept[h] = twoTo(shift[h] * (SCALE * LOG2E) - less[h]);
       shift[h] = most[h];
     }
     EACH(i, 32) {
-      total[EIGHT(i)] += weights[i] = exp2Of(weights[i] * (SCALE * LOG2E) - less[EIGHT(i)]);
+      total[EIGHT(i)] += weights[i] = twoTo(weights[i] * (SCALE * LOG2E) - less[EIGHT(i)]);
       EACH(p, PANELS) sums[p][i] *= kept[EIGHT(i)];
     }
     mix(sums, weights, theirs + TILE);
   } else {
-    EACH(i, 32) weights[i] = exp2Of(weights[i] * (SCALE * LOG2E) - (ownsKeys ? noted[COLUMN(i)] : shift[EIGHT(i)]));
+    EACH(i, 32) weights[i] = twoTo(weights[i] * (SCALE * LOG2E) - (ownsKeys ? noted[COLUMN(i)] : shift[EIGHT(i)]));
     hide(0);
     if (ownsKeys) mix(valueSums, weights, theirs + TILE);
     await<ownsKeys ? 1 : 0>(pulls);
