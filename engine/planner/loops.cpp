@@ -131,6 +131,7 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
     }
     addLayers(joined.layers, task.layers);
   }
+  if (results.empty()) return std::nullopt;  // Only ops with empty results read them.
 
   loads.finish(builder, results, domain, joined);
   for (const auto& [output, combine] : tallies)
