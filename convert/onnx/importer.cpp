@@ -43,9 +43,9 @@ Tensor uniform(const Constant& constant) {
 const std::map<std::string_view, Rule>& rules() {
   static const auto table = [] {
     std::map<std::string_view, Rule> all;
-    for (const auto family :
-         {arithmeticRules, attentionRules, controlRules, convolutionRules, indexRules, normRules, poolRules,
-          productRules, quantizationRules, recurrentRules, reductionRules, resizeRules, shapeRules}) {
+    for (const auto family : {arithmeticRules, attentionRules, controlRules, convolutionRules, gridRules,
+                              indexRules, normRules, poolRules, productRules, quantizationRules,
+                              recurrentRules, reductionRules, resizeRules, shapeRules}) {
       for (const Rule& rule : family()) all.emplace(rule.type, rule);
     }
     return all;
@@ -180,8 +180,6 @@ const Operation* Importer::producer(const std::string& name) const {
 }
 
 void Importer::apply(const Operation& operation) {
-  if (++operations_ > mostOperations)
-    throw InputError("with its loops written out, the model has more than {} operations", mostOperations);
   const Rule& rule = rules().at(operation.type);
   Call call(*this, operation);
   // Folding waits for the last link of a chain, so that a chain is planned once.
@@ -213,6 +211,9 @@ void Importer::apply(const Operation& operation) {
 Tensors Importer::run(const Graph& graph, const Tensors& inputs) {
   if (inputs.size() != graph.inputs.size())
     throw InputError("the graph takes {} inputs, not {}", graph.inputs.size(), inputs.size());
+  operations_ += 1 + std::ssize(graph.operations);
+  if (operations_ > mostOperations)
+    throw InputError("with its loops written out, the model has more than {} operations", mostOperations);
   scopes_.push_back({&graph});
   for (size_t i = 0; i < inputs.size(); ++i) scopes_.back().values[graph.inputs[i].name] = inputs[i];
   for (const Operation& operation : graph.operations) {

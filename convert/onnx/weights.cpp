@@ -36,9 +36,23 @@ std::set<std::string> findSettings(const Graph& graph) {
   return settings;
 }
 
-bool looksLikeMask(const Constant& constant) {
-  return std::ranges::any_of(constant.array().toVector(),
-                             [](float value) { return !(std::abs(value) < 1e9F); });
+/// The operands of sums that go into a softmax.
+std::set<std::string> findScoreTerms(const Graph& graph) {
+  std::set<std::string> scores;
+  std::set<std::string> terms;
+  for (const Operation& operation : std::views::reverse(graph.operations)) {
+    if (operation.type == "Softmax") scores.insert(operation.inputs.begin(), operation.inputs.end());
+    if (operation.type == "Attention" || (operation.type == "Add" && scores.contains(operation.outputs[0])))
+      terms.insert(operation.inputs.begin(), operation.inputs.end());
+  }
+  return terms;
+}
+
+bool looksLikeMask(const Constant& constant, bool isScoreTerm) {
+  const std::vector<float> values = constant.array().toVector();
+  if (isScoreTerm && std::ranges::all_of(values, [](float value) { return value == 0 || value <= -100; }))
+    return true;
+  return std::ranges::any_of(values, [](float value) { return !(std::abs(value) < 1e9F); });
 }
 
 bool isReal(const Constant& constant) {
@@ -76,6 +90,7 @@ std::set<std::string> findStatistics(const Graph& graph) {
 std::map<std::string, std::string> findWeights(const Graph& graph) {
   const std::set<std::string> settings = findSettings(graph);
   const std::set<std::string> statistics = findStatistics(graph);
+  const std::set<std::string> scoreTerms = findScoreTerms(graph);
   std::set<std::string> learned;
   std::set<std::string> products;
   for (const Operation& operation : graph.operations) {
@@ -93,8 +108,8 @@ std::map<std::string, std::string> findWeights(const Graph& graph) {
   std::set<std::string> taken;
   for (const auto& [name, constant] : graph.constants) {
     if (!isReal(constant) || (settings.contains(name) && !statistics.contains(name))) continue;
-    if (learned.contains(name) ||
-        (constant.isInitializer && constant.type.shape.count() > 1 && !looksLikeMask(constant)))
+    if (learned.contains(name) || (constant.isInitializer && constant.type.shape.count() > 1 &&
+                                   !looksLikeMask(constant, scoreTerms.contains(name))))
       weights[name] = plainName(name, taken);
   }
   return weights;

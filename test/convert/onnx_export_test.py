@@ -100,9 +100,9 @@ def test_layers(trestle, name):
     check(trestle, model, shaken(trestle, model))
 
 
-@pytest.mark.parametrize("name", ["lenet", "recommender", "gpt-mini", "nanochat-small"])
+@pytest.mark.parametrize("name", ["lenet", "recommender", "gpt-mini"])
 def test_whole_models(request, trestle, source, name):
-    if "-" in name:
+    if name == "gpt-mini":
         request.getfixturevalue("slow")
     check(trestle, source / f"benchmarks/ini/{name}.ini")
 

@@ -1,5 +1,6 @@
 // onnx_runner ENGINE FOLDER: runs each NAME.onnx there on the initializers of NAME.in, and writes those of
 // NAME.out.ENGINE. It prints "NAME<tab>PROBLEM" for each that is refused.
+#include <fstream>
 #include <iostream>
 
 #include "convert/onnx/onnx.h"
@@ -22,8 +23,14 @@ int main(int argc, char** argv) try {
       onnx::Document results{document.opset};
       for (const onnx::Constant& output : onnx::run(document, inputs, engine))
         results.graph.constants[fmt::format("{:03}", results.graph.constants.size())] = output;
-      // With no room inside, so that writing external data is tested too.
-      onnx::writeDocument(path.replace_extension(".out." + engine), results, 0);
+      // Large results test the writing of external data. The rest are not worth waiting for the disk.
+      const std::string bytes = onnx::serialize(results);
+      path.replace_extension(".out." + engine);
+      if (bytes.size() > 100'000) {
+        onnx::writeDocument(path, results, 0);
+      } else {
+        std::ofstream(path, std::ios::binary) << bytes;
+      }
     } catch (const trestle::Error& problem) {
       std::cout << name << '\t' << problem.what() << '\n';
     }

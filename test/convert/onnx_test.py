@@ -294,6 +294,59 @@ def test_functions_branches_and_loops(trestle):
         check(trestle, path, [np.array([[-3, 1, 9], [2, -4, 0]], np.float32) * sign])
 
 
+def test_a_file_trains_as_it_is_and_its_masks_and_settings_stay(trestle):
+    write(
+        trestle.folder / "m.onnx",
+        """g (float[N, 2] x) => (float[N, 4] y)
+            <float[2] scales = {1, 2}, float[4] w = {1, 2, 3, 4}, float[1, 4] mask = {0, 0, -100, 0}> {
+            wide = Resize(x, , scales)  a = Mul(wide, w)  b = Add(a, mask)  y = Softmax(b) }""",
+    )
+    np.save(trestle.folder / "x.npy", normal(6, 2))
+    np.save(trestle.folder / "y.npy", np.zeros(6, np.int64))
+    data = ["train_set.type=npy", "train_set.path=x.npy", "train_set.labels=y.npy"]
+    settings = ["loss.type=cross_softmax", "optimizer.type=adam", "model.epochs=2", *data]
+    first, second = trestle.json("train", "m.onnx", "--save=m.safetensors", *(f"--set={s}" for s in settings))
+    assert second["loss"] < first["loss"]
+    assert [name for name in load_file(trestle.folder / "m.safetensors") if name.count(":") == 1] == [
+        "onnx:w"
+    ]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_reduced_precision(trestle, small, precision):
+    check(trestle, *small, "--precision", precision, tolerance=0.2 if precision == "bf16" else 0.03)
+
+
+def test_integer_products_are_exact_past_what_a_float_holds(trestle, engine):
+    path = write(
+        trestle.folder / "m.onnx",
+        """g (uint8[N, 2, 1001] a, uint8[N, 1001, 3] b) => (int32[N, 2, 3] y) <int32 unit = {1000}> {
+            product = MatMulInteger(a, b)  y = Mod(product, unit) }""",
+    )
+    random = np.random.default_rng(0)
+    a, b = (random.integers(200, 256, shape, np.uint8) for shape in [(2, 2, 1001), (2, 1001, 3)])
+    y = predict(trestle, path, [a, b], "--engine", engine, "--precision=bf16")[0]
+    np.testing.assert_array_equal(y[:, 0], a.astype(int) @ b % 1000)
+
+
+def test_an_input_of_bytes_takes_no_image_that_would_be_scaled(trestle):
+    write(
+        trestle.folder / "m.onnx",
+        "g (uint8[N, 1, 2, 2] x) => (float[N, 1, 2, 2] y) { y = Cast <to = 1> (x) }",
+    )
+    Image.fromarray(np.array([[0, 7], [200, 255]], np.uint8)).save(trestle.folder / "x.png")
+    assert "not images" in trestle.run("predict", "m.onnx", "--input=x.png", status=2).stderr
+
+
+def test_an_empty_result(trestle):
+    write(
+        trestle.folder / "m.onnx",
+        """g (float[N, 1, 8] x) => (float[N, 0, 7] y) <int64[1] one = {1}> {
+            none = Slice(x, one, one, one)  y = AveragePool <kernel_shape = [2]> (none) }""",
+    )
+    assert trestle.json("summary", "m.onnx")[0]["layers"][-1]["shape"] == [1, 1, 0, 7]
+
+
 def test_a_bad_id_stops_the_run(trestle):
     write(
         trestle.folder / "m.onnx",
@@ -322,6 +375,7 @@ def test_a_bad_id_stops_the_run(trestle):
         ("y = NonZero(x)", "depends on the data"),
         ("y = Cast <to = 8> (x)", "(string) is not supported"),
         ("y = ReduceSum <keepdims = 0> (x)", "no axis for the batch"),
+        ("y = GridSample(x, x)", "does not fit"),
         ("y = Loop(, , x) <body = b (i, c, v) => (c, v) {}>", "more than 10000 steps"),
     ],
 )

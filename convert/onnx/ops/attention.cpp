@@ -72,8 +72,7 @@ Tensor sharedRow(const Tensor& x, int depth = 0) {
   return makeNode(mapOp, rows, node.attrs, {type})[0];
 }
 
-/// A bias for each key is one more column of the keys, against a column of ones in the queries. The values
-/// get as many columns, since some kernels need that.
+/// A bias for each key is one more column of the keys, against a column of ones in the queries.
 Tensor withKeyBias(const Tensor& query, const Tensor& key, const Tensor& value, double scale,
                    const Tensor& bias) {
   constexpr int64_t added = 8;  // Keeps rows aligned.
@@ -86,9 +85,9 @@ Tensor withKeyBias(const Tensor& query, const Tensor& key, const Tensor& value, 
   };
   const Tensor column =
       transpose(map([&](Scalar b) { return maximum(b / scale, lowest); }, cast(bias, DType::f32)));
-  const Tensor y = attention(extended(query, full({query.dtype(), {}}, 1)), extended(key, column),
-                             extended(value, full({value.dtype(), {}}, 0)), {scale});
-  return where(max(bias, {3}) == -HUGE_VAL, 0, slice(y, 3, 0, value.size(3)));
+  const Tensor y =
+      attention(extended(query, full({query.dtype(), {}}, 1)), extended(key, column), value, {scale});
+  return where(max(bias, {3}) == -HUGE_VAL, 0, y);
 }
 
 /// What Attention adds to the scores, or no tensor.

@@ -15,6 +15,7 @@ Rules arithmeticRules();
 Rules attentionRules();
 Rules controlRules();
 Rules convolutionRules();
+Rules gridRules();
 Rules indexRules();
 Rules normRules();
 Rules poolRules();

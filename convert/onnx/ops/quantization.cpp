@@ -69,15 +69,26 @@ Tensors quantizeByRange(const Call& c) {
   return {quantized(c.importer, x / scale, zero, byte), scale, cast(zero, DType::u8)};
 }
 
+/// As products of floats, whose kernels are the fast ones. Each sums few enough terms to be exact.
 Tensors integerProduct(const Call& c) {
+  constexpr int64_t mostTerms = (int64_t{1} << 24) / 255 / 255;
+  Site exact = *SiteScope::current();
+  exact.productType = DType::f32;
+  const SiteScope scope(exact);
   const auto centred = [&](size_t input) {
-    Tensor x = cast(c[input], DType::i32);
-    if (!c.has(input + 2)) return x;
-    const Tensor& zero = c[input + 2];
-    return x -
-           cast(input == 0 && zero.rank() == 1 && zero.count() > 1 ? unsqueeze(zero, 1) : zero, DType::i32);
+    const Tensor zero = c.has(input + 2) ? cast(c[input + 2], DType::f32) : full({DType::f32, {}}, 0);
+    return cast(c[input], DType::f32) -
+           (input == 0 && zero.rank() == 1 && zero.count() > 1 ? unsqueeze(zero, 1) : zero);
   };
-  return {matmul(centred(0), centred(1))};
+  const Tensor a = centred(0);
+  const Tensor b = centred(1);
+  Tensor total = full({DType::i32, matmul(a, b).shape()}, 0);
+  for (int64_t first = 0; first < checkRange("the inner size", a.size(-1), 0, 1 << 24); first += mostTerms) {
+    const int64_t last = std::min(first + mostTerms, a.size(-1));
+    total = total +
+            cast(matmul(slice(a, -1, first, last), slice(b, b.rank() > 1 ? -2 : 0, first, last)), DType::i32);
+  }
+  return {total};
 }
 
 }  // namespace
