@@ -69,7 +69,7 @@ Scalar shift(In v) {
   if (element.isSigned) return v.x >> select(inRange, v.y, element.bits - 1);
   // uint64 is held with a sign, whose copies must go.
   const Scalar kept =
-      element.bits < 64 ? v.x >> v.y : (v.x >> v.y) & (-1 - ((Scalar(-2).to(DType::i64)) << (63 - v.y)));
+      element.bits < 64 ? v.x >> v.y : (v.x >> v.y) & (-1 - (Scalar(-2).to(DType::i64) << (63 - v.y)));
   return select(inRange, kept, 0);
 }
 
