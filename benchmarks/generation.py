@@ -7,6 +7,7 @@ of types. The programs take turns, and each figure is the median of the rounds.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import shlex
@@ -83,12 +84,13 @@ def theirs(peer: str, file: Path, options: argparse.Namespace) -> Figures:
 
 
 def bandwidth(parts: list[np.ndarray]) -> float:
-    """Bytes a second of a plain read, with a thread for each part."""
+    """Bytes a second of a plain read, with a thread for each part. NumPy's own reductions are slower."""
+    search = ctypes.CDLL(None).memchr
     with ThreadPoolExecutor(len(parts)) as pool:
 
         def rate() -> float:
             began = time.perf_counter()
-            list(pool.map(np.max, parts))
+            list(pool.map(lambda part: search(part.ctypes, 0, ctypes.c_size_t(part.nbytes)), parts))
             return sum(part.nbytes for part in parts) / (time.perf_counter() - began)
 
         return max(rate() for _ in range(8))
@@ -105,7 +107,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    parts = np.array_split(np.ones(1 << 27, np.int64), options.threads)
+    parts = np.array_split(np.ones(1 << 30, np.uint8), options.threads)
     print("| File | Program | Prompt | New tokens | Peak MB | Share of bandwidth |")
     for shape in options.shapes:
         for kind in options.types:
