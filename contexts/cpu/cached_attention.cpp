@@ -2,176 +2,20 @@
 // a query gets the same result in a prompt's chunk as by itself, and with any number of threads.
 #include "graph/ops/cached_attention.h"
 
-#include <cfloat>
+#include <cmath>
 
-#include "contexts/cpu/product/microkernel.h"
+#include "contexts/cpu/attention_steps.h"
 #include "contexts/cpu/rules.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "contexts/cpu/cached_attention.cpp"
-#include <hwy/foreach_target.h>
-
-#include "contexts/cpu/loop/math-inl.h"
-
-#ifndef TRESTLE_CPU_CACHED_ATTENTION_STEPS
-#define TRESTLE_CPU_CACHED_ATTENTION_STEPS
-namespace trestle::cpu {
-
-constexpr int64_t blockKeys = 64;
-
-/// The keys or the values of a block, and those of the next, which are fetched meanwhile.
-struct BlockRows {
-  const void* const* rows;
-  const void* const* next;
-  /// Rounded up to whole vectors.
-  int64_t count;
-  int64_t width;
-};
-
-/// What some keys give a query is a *part*: the weighted sum of their values, in `width` floats of whole
-/// vectors, and then these.
-enum PartField : uint8_t { largestScore, totalWeight };
-
-/// For one dtype.
-struct AttentionSteps {
-  /// Both pad with zeros to whole vectors.
-  void (*widen)(float* to, const void* from, int64_t width, float scale);
-  void (*packValues)(float* to, const BlockRows& values);
-  /// To [width, blockKeys].
-  void (*packKeys)(float* to, const BlockRows& keys);
-  /// Turns scores into weights that are 0 outside `seen`, and sets a part's fields.
-  void (*exponentiate)(float* row, int64_t count, Range seen, float* fields);
-  void (*merge)(float* whole, const float* part, int64_t width);
-  void (*finish)(void* to, const float* whole, int64_t width);
-};
-
-}  // namespace trestle::cpu
-#endif
-
-HWY_BEFORE_NAMESPACE();
-namespace trestle::cpu::HWY_NAMESPACE {
-namespace {
-
-constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
-
-using HWY_NAMESPACE::load;
-using HWY_NAMESPACE::store;
-
-HWY_INLINE Vector load(const hwy::float16_t* from, int64_t count) {
-  if (count >= lanes) return hn::PromoteTo(floats, hn::LoadU(halves, from));
-  hwy::float16_t part[lanes] = {};
-  std::copy_n(from, count, part);
-  return hn::PromoteTo(floats, hn::LoadU(halves, part));
-}
-
-HWY_INLINE void store(Vector value, hwy::float16_t* to, int64_t count) {
-  hwy::float16_t part[lanes];
-  hn::StoreU(hn::DemoteTo(halves, value), halves, count >= lanes ? to : part);
-  if (count < lanes) std::copy_n(part, count, to);
-}
-
-template <class T>
-void widen(float* to, const void* from, int64_t width, float scale) {
-  for (int64_t i = 0; i < width; i += lanes)
-    store(hn::Mul(load(static_cast<const T*>(from) + i, width - i), splat(scale)), to + i);
-}
-
-template <class T>
-HWY_INLINE Vector read(const BlockRows& block, int64_t row, int64_t column, int64_t count) {
-  __builtin_prefetch(static_cast<const T*>(block.next[row]) + column);
-  return load(static_cast<const T*>(block.rows[row]) + column, count);
-}
-
-template <class T>
-void packValues(float* to, const BlockRows& given) {
-  const BlockRows values = given;
-  for (int64_t row = 0; row < values.count; ++row) {
-    for (int64_t i = 0; i < values.width; i += lanes, to += lanes)
-      store(read<T>(values, row, i, values.width - i), to);
-  }
-}
-
-template <class T>
-HWY_INLINE void packSquare(float* to, const BlockRows& keys, int64_t first, int64_t column, int64_t count) {
-  Vector square[lanes];
-  TRESTLE_UNROLL
-  for (int64_t j = 0; j < lanes; ++j) square[j] = read<T>(keys, first + j, column, count);
-  transpose(square);
-  TRESTLE_UNROLL
-  for (int64_t i = 0; i < lanes; ++i) store(square[i], to + ((column + i) * blockKeys) + first);
-}
-
-template <class T>
-void packKeys(float* to, const BlockRows& given) {
-  const BlockRows keys = given;
-  for (int64_t first = 0; first < keys.count; first += lanes) {
-    int64_t column = 0;
-    for (; column + lanes <= keys.width; column += lanes) packSquare<T>(to, keys, first, column, lanes);
-    if (column < keys.width) packSquare<T>(to, keys, first, column, keys.width - column);
-  }
-}
-
-HWY_FLATTEN void exponentiate(float* row, int64_t count, Range seen, float* fields) {
-  for (int64_t j = 0; (seen.first > 0 || seen.last < count) && j < count; j += lanes) {
-    const Vector places = hn::Iota(floats, static_cast<float>(j));
-    const auto isSeen = hn::And(hn::Ge(places, splat(static_cast<float>(seen.first))),
-                                hn::Lt(places, splat(static_cast<float>(seen.last))));
-    store(hn::IfThenElse(isSeen, load(row + j), splat(-INFINITY)), row + j);
-  }
-  // Finite, so that a part in which no key is seen is zeros, and merging it changes nothing.
-  Vector largest = splat(-FLT_MAX);
-  for (int64_t j = 0; j < count; j += lanes) largest = hn::Max(largest, load(row + j));
-  largest = hn::MaxOfLanes(floats, largest);
-  Vector total = splat(0);
-  for (int64_t j = 0; j < count; j += lanes) {
-    const Vector weights = math::exp(hn::Sub(load(row + j), largest));
-    store(weights, row + j);
-    total = hn::Add(total, weights);
-  }
-  fields[largestScore] = hn::GetLane(largest);
-  fields[totalWeight] = hn::GetLane(hn::SumOfLanes(floats, total));
-}
-
-HWY_FLATTEN void merge(float* whole, const float* part, int64_t width) {
-  const bool rises = part[width + largestScore] > whole[width + largestScore];
-  const float* const higher = rises ? part : whole;
-  const float* const lower = rises ? whole : part;
-  const Vector factor = math::exp(splat(lower[width + largestScore] - higher[width + largestScore]));
-  for (int64_t i = 0; i < width; i += lanes)
-    store(hn::MulAdd(load(lower + i), factor, load(higher + i)), whole + i);
-  whole[width + totalWeight] =
-      (lower[width + totalWeight] * hn::GetLane(factor)) + higher[width + totalWeight];
-  whole[width + largestScore] = higher[width + largestScore];
-}
-
-template <class T>
-void finish(void* to, const float* whole, int64_t width) {
-  const Vector total = splat(whole[roundUp(width, lanes) + totalWeight]);
-  for (int64_t i = 0; i < width; i += lanes)
-    store(hn::Div(load(whole + i), total), static_cast<T*>(to) + i, width - i);
-}
-
-template <class T>
-constexpr AttentionSteps steps{widen<T>, packValues<T>, packKeys<T>, exponentiate, merge, finish<T>};
-
-const AttentionSteps* stepsFor(DType dtype) {
-  return dtype == DType::f32 ? &steps<float> : &steps<hwy::float16_t>;
-}
-
-}  // namespace
-}  // namespace trestle::cpu::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
 namespace trestle::cpu {
 namespace {
-
-HWY_EXPORT(stepsFor);
 
 enum Input : uint8_t { query, key, value, cachedKeys, cachedValues, pages, lengths };
 
 /// The most queries that share the packing of a block.
 constexpr int64_t mostRows = 4 * rowGrain;
+/// Up to here, packing would take longer than multiplying.
+constexpr int64_t mostUnpacked = int64_t{2} * fewRows;
 
 std::vector<int64_t> multiples(int64_t count, int64_t step) {
   std::vector<int64_t> all(count);
@@ -191,18 +35,19 @@ class CachedAttentionKernel final : public Kernel {
                          capacity_ + shape_[2])),
         scale_(static_cast<float>(call.attrs.real("scale"))),
         threads_(threads),
-        steps_(*HWY_DYNAMIC_DISPATCH(stepsFor)(call.outputs[0].dtype)),
+        steps_(attentionSteps(call.outputs[0].dtype)),
         mostBlocks_(divideUp(window_ + shape_[2], blockKeys) + 1),
         zeros_(std::max(keyPitch_, valuePitch_)),
         counting_(multiples(std::max(keyPitch_, blockKeys), 1)),
         queryRows_(multiples(tileRows_, keyPitch_)),
         scoreRows_(multiples(tileRows_, blockKeys)),
         partRows_(multiples(tileRows_, partPitch_)),
-        queries_(workspaceBytes, tileRows_ * keyPitch_, threads),
+        queries_(workspaceBytes, roundUp(tileRows_, fewRows) * keyPitch_, threads),
         packed_(workspaceBytes, blockKeys * std::max(keyPitch_, valuePitch_), threads),
-        scores_(workspaceBytes, tileRows_ * blockKeys, threads),
+        scores_(workspaceBytes, roundUp(tileRows_, fewRows) * blockKeys, threads),
         wholes_(workspaceBytes, tileRows_ * partPitch_, threads),
-        parts_(workspaceBytes, tileRows_ * partPitch_, splitsKeys_ ? tiles_ * mostBlocks_ : threads) {}
+        parts_(workspaceBytes, roundUp(tileRows_, fewRows) * partPitch_,
+               splitsKeys_ ? tiles_ * mostBlocks_ : threads) {}
 
   void run(const Launch& launch) override {
     int64_t blocks = 0;
@@ -280,16 +125,25 @@ class CachedAttentionKernel final : public Kernel {
     const int64_t start = block * blockKeys;
     const int64_t last = std::min(start + blockKeys, tile.places.last);
     listing.count = roundUp(last - start, kernel_.lanes);
-    listing.keys.fill(zeros_.data());
-    listing.values.fill(zeros_.data());
-    listing.biases.fill(-INFINITY);
+    const auto hide = [&](Range places) {
+      for (int64_t i = places.first - start; i < places.last - start; ++i) {
+        listing.keys[i] = listing.values[i] = zeros_.data();
+        listing.biases[i] = -INFINITY;
+      }
+    };
+    listing.biases.fill(0);
+    hide({start, tile.places.first});
+    hide({last, start + blockKeys});
     for (int64_t place = std::max(start, tile.places.first); place < last;) {
       const bool isCached = place < tile.length;
       const Range run{place, isCached ? std::min({roundUp(place + 1, pageRows_), tile.length, last}) : last};
       place = run.last;
       const int64_t page =
           isCached ? integer(launch, pages, tile.sample, run.first / pageRows_) : tile.sample;
-      if (isCached && (page < 0 || page >= call_.inputs[cachedKeys].shape[0])) continue;
+      if (isCached && (page < 0 || page >= call_.inputs[cachedKeys].shape[0])) {
+        hide(run);
+        continue;
+      }
       const auto listRows = [&](Input input, const void** to) {
         const Operand& operand = call_.inputs[input];
         const std::byte* row = at(launch.inputs[input], operand, page, tile.group,
@@ -299,7 +153,6 @@ class CachedAttentionKernel final : public Kernel {
       };
       listRows(isCached ? cachedKeys : key, listing.keys.data());
       listRows(isCached ? cachedValues : value, listing.values.data());
-      std::fill_n(listing.biases.begin() + (run.first - start), run.size(), 0);
     }
   }
 
@@ -311,6 +164,53 @@ class CachedAttentionKernel final : public Kernel {
       block.c += block.columns;
       block.finish = block.finish.at(block.columns, 0);
     }
+  }
+
+  void score(float* scores, const float* queries, int64_t rows, const BlockRows& keys, const float* biases,
+             float* packed) const {
+    if (rows <= mostUnpacked) {
+      for (int64_t r = 0; r < rows; r += fewRows)
+        steps_.scoreFew(scores + scoreRows_[r], queries + queryRows_[r], keys, biases);
+      return;
+    }
+    steps_.packKeys(packed, keys);
+    multiply({queries,
+              queryRows_.data(),
+              counting_.data(),
+              packed,
+              scores,
+              scoreRows_.data(),
+              rows,
+              keys.width,
+              0,
+              false,
+              {biases},
+              nullptr,
+              blockKeys},
+             keys.count);
+  }
+
+  void weigh(float* parts, const float* weights, int64_t rows, const BlockRows& values, float* packed) const {
+    if (rows <= mostUnpacked) {
+      for (int64_t r = 0; r < rows; r += fewRows)
+        steps_.weighFew(parts + partRows_[r], partPitch_, weights + scoreRows_[r], values);
+      return;
+    }
+    steps_.packValues(packed, values);
+    multiply({weights,
+              scoreRows_.data(),
+              counting_.data(),
+              packed,
+              parts,
+              partRows_.data(),
+              rows,
+              values.count,
+              0,
+              false,
+              {},
+              nullptr,
+              valuePitch_},
+             valuePitch_);
   }
 
   /// Writes each block's parts to `partsOf(block)`, and then calls `done(block)`.
@@ -325,6 +225,7 @@ class CachedAttentionKernel final : public Kernel {
                    rowOf(launch.inputs[query], call_.inputs[query], tile, tile.rows.first + r), shape_[3],
                    scale_);
     }
+    std::fill(queries + (rows * keyPitch_), queries + (roundUp(rows, fewRows) * keyPitch_), 0);
     std::array<Range, mostRows> seen;
     for (int64_t r = 0; r < rows; ++r) seen[r] = seenBy(tile, tile.rows.first + r);
     std::array<Listing, 2> listings;
@@ -335,41 +236,14 @@ class CachedAttentionKernel final : public Kernel {
       Listing& next = listings[(block + (isLast ? 0 : 1)) % 2];
       if (!isLast) list(launch, tile, block + 1, next);
       float* const parts = partsOf(block);
-      steps_.packKeys(packed, {own.keys.data(), next.keys.data(), own.count, shape_[3]});
-      multiply({queries,
-                queryRows_.data(),
-                counting_.data(),
-                packed,
-                scores,
-                scoreRows_.data(),
-                rows,
-                shape_[3],
-                0,
-                false,
-                {own.biases.data()},
-                nullptr,
-                blockKeys},
-               own.count);
+      score(scores, queries, rows, {own.keys.data(), next.keys.data(), own.count, shape_[3]},
+            own.biases.data(), packed);
       const int64_t start = block * blockKeys;
       for (int64_t r = 0; r < rows; ++r) {
         steps_.exponentiate(scores + scoreRows_[r], own.count, {seen[r].first - start, seen[r].last - start},
                             parts + partRows_[r] + valuePitch_);
       }
-      steps_.packValues(packed, {own.values.data(), next.values.data(), own.count, valueWidth_});
-      multiply({scores,
-                scoreRows_.data(),
-                counting_.data(),
-                packed,
-                parts,
-                partRows_.data(),
-                rows,
-                own.count,
-                0,
-                false,
-                {},
-                nullptr,
-                valuePitch_},
-               valuePitch_);
+      weigh(parts, scores, rows, {own.values.data(), next.values.data(), own.count, valueWidth_}, packed);
       done(block);
     }
   }
@@ -476,4 +350,3 @@ KernelRule cachedAttentionRule() {
 }
 
 }  // namespace trestle::cpu
-#endif

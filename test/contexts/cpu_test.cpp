@@ -370,14 +370,14 @@ TEST_F(Cpu, ANanSurvivesRoundingToEightBits) {
 
 TEST_F(Cpu, AttentionGivesAQueryTheSameBitsInAChunkAsAlone) {
   constexpr int64_t length = 640;
-  const Feed all{placeholder({DType::f32, {1, 8, length, 64}}), noise({1, 8, length, 64})};
+  const Feed all{placeholder({DType::f32, {1, 8, length, 88}}), noise({1, 8, length, 88})};
   for (const DType dtype : {DType::f32, DType::f16}) {
     const auto lastQuery = [&](int64_t fresh, int threads) {
       const auto heads = [&](int64_t first, int64_t last) {
         return cast(slice(all.placeholder, 1, first, last), dtype);
       };
       const auto newest = [&](const Tensor& x) { return slice(x, 2, length - fresh, length); };
-      const auto paged = [](const Tensor& x) { return transpose(reshape(x, {2, -1, 16, 64}), 0, 1); };
+      const auto paged = [](const Tensor& x) { return transpose(reshape(x, {2, -1, 16, 88}), 0, 1); };
       const Past past{paged(heads(4, 6)), paged(heads(6, 8)),
                       mapAs({DType::i64, {1, length / 16}}, [] { return indexAlong(-1); }),
                       full({DType::i64, {1}}, static_cast<double>(length - fresh))};
@@ -386,7 +386,7 @@ TEST_F(Cpu, AttentionGivesAQueryTheSameBitsInAChunkAsAlone) {
       return evaluate({slice(y, 2, fresh - 1, fresh)}, {all}, {.threads = threads})[0].toVector();
     };
     const std::vector<float> alone = lastQuery(1, 1);
-    for (const auto& [fresh, threads] : {std::pair(1, 3), {5, 7}, {130, 1}, {130, 3}})
+    for (const auto& [fresh, threads] : {std::pair(1, 3), {3, 2}, {5, 7}, {130, 1}, {130, 3}})
       EXPECT_EQ(lastQuery(fresh, threads), alone) << fresh << " rows, " << threads << " threads";
   }
 }

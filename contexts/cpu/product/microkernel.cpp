@@ -16,8 +16,6 @@ namespace {
 constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
 constexpr int64_t panelWidth = mostVectors * lanes;
-/// A sum is put aside after this many terms, and a new one begun. One long sum would lose several times more.
-constexpr int64_t longestSum = 64;
 
 template <int height, int vectors>
 HWY_INLINE void eachSum(const auto& action) {

@@ -139,6 +139,8 @@ struct Block {
   int64_t bPitch = 0;
 };
 
+/// A sum is put aside after this many terms, and a new one begun. One long sum would lose several times more.
+constexpr int64_t longestSum = 64;
 /// Rows are best given to the microkernel in multiples of this.
 constexpr int64_t rowGrain = 24;
 
