@@ -2,6 +2,8 @@
 
 #include "convert/twin.h"
 #include "formats/ini.h"
+#include "formats/ini_repeat.h"
+#include "model/layer_graph.h"
 #include "model/model.h"
 
 namespace trestle {
@@ -14,20 +16,36 @@ std::string factorOf(const std::string& weight, char which) {
   return weight.substr(0, weight.size() - matrixEnding.size()) + "lora_" + which;
 }
 
+std::string valueIn(const Section& section, std::string_view key) {
+  const Setting* setting = section.find(key);
+  return setting != nullptr ? setting->value : "";
+}
+
+void freezeBesideAdapters(Description& sections) {
+  const auto isAdapted = [](const Section& section) { return !valueIn(section, "lora_rank").empty(); };
+  if (std::ranges::none_of(sections, isAdapted)) return;
+  // Whether shared weights are trained is up to their owner.
+  std::map<std::string, Setting> asked;
+  for (const Section& section : sections) {
+    if (const Setting* own = section.find("trainable")) asked.emplace(valueIn(section, "shared_from"), *own);
+  }
+  for (Section& section : sections) {
+    if (isReservedSection(section.name) || isAdapted(section) || section.find("trainable") != nullptr)
+      continue;
+    const auto found = asked.find(section.name);
+    section.set(found != asked.end() ? found->second : Setting{"trainable", "false", section.origin});
+  }
+}
+
 }  // namespace
 
 bool isAdapter(std::string_view weight) { return weight.ends_with("lora_a") || weight.ends_with("lora_b"); }
 
-void freezeBesideAdapters(Description& sections) {
-  const auto isAdapted = [](const Section& section) {
-    const Setting* rank = section.find("lora_rank");
-    return rank != nullptr && !rank->value.empty();
-  };
-  if (std::ranges::none_of(sections, isAdapted)) return;
-  for (Section& section : sections) {
-    if (!isReservedSection(section.name) && !isAdapted(section) && section.find("trainable") == nullptr)
-      section.set({"trainable", "false", section.origin});
-  }
+Description withOverrides(Description sections, const std::vector<std::string>& overrides) {
+  for (const std::string& change : overrides) applyOverride(sections, change);
+  Description expanded = expandRepeats(sections, LayerGraph::mostLayers);
+  freezeBesideAdapters(expanded);
+  return expanded;
 }
 
 std::unique_ptr<Model> withoutAdapters(Model& model) {

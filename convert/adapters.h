@@ -13,8 +13,9 @@ class Model;
 /// Whether a weight, named "layer:weight", is one of an adapter's two.
 bool isAdapter(std::string_view weight);
 
-/// If any layer has `lora_rank`, the others are not trained unless they say so. Repeats must be expanded.
-void freezeBesideAdapters(Description& sections);
+/// An imported model's sections after the user's overrides, with their repeats expanded. If any layer then
+/// has `lora_rank`, the others are not trained unless they say so, or one that shares their weights does.
+Description withOverrides(Description sections, const std::vector<std::string>& overrides);
 
 /// The same layers with new weights and no adapters. Null if the model has none.
 std::unique_ptr<Model> withoutAdapters(Model& model);

@@ -5,7 +5,6 @@
 #include "convert/adapters.h"
 #include "convert/twin.h"
 #include "formats/ini.h"
-#include "formats/ini_repeat.h"
 #include "model/model.h"
 #include "model/runner.h"
 
@@ -72,10 +71,7 @@ Description describe(const Decoder& decoder, const Origin& origin,
       fmt::format("type = token_head | unit = {}{}", d.tokens, d.tied ? " | shared_from = tokens" : ""));
   if (d.softCap > 0) sections.back().set({"soft_cap", fmt::format("{}", d.softCap), origin});
   add("loss", "type = cross_tokens");
-  for (const std::string& change : overrides) applyOverride(sections, change);
-  Description expanded = expandRepeats(sections, LayerGraph::mostLayers);
-  freezeBesideAdapters(expanded);
-  return expanded;
+  return withOverrides(std::move(sections), overrides);
 }
 
 Decoder guessDecoder(Model& model) {

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "convert/adapters.h"
 #include "convert/twin.h"
 #include "formats/ini.h"
-#include "formats/ini_repeat.h"
 #include "layers/translation.h"
 #include "model/model.h"
 #include "model/runner.h"
@@ -114,8 +114,7 @@ Description describe(const Marian& marian, const Origin& origin, const std::vect
   add("head", fmt::format("type = token_head | unit = {} | biased = true | shared_from = {}_tokens",
                           m.decoder.tokens, m.shared ? "source" : "target"));
   add("loss", fmt::format("type = cross_tokens | ignore_id = {}", m.padId));
-  for (const std::string& change : overrides) applyOverride(sections, change);
-  return expandRepeats(sections, LayerGraph::mostLayers);
+  return withOverrides(std::move(sections), overrides);
 }
 
 std::vector<WeightLayout> layoutOf(const Marian& marian) {

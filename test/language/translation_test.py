@@ -186,6 +186,26 @@ def test_a_step_of_fine_tuning_matches(trestle, engine, folder):
             )
 
 
+@pytest.mark.parametrize("with_head", [False, True])
+def test_lora_trains_the_adapters_alone_unless_a_layer_says_so(trestle, folder, with_head):
+    batch, shapes = write_batch(trestle)
+    lora = ["--set=decoder/cross.lora_rank=2", *["--set=head.trainable=true"] * with_head]
+    trestle.run("convert", "model", "first.safetensors", *lora)
+    settings = ["train_set.type=npy", "train_set.path=source.npy,target.npy", "train_set.labels=labels.npy"]
+    settings += ["optimizer.learning_rate=0.01", "model.batch_size=2"]
+    options = [*shapes, *lora, *(f"--set={setting}" for setting in settings)]
+    trestle.run("train", "model", *options, "--save", "tuned.safetensors")
+    first, tuned = (load_file(trestle.folder / f"{name}.safetensors") for name in ("first", "tuned"))
+    changed = {name for name, value in first.items() if not value.equal(tuned[name])}
+    head = {"source_tokens:embedding", "source_tokens:bias"} if with_head else set()
+    assert changed == {name for name in first if "lora" in name} | head
+
+    trestle.run("convert", "tuned.safetensors", "tuned")
+    sets = [f"--set={setting.replace('train_', 'test_')}" for setting in settings[:3]]
+    (result,) = trestle.json("eval", "tuned.safetensors", *sets)
+    assert result["loss"] == pytest.approx(load(trestle.folder / "tuned")(**batch).loss.item(), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("file", "field", "value"),
     [
