@@ -14,6 +14,8 @@ namespace trestle::cli {
 namespace {
 
 constexpr int64_t longestPrompt = int64_t{64} << 20;
+/// A conversation's cache starts with room for this and an answer. A larger one must be filled afresh.
+constexpr int64_t shortChat = 1024;
 
 /// As a data set would read it, but it may be a pipe.
 std::string textOf(const std::string& path) {
@@ -37,6 +39,13 @@ Tokens promptOf(const GenerateOptions& own, const LanguageModel& language) {
   std::vector<Message> messages{{"user", text}};
   if (own.system) messages.insert(messages.begin(), {"system", *own.system});
   return language.chatPrompt(messages);
+}
+
+/// What the cache must hold, since a model's whole context may take tens of gigabytes. A power of two, so
+/// that runs of about one length find the same kernels in a device's cache.
+int64_t contextFor(int64_t promptTokens, const GenerateOptions& own, const LanguageModel& language) {
+  const uint64_t needed = promptTokens + std::clamp<int64_t>(own.maxTokens, 1, language.context());
+  return std::min<int64_t>(std::bit_ceil(needed), language.context());
 }
 
 double rate(int64_t tokens, double seconds) { return static_cast<double>(tokens) / seconds; }
@@ -122,10 +131,7 @@ void generate(const Options& options) {
   const LanguageModel language = languageOf(*model, options);
   Tokens prompt = promptOf(own, language);
   const int64_t promptTokens = std::ssize(prompt);
-  // A power of two, so that runs of about one length find the same kernels in a device's cache.
-  const uint64_t needed = promptTokens + std::clamp<int64_t>(own.maxTokens, 1, language.context());
-  TextGenerator generator(language,
-                          {.context = std::min<int64_t>(std::bit_ceil(needed), language.context())});
+  TextGenerator generator(language, {.context = contextFor(promptTokens, own, language)});
   const Completion completion =
       write(generator, std::move(prompt), *model->seed, options, own.chats || own.system);
   if (!options.json) {
@@ -145,9 +151,17 @@ void chat(const Options& options) {
   own.sampling.check();
   const std::unique_ptr<Model> model = openTrainedModel(options);
   const LanguageModel language = languageOf(*model, options);
-  TextGenerator generator(language, {.reusesPrefixes = true});
+  std::optional<TextGenerator> generator;
+  int64_t held = 0;
+  const auto generatorFor = [&](const Tokens& prompt) -> TextGenerator& {
+    const int64_t needed = contextFor(std::max(std::ssize(prompt), shortChat), own, language);
+    if (generator && needed <= held) return *generator;
+    held = needed;
+    return generator.emplace(language, GeneratorOptions{.context = held, .reusesPrefixes = true});
+  };
   // Before anything is typed.
-  generator.check({language.chatPrompt({{"user", ""}}), own.maxTokens, own.sampling, {}, own.stopStrings});
+  const Tokens blank = language.chatPrompt({{"user", ""}});
+  generatorFor(blank).check({blank, own.maxTokens, own.sampling, {}, own.stopStrings});
   const bool isTyped = isatty(STDIN_FILENO) != 0;
   if (isTyped) note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.");
 
@@ -170,7 +184,7 @@ void chat(const Options& options) {
 
     interrupted = 0;
     if (isTyped) std::signal(SIGINT, [](int) { interrupted = 1; });
-    const Completion completion = write(generator, prompt, *model->seed, options, true);
+    const Completion completion = write(generatorFor(prompt), prompt, *model->seed, options, true);
     if (isTyped) std::signal(SIGINT, SIG_DFL);
     history = std::move(next);
     history.push_back({"assistant", completion.text});

@@ -68,6 +68,14 @@ def test_the_history_is_kept_and_not_computed_again(trestle):
     assert "the context holds 128" in piped(trestle, command, "a" * 128, status=2).stderr
 
 
+def test_the_cache_grows_with_the_conversation(trestle):
+    command = [*reciting(trestle, "yo"), "--json", f"--set=table.input_shape={2**24}"]
+    result = piped(trestle, command, f"hi\nhi\n{'a' * 2000}\nhi\n")
+    turns = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {(turn["text"], turn["end"]) for turn in turns} == {("yo", "stop")}
+    assert [turn["cached_tokens"] for turn in turns] == [0, 16, 0, 2064]
+
+
 def test_markdown_is_styled_on_a_terminal_only(trestle):
     pieces = ["A *", "*b _c_*", "* `", "*d*` 2*3*4 a_b_c", " *e\n* f *g* \n`", "``sh\n*h", "*\n```", "\n**i"]
     command = reciting(trestle, pieces)
