@@ -10,6 +10,10 @@
 namespace trestle {
 namespace {
 
+constexpr std::string_view headerStartToken = "<|start_header_id|>";
+constexpr std::string_view headerEndToken = "<|end_header_id|>";
+constexpr std::string_view llamaTurnEndToken = "<|eot_id|>";
+
 enum class Family : uint8_t { chatMl, llama3, llama31, llama32 };
 
 /// By `fingerprint`. A template that differs in any other way may mean something else.
@@ -102,8 +106,8 @@ void writeChatMl(const std::vector<Message>& messages, Prompt& prompt) {
 
 void writeLlama(Family family, const std::vector<Message>& messages, Prompt& prompt) {
   const auto begin = [&](const std::string& role, const std::string& content) {
-    prompt.add("<|start_header_id|>", role);
-    prompt.add("<|end_header_id|>", "\n\n" + content);
+    prompt.add(headerStartToken, role);
+    prompt.add(headerEndToken, "\n\n" + content);
   };
   std::string preface;
   if (family != Family::llama3) {
@@ -115,12 +119,26 @@ void writeLlama(Family family, const std::vector<Message>& messages, Prompt& pro
   }
   for (const auto& [role, content] : messages) {
     begin(role, std::exchange(preface, "") + trimmed(content));
-    prompt.add("<|eot_id|>");
+    prompt.add(llamaTurnEndToken);
   }
   begin("assistant", "");
 }
 
 }  // namespace
+
+Tokenizer withControlsSpecial(const Tokenizer& tokenizer, const TextFormat& format) {
+  const auto frames = std::to_array<std::string_view>(
+      {turnStartToken, turnEndToken, headerStartToken, headerEndToken, llamaTurnEndToken, format.bosToken});
+  const auto isUnmarked = [&](const TokenizerSpec::Added& token) {
+    return !token.special && (std::ranges::count(format.endTokens, token.id) > 0 ||
+                              (!format.chatTemplate.empty() && std::ranges::count(frames, token.text) > 0));
+  };
+  if (std::ranges::none_of(tokenizer.spec().added, isUnmarked)) return tokenizer;
+  TokenizerSpec spec = tokenizer.spec();
+  spec.bos = tokenizer.bos();  // Or else it would be the first that is special now.
+  for (TokenizerSpec::Added& token : spec.added) token.special = token.special || isUnmarked(token);
+  return Tokenizer(std::move(spec));
+}
 
 Tokens applyChatTemplate(const TextFormat& format, std::vector<Message> messages,
                          const Tokenizer& tokenizer) {

@@ -13,4 +13,8 @@ namespace trestle {
 /// Llama 3, 3.1 or 3.2.
 Tokens applyChatTemplate(const TextFormat& format, std::vector<Message> messages, const Tokenizer& tokenizer);
 
+/// Some files do not mark the tokens that frame a turn or end a text as special, so typed text would give
+/// them.
+Tokenizer withControlsSpecial(const Tokenizer& tokenizer, const TextFormat& format);
+
 }  // namespace trestle

@@ -77,6 +77,7 @@ LanguageModel::LanguageModel(Model& model, const std::optional<Tokenizer>& token
   const std::string& known = model.runner().profile.of(network.inputFields()[0]).names.tokenizer;
   if (tokenizer && !known.empty() && toJson(tokenizerFromJson(known)) != toJson(tokenizer_.spec()))
     warn("the tokenizer is not the one that the model was trained with");
+  tokenizer_ = withControlsSpecial(tokenizer_, formatOf(model));
   uncachedLayer_ = findRowMixing(network);
   if (!uncachedLayer_.empty()) checkCausal(network, context_);
 }

@@ -388,6 +388,18 @@ def test_what_cannot_be_followed_is_refused_by_name(trestle, models, changes, wo
     assert "x.gguf: " in message and words in message
 
 
+@pytest.mark.parametrize("kind", [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED])
+def test_typed_text_cannot_start_or_end_a_turn(trestle, models, kind):
+    key = "tokenizer.ggml.token_type"
+    models["llama"].write(
+        trestle.folder / "x.gguf", {key: [3, int(kind), int(kind), *models["llama"].keys[key][3:]]}
+    )
+    counts = [
+        greedy(trestle, "x.gguf", text, 1)["prompt_tokens"] for text in ("<|im_start|>", "<|im_end|>", "")
+    ]
+    assert min(counts[:2]) > 4 and counts[2] == 1
+
+
 def test_a_damaged_file_is_refused(trestle, root, models):
     whole, reader = (root / "gpt2.gguf").read_bytes(), gguf.GGUFReader(root / "gpt2.gguf")
     entry = reader.tensors[1].field
