@@ -6,11 +6,13 @@ import importlib.metadata
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -223,6 +225,29 @@ def test_concurrent_clients_get_the_answers_of_lone_ones_while_others_leave(serv
     with ThreadPoolExecutor(64) as pool:
         assert list(pool.map(leave_and_ask, bodies)) == list(map(answer, bodies))
     server.await_load(0, 0)
+
+
+def test_memory_stays_flat_while_streaming_clients_come_and_leave(tiny):
+    with serving(tiny) as server:
+        client = server.client()
+
+        def streamed(seed, leaves=False):
+            # A request that was kept after its end would show by its stop strings, of 4 KiB in all.
+            settings = {"prompt": str(seed) * 9, "seed": seed, "max_tokens": 20, "stop": ["~" * 256] * 16}
+            with client.completions.create(model="tiny", stream=True, **settings) as stream:
+                return None if leaves else "".join(chunk.choices[0].text for chunk in stream)
+
+        alone, chance, kibibytes = list(map(streamed, range(64))), random.Random(0), []
+        with ThreadPoolExecutor(64) as pool:
+            for _ in range(40):
+                leaving = [chance.random() < 0.5 for _ in alone]
+                expected = [None if leaves else text for leaves, text in zip(leaving, alone, strict=True)]
+                assert list(pool.map(streamed, range(64), leaving)) == expected
+                server.await_load(0, 0)
+                status = Path(f"/proc/{server.process.pid}/status").read_text()
+                kibibytes.append(int(re.search(r"RssAnon:\s*(\d+)", status)[1]))
+    # The threads' stacks and heaps take under 2 MiB more in these rounds, and then settle.
+    assert kibibytes[-1] - kibibytes[9] < 5000, kibibytes
 
 
 @pytest.mark.parametrize(
