@@ -375,8 +375,10 @@ bool holdsBest(const fs::path& path, const Best& best) {
 Description readDescription(const fs::path& path) {
   const Metadata file = readSafetensorsMetadata(path);
   if (versionOf(file, path) == 0 || !file.contains("description")) {
-    throw InputError("{} holds only weights; give the model's INI file, and this as its weights",
-                     path.string());
+    throw InputError(
+        "{} holds only weights; give the model's INI file, and this as its weights, or a Hugging Face "
+        "model's folder",
+        path.string());
   }
   const Origin origin{path.string(), path.parent_path()};
   Description description = descriptionFromJson(file.at("description"), origin);

@@ -32,6 +32,8 @@ int Model::loadFromConfig(const fs::path& path, const std::vector<std::string>& 
   if (ending == ".bin")
     throw InputError("{} holds only weights; give the model's INI file, and this as its weights",
                      path.string());
+  if (path.filename() == "config.json")
+    throw InputError("{} is no INI file; for a Hugging Face model, give its folder", path.string());
   if (ending == ".tflite") throw InputError("{}: {}", path.string(), noForeignModels);
   if (ending == ".onnx")
     throw InputError("{}: open an ONNX file with loadModel, or name it as a backbone in an INI file",

@@ -325,6 +325,11 @@ def test_shards_stay_in_their_folder_and_agree_with_the_index(trestle, copy_of):
     assert "model.norm.weight, which the index does not" in trestle.run("summary", "qwen2", status=2).stderr
 
 
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_one_file_is_not_taken_for_its_folder(trestle, folders, file):
+    assert "folder" in trestle.run("summary", folders / "llama" / file, status=2).stderr.split(";")[-1]
+
+
 def test_what_is_no_model_or_has_other_weights_is_refused(trestle, copy_of):
     assert "has no config.json" in trestle.run("summary", ".", status=2).stderr
     path = copy_of("llama") / "model.safetensors"
@@ -353,10 +358,6 @@ def test_a_real_model(trestle, slow, name):
     row = np.array([ids + tokens])
     ours = our_logits(trestle, name, "--set", f"tokens.input_shape={row.size}", ids=row)
     theirs = their_logits(model, row)
-    # In text that repeats, rounding shifts a whole row of GPT-2's logits: by 1e-3 in PyTorch too, against
-    # float64. So past the prompt the log-probabilities are compared, in which that shift cancels.
-    logs = [torch.tensor(each).double().log_softmax(-1).numpy() for each in (ours, theirs)]
     errors = np.abs(ours - theirs)
-    in_prompt, in_logs = errors[:, : len(ids)].max(), np.abs(logs[0] - logs[1]).max()
-    print(f"{name}: prompt {in_prompt:.1e}, all logits {errors.max():.1e}, log-probabilities {in_logs:.1e}")
-    assert max(in_prompt, in_logs) < 1e-3
+    print(f"{name}: prompt {errors[:, : len(ids)].max():.1e}, all logits {errors.max():.1e}")
+    assert errors.max() < 1e-3
