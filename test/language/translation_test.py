@@ -3,6 +3,8 @@
 import copy
 import functools
 import json
+import os
+import pty
 import runpy
 import shutil
 import subprocess
@@ -273,7 +275,7 @@ TEXTS = [
 @pytest.fixture(scope="module")
 def with_text(tmp_path_factory, source):
     pytest.importorskip("sentencepiece")
-    stand_in = runpy.run_path(source / "Applications/Translator/stand_in.py")
+    stand_in = runpy.run_path(str(source / "Applications/Translator/stand_in.py"))
     root = tmp_path_factory.mktemp("text")
     stand_in["main"](root)
     shutil.copytree(root / "model", root / "untrained")
@@ -325,6 +327,20 @@ def test_unknown_characters_cannot_spell_a_special_token(trestle, with_text):
 def test_a_bad_tokenizer_is_refused(trestle, with_text, name, content, words):
     (shutil.copytree(with_text / "model", trestle.folder / "model") / name).write_text(content)
     assert words in trestle.run("summary", "model", status=2).stderr
+
+
+def test_a_translation_cannot_drive_the_terminal(trestle, with_text):
+    path = shutil.copytree(with_text / "model", trestle.folder / "model") / "vocab.json"
+    vocabulary = json.loads(path.read_text())
+    path.write_text(json.dumps({text + "\033[2J" * ("<" not in text): id for text, id in vocabulary.items()}))
+    arguments = ["generate", "model", "--prompt=one", "--max-tokens=4"]
+    piped = trestle.run(*arguments).stdout
+    ours, theirs = pty.openpty()
+    subprocess.run([trestle.path, *arguments], cwd=trestle.folder, stdout=theirs, check=True)
+    shown = os.read(ours, 4096).decode()
+    os.close(ours)
+    os.close(theirs)
+    assert "\033" in piped and shown.strip() == piped.replace("\033[2J", "").strip()
 
 
 def test_it_learns_to_translate_from_sentence_pairs(trestle, with_text):
