@@ -13,6 +13,7 @@ sources += files(
   'dropout.cpp',
   'embedding.cpp',
   'feed_forward.cpp',
+  'fixed_maps.cpp',
   'flatten.cpp',
   'fully_connected.cpp',
   'initializer.cpp',

@@ -82,6 +82,9 @@ class WeightedLayer : public DecayingLayer {
   Property<std::string> biasInitializer_{this, "bias_initializer", "zeros", "How the bias starts.",
                                          initializerKind()};
   Property<bool> disableBias_{this, "disable_bias", "false", "Leaves the bias out.", kinds::boolean()};
+  Property<bool> keepZeros_{this, "keep_zeros", "false",
+                            "Values of its matrices or filters that are 0 stay 0 in training.",
+                            kinds::boolean()};
   Property<std::string> regularizer_{
       this, "weight_regularizer", "none",
       "l2norm adds constant / 2 times the weight's sum of squares to the loss.",

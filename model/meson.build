@@ -1,6 +1,7 @@
 sources += files(
   'adam.cpp',
   'batch.cpp',
+  'channels.cpp',
   'checkpoint.cpp',
   'compatibility.cpp',
   'config.cpp',
@@ -20,6 +21,7 @@ sources += files(
   'optimizer.cpp',
   'pointer_inference.cpp',
   'predict.cpp',
+  'prune.cpp',
   'reference_layers.cpp',
   'rmsprop.cpp',
   'run_log.cpp',
@@ -32,6 +34,7 @@ sources += files(
   'step.cpp',
   'stepper.cpp',
   'summary.cpp',
+  'surgery.cpp',
   'training.cpp',
   'training_state.cpp',
   'update.cpp',

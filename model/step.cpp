@@ -6,6 +6,7 @@
 #include "graph/ops/shape.h"
 #include "model/fp8.h"
 #include "model/loss_scale.h"
+#include "model/surgery.h"
 #include "model/update.h"
 
 namespace trestle {
@@ -202,8 +203,11 @@ struct TrainingBatch {
     std::vector<std::shared_ptr<Variable>> variables{weight.variable};
     for (const std::string& name : optimizer.inChargeOf(weight.variable->name).slots())
       step.slots.push_back(variables.emplace_back(state.slot(weight, name))->tensor());
-    const Tensors updated =
+    Tensors updated =
         trestle::descend(optimizer, weight.variable->name, step, weight.spec.decay, weight.spec.l2);
+    if (isMatrix(weight.spec) && isOn(*network.graph().vertices[weight.layer].layer, "keep_zeros"))
+      updated[0] = map([](Scalar old, Scalar next) { return select(equal(old, 0), 0, next); }, step.weight,
+                       updated[0]);
     for (size_t k = 0; k < updated.size(); ++k) learnt.push_back({variables[k], updated[k]});
   }
 

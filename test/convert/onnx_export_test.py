@@ -15,6 +15,9 @@ CHAINS = {
         conv2dtranspose filters=4 kernel_size=3,3 stride=2,2 activation=elu
         conv2d filters=4 kernel_size=3,3 groups=2 dilation=2,1 activation=gelu
         prelu
+        zero_padding2d padding=0,1,2,0
+        rescale scale=2 offset=-1
+        rectifier negative_slope=0.2 max_value=1
         channel_shuffle split_number=2
         upsample2d upsample=bilinear kernel_size=2,3
         pooling2d pooling=max pool_size=3,3 stride=2,2 padding=same

@@ -133,6 +133,9 @@ LAYERS = {
             + w["beta"]
         ),
     ),
+    "rescale scale=2 offset=-1": ([IMAGE], lambda w, x: 2 * x - 1),
+    "rectifier negative_slope=0.2 max_value=0.5": ([IMAGE], lambda w, x: F.leaky_relu(x, 0.2).clamp(max=0.5)),
+    "zero_padding2d padding=0,1,2,3": ([IMAGE], lambda w, x: F.pad(x, (2, 3, 0, 1))),
     "prelu": ([IMAGE], lambda w, x: F.prelu(x, w["slope"].flatten())),
     "attention scaled_dot_product=true causal_mask=true": (
         [IMAGE] * 3,

@@ -81,13 +81,16 @@ std::vector<LayerCase> layerCases() {
                            "prelu",
                            "preprocess_flip",
                            "preprocess_l2norm",
+                           "rectifier|negative_slope=0.1|max_value=6",
+                           "rescale|scale=2|offset=1",
                            "rms_norm",
                            "rmsnorm",
                            "rotary_embedding",
                            "sin",
                            "sqrt",
                            "tan",
-                           "transpose"})
+                           "transpose",
+                           "zero_padding2d|padding=0,1,2,1"})
     cases.push_back({type});
   for (const char* type :
        {"add", "addition", "divide", "multiply", "subtract", "swiglu", "constant_derivative", "cross_sigmoid",

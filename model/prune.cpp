@@ -1,0 +1,153 @@
+#include "model/prune.h"
+
+#include <cmath>
+
+#include "engine/variable.h"
+#include "model/channels.h"
+#include "model/runner.h"
+#include "model/surgery.h"
+
+namespace trestle {
+namespace {
+
+/// The numbers of the spared layers.
+std::vector<int> checkRequest(Model& model, double share, const std::vector<std::string>& spared) {
+  if (std::isnan(share) || share < 0 || share >= 1)
+    throw InputError("the share to prune is {}; it must be from 0 to below 1", share);
+  model.exchangeWeights();
+  if (!model.runner().weightsAreFinite()) throw InputError("the model has weights that are not finite");
+  std::vector<std::string> names;
+  for (const auto& layer : model.layers()) {
+    layer->checkRegistered();
+    names.push_back(layer->getName());
+  }
+  std::vector<int> numbers;
+  for (const std::string& name : spared) {
+    const auto found = std::ranges::find(names, toLower(name));
+    if (found == names.end()) throw InputError("there is no layer '{}'; {}", name, suggest(name, names));
+    numbers.push_back(static_cast<int>(found - names.begin()));
+  }
+  return numbers;
+}
+
+/// A model like another, whose layers and weights can be changed before it is built.
+class Draft {
+ public:
+  explicit Draft(Model& model) : model_(model), sections_(model.description()) {
+    std::erase_if(sections_.front().settings, [](const Setting& setting) {
+      return setting.key.starts_with("save_") || setting.key == "continue_train";
+    });
+    for (const Weight* weight : model.runner().network.weights())
+      values[weight] = model.runner().read(*weight->variable);
+  }
+
+  Section& section(int layer) { return sections_[sections_.size() - model_.layers().size() + layer]; }
+
+  std::unique_ptr<Model> build() {
+    std::unique_ptr<Model> made = createModel();
+    made->apply(sections_);
+    for (const DatasetMode mode : {DatasetMode::train, DatasetMode::valid, DatasetMode::test})
+      made->setDataset(mode, model_.dataset(mode));
+    for (const auto& [weight, array] : values) made->setWeight(weight->variable->name, array);
+    made->runner().profile = model_.runner().profile;
+    return made;
+  }
+
+  std::map<const Weight*, Array> values;
+
+ private:
+  Model& model_;
+  Description sections_;
+};
+
+/// Adds each slice's sum of squares, over the mean of those, so that every weight has an equal say.
+void addImportance(const Channels::Cut& cut, const Array& array, std::vector<double>& importance) {
+  const int64_t inner = array.shape().slice(cut.axis + 1, 4).count();
+  const std::span<const float> values = array.values<float>();
+  std::vector<double> squares(cut.channels.size());
+  double total = 0;
+  for (int64_t i = 0; i < array.count(); ++i) {
+    const double square = static_cast<double>(values[i]) * values[i];
+    squares[i / inner % std::ssize(squares)] += square;
+    total += square;
+  }
+  for (size_t i = 0; total > 0 && i < squares.size(); ++i)
+    importance[cut.channels[i]] += squares[i] / total * static_cast<double>(squares.size());
+}
+
+}  // namespace
+
+std::unique_ptr<Model> pruneWeights(Model& model, double share, const std::vector<std::string>& spared) {
+  const std::vector<int> sparedLayers = checkRequest(model, share, spared);
+  Draft draft(model);
+  std::vector<std::span<float>> matrices;
+  std::vector<float> sizes;
+  for (const Weight* weight : model.runner().network.weights()) {
+    const Layer& layer = *model.layers()[weight->layer];
+    if (!isMatrix(weight->spec) || std::ranges::count(sparedLayers, weight->layer) > 0 ||
+        std::ranges::count(layer.properties(), "keep_zeros", &PropertyBase::key) == 0)
+      continue;
+    draft.section(weight->layer).set({"keep_zeros", "true"});
+    for (const float value : matrices.emplace_back(draft.values[weight].values<float>()))
+      sizes.push_back(std::abs(value));
+  }
+  if (sizes.empty())
+    throw InputError("the model has no dense, convolution, recurrent or attention layer to prune");
+
+  const auto count = static_cast<int64_t>(share * static_cast<double>(sizes.size()));
+  std::ranges::nth_element(sizes, sizes.begin() + count);
+  const float threshold = sizes[count];
+  int64_t ties = std::count(sizes.begin(), sizes.begin() + count, threshold);
+  for (const std::span<float> matrix : matrices) {
+    for (float& value : matrix) {
+      if (std::abs(value) < threshold || (std::abs(value) == threshold && ties-- > 0)) value = 0;
+    }
+  }
+  for (const auto& [weight, array] : draft.values) {
+    if (isMatrix(weight->spec) && std::ranges::count(array.values<float>(), 0.0F) == array.count())
+      warn(weight->variable->name + " is all zeros now; spare its layer, or prune less");
+  }
+  return draft.build();
+}
+
+std::unique_ptr<Model> pruneChannels(Model& model, double share, const std::vector<std::string>& spared) {
+  Channels channels(model.runner().network, checkRequest(model, share, spared));
+  if (channels.groups.empty()) {
+    throw InputError(
+        "the model has no channels that can go: each reaches an output, or a layer that needs "
+        "them all. It can be pruned by magnitude instead");
+  }
+  Draft draft(model);
+  std::vector<double> importance(channels.limit);
+  for (const Channels::Cut& cut : channels.cuts) {
+    if (isMatrix(cut.weight->spec) || cut.weight->spec.name == "gamma")
+      addImportance(cut, draft.values[cut.weight], importance);
+  }
+  std::vector<bool> goes(channels.limit);
+  for (std::vector<int64_t>& group : channels.groups) {
+    std::ranges::stable_sort(group, {}, [&](int64_t channel) { return importance[channel]; });
+    const int64_t count = std::llround(share * static_cast<double>(group.size()));
+    for (int64_t i = 0; i < std::min(count, std::ssize(group) - 1); ++i) goes[group[i]] = true;
+  }
+
+  const auto survivors = [&](const std::vector<int64_t>& all) {
+    std::vector<int64_t> places;
+    for (int64_t i = 0; i < std::ssize(all); ++i) {
+      if (!goes[all[i]]) places.push_back(i);
+    }
+    return places;
+  };
+  for (const auto& [weight, axis, all] : channels.cuts)
+    draft.values[weight] = pickSlices(draft.values[weight], axis, survivors(all));
+  for (const auto& [layer, key, all] : channels.counts)
+    draft.section(layer).set({key, std::to_string(survivors(all).size())});
+  for (const auto& [layer, axis] : channels.axes) draft.section(layer).set({"axis", std::to_string(axis)});
+  for (int layer = 0; layer < std::ssize(model.layers()); ++layer) {
+    // Beside input_layers it is only a check, of the old sizes.
+    if (!model.layers()[layer]->inputLayers.has()) continue;
+    std::erase_if(draft.section(layer).settings, [](const Setting& own) { return own.key == "input_shape"; });
+  }
+  return draft.build();
+}
+
+}  // namespace trestle
