@@ -40,7 +40,7 @@ subdir('conformance')
 
 libtrestle = build_target('trestle', sources,
   target_type: is_static ? 'static_library' : 'shared_library',
-  link_whole: [cpu_context, onnx_library],
+  link_whole: [cpu_context, hdf5_reader, onnx_library],
   include_directories: root,
   dependencies: [fmt, threads, private_dependencies],
   cpp_args: cpp.get_supported_arguments('-fno-semantic-interposition'),

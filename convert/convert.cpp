@@ -3,7 +3,9 @@
 #include "convert/gguf.h"
 #include "convert/hub.h"
 #include "convert/hugging_face.h"
+#include "convert/keras.h"
 #include "convert/onnx/onnx.h"
+#include "formats/torch_file.h"
 #include "model/model.h"
 
 namespace trestle {
@@ -43,14 +45,21 @@ bool isOnnx(const std::string& source) { return toLower(source).ends_with(".onnx
 
 bool isImported(const std::string& source) {
   std::error_code ignored;
-  return isOnnx(source) || isFolder(source) || isGguf(source) ||
+  return isOnnx(source) || isKerasFile(source) || isFolder(source) || isGguf(source) ||
          (isHubName(source) && !fs::exists(fs::symlink_status(source, ignored)));
 }
 
 std::unique_ptr<Model> loadModel(const std::string& source, const std::vector<std::string>& overrides,
                                  const DownloadWatcher& watcher) {
   std::unique_ptr<Model> model = createModel();
-  if (isOnnx(source)) {
+  refuseSavedModel(source);
+  if (isTorchFile(source)) {
+    mapTorchFile(source);  // Has more to say of a TorchScript program.
+    throw InputError("{} holds only weights; give the model's INI file, and this as its weights", source);
+  }
+  if (isKerasFile(source)) {
+    loadKeras(*model, source, overrides);
+  } else if (isOnnx(source)) {
     loadOnnx(*model, source, overrides);
   } else if (isFolder(source)) {
     LocalFolder folder(source);

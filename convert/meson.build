@@ -14,10 +14,16 @@ sources += files(
   'hugging_face_json.cpp',
   'quantize.cpp',
   'json_fields.cpp',
+  'keras.cpp',
+  'keras_config.cpp',
+  'keras_layers.cpp',
   'marian.cpp',
   'marian_folder.cpp',
   'marian_json.cpp',
+  'renames.cpp',
   'twin.cpp',
+  'weight_forms.cpp',
+  'weights.cpp',
 )
 
 # Only the headers: the libraries are loaded at the first download, so that no other run pays for them.

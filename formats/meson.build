@@ -21,3 +21,18 @@ private_dependencies += [
   dependency('libutf8proc', include_type: 'system'),
   dependency('zlib', include_type: 'system'),
 ]
+
+# Only the headers: the library is loaded when a Keras file is opened, by a name that differs between systems.
+hdf5 = dependency('hdf5', method: 'pkg-config', include_type: 'system')
+hdf5_name = run_command('sh', '-c', '''
+  file=$("$@" $(pkg-config --libs-only-L hdf5 | sed s/-L/-B/g) -print-file-name=libhdf5.so)
+  objdump -p "$file" | sed -n 's/ *SONAME *//p' | grep .''',
+  'sh', cpp.cmd_array(),
+  check: true,
+).stdout().strip()
+hdf5_reader = static_library('trestle_hdf5', 'hdf5_file.cpp',
+  include_directories: root,
+  dependencies: [fmt, hdf5.partial_dependency(compile_args: true, includes: true)],
+  cpp_args: '-DTRESTLE_HDF5_LIBRARY="@0@"'.format(hdf5_name),
+  pic: true,
+)

@@ -119,6 +119,14 @@ struct Contents {
 InputError bigEndian() { return InputError("it was saved on a big-endian machine"); }
 
 Contents readZip(std::string_view file) {
+  // Its code is compressed, so its entries cannot be mapped; the list of their names is at the end.
+  if (file.substr(file.size() - std::min(file.size(), size_t{1} << 16)).find("/constants.pkl") !=
+      std::string_view::npos) {
+    throw InputError(
+        "it is a TorchScript program; save a state_dict(), or convert it to ONNX, with your path and input "
+        "shape: python -c \"import torch; torch.onnx.export(torch.jit.load('model.pt'), torch.zeros(1, 3, "
+        "224, 224), 'model.onnx', dynamo=False)\"");
+  }
   const std::map<std::string_view, std::string_view> entries = mapZip(file);
   Contents contents;
   std::string_view pickle;
@@ -126,7 +134,6 @@ Contents readZip(std::string_view file) {
     // All are in one folder, which is named after the file as it was saved.
     const std::string_view name = path.substr(path.find('/') + 1);
     if (name == "data.pkl") pickle = bytes;
-    if (name == "constants.pkl") throw InputError("it is a TorchScript program; save a state_dict()");
     if (name == "byteorder" && bytes != "little") throw bigEndian();
     if (name.starts_with("data/")) contents.storages[name.substr(5)] = bytes;
   }

@@ -51,7 +51,13 @@ int Model::loadFromConfig(const fs::path& path, const std::vector<std::string>& 
 }
 
 void Model::save(const fs::path& path) { save(path, formatOf(path)); }
-void Model::load(const fs::path& path) { load(path, formatOf(path)); }
+
+void Model::load(const fs::path& path) {
+  const std::string ending = toLower(path.extension().string());
+  if (ending == ".pt" || ending == ".pth" || ending == ".keras" || ending == ".h5")
+    throw InputError("{} is another framework's file; load it with loadWeights", path.string());
+  load(path, formatOf(path));
+}
 
 void Model::save(const fs::path& path, ModelFormat format) {
   exchangeWeights();
