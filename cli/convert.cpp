@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/models.h"
+#include "convert/keras.h"
 #include "convert/onnx/onnx.h"
 #include "formats/gguf.h"
 
@@ -19,19 +20,23 @@ void convertModel(const Options& options) {
           "no {} file",
           options.converted, other);
   }
+  if (isTorchFile(target) || isKerasFile(target) || (options.forTorch && ending != ".safetensors")) {
+    throw InputError("{}: for PyTorch, write a .safetensors file with --for-torch; for others, an .onnx file",
+                     options.converted);
+  }
   if (!options.tensorType.empty()) {
     if (ending != ".gguf")
       throw InputError("--type is only for a .gguf file, and {} is none", options.converted);
     ggufType(options.tensorType);  // Throws before any download.
   }
-  if (ending == ".safetensors" || ending == ".gguf" || ending == ".onnx") {
-    checkWritable(target);
-    if (fs::exists(target))
-      throw InputError("{} is already there; remove it, or choose another name", options.converted);
-  }
+  if (ending == ".safetensors" || ending == ".gguf" || ending == ".onnx") checkNewFile(target);
   Json result{{"output", options.converted}};
   std::string detail;
-  if (ending == ".safetensors") {
+  if (ending == ".safetensors" && isTorchFile(options.model)) {
+    repackTorchFile(options.model, target);
+  } else if (options.forTorch) {
+    saveTorchWeights(*openTrainedModel(options), target);
+  } else if (ending == ".safetensors") {
     openTrainedModel(options)->save(target);
   } else if (ending == ".onnx") {
     saveOnnx(*openTrainedModel(options), target);

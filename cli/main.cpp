@@ -73,9 +73,13 @@ class Parser {
         ->add_option("--type", options_.tensorType,
                      "Of a GGUF file's matrices: F32, F16, BF16, Q8_0, Q6_K, Q5_0, Q4_K, Q4_1 or Q4_0")
         ->type_name("T");
+    command->add_flag("--for-torch", options_.forTorch,
+                      "Write only weights, with PyTorch's names and layouts");
     command->add_option("OUT", options_.converted, "A new .safetensors or .gguf file, or else a new folder")
         ->type_name("")
         ->required();
+
+    addPrune();
 
     withJson(add("engines", engines, "List the engines, and whether each can be used here"));
 
@@ -122,6 +126,27 @@ class Parser {
         ->type_name("LIBRARY")
         ->allow_extra_args(false);
     return command;
+  }
+
+  void addPrune() {
+    PruneOptions& own = options_.prune;
+    CLI::App* command =
+        withWeights(withModel("prune", prune, "Remove channels or small weights, and fine-tune"));
+    command->add_option("OUT", options_.converted, "A new .safetensors file")->type_name("")->required();
+    CLI::App* how = command->add_option_group("Method")->require_option(1, 2)->footer("");
+    how->add_option("--channels", own.channels, "Remove this share of each layer's filters or units")
+        ->type_name("SHARE");
+    how->add_option("--magnitude", own.magnitude, "Set this share of the weights to zero, the smallest")
+        ->type_name("SHARE");
+    command->add_option("--spare", own.spared, "Leave this layer whole; repeatable")
+        ->type_name("LAYER")
+        ->allow_extra_args(false);
+    command->add_option("--epochs", own.epochs, "Of fine-tuning; by default the model's, and 0 for none")
+        ->type_name("N")
+        ->check(CLI::Range(0, INT32_MAX).description(""));
+    command->add_option("--seconds", options_.seconds, "Roughly how long to time each model for")
+        ->type_name("S")
+        ->check(CLI::Range(0.001, 3600.0));
   }
 
   void addGenerate() {
@@ -239,8 +264,9 @@ class Parser {
   CLI::App* withModel(const std::string& name, Action action, const std::string& help) {
     CLI::App* command = add(name, action, help);
     command
-        ->add_option("MODEL", options_.model,
-                     "An INI file, a checkpoint, an ONNX or GGUF file, or a Hugging Face folder or name")
+        ->add_option(
+            "MODEL", options_.model,
+            "An INI file, a checkpoint, an ONNX, GGUF or Keras file, or a Hugging Face folder or name")
         ->type_name("")
         ->required();
     command->add_option("--engine", options_.engine, "For layers that name none: cpu, cuda, auto, ...")
@@ -259,8 +285,25 @@ class Parser {
 
   CLI::App* withWeights(CLI::App* command) {
     command
-        ->add_option("--weights", options_.weights, "Load weights first (.safetensors or nntrainer's .bin)")
+        ->add_option("--weights", options_.weights,
+                     "Load weights first: .safetensors, .bin, .pt, .pth, .keras or .h5")
         ->type_name("FILE");
+    command
+        ->add_option("--rename", options_.renames,
+                     "Rename its tensors, or give a file of such rules; repeatable")
+        ->type_name("FROM=TO")
+        ->allow_extra_args(false)
+        ->needs("--weights");
+    command->add_flag("--partial", options_.partial, "Load the weights that match, and leave the others")
+        ->needs("--weights");
+    command
+        ->add_option("--layout", options_.layout,
+                     "Of its dense matrices: out-in, as PyTorch's Linear, or in-out")
+        ->type_name("L")
+        ->check(CLI::IsMember({"out-in", "in-out"}).description(""))
+        ->needs("--weights");
+    command->add_flag("--list-weights", options_.listsWeights, "Say which tensor each weight came from")
+        ->needs("--weights");
     return command;
   }
 

@@ -11,6 +11,7 @@ command_sources = files(
   'output.cpp',
   'predict.cpp',
   'progress.cpp',
+  'prune.cpp',
   'serve.cpp',
   'server.cpp',
   'terminal_text.cpp',

@@ -6,7 +6,9 @@
 
 #include "convert/convert.h"
 #include "convert/onnx/onnx.h"
+#include "convert/weights.h"
 #include "engine/engine.h"
+#include "formats/file.h"
 #include "graph/lists.h"
 #include "model/checkpoint.h"
 #include "model/runner.h"
@@ -26,6 +28,26 @@ DownloadWatcher downloadProgress(const std::string& model) {
     showProgress(file, total > 0 ? mebibytes(done) / mebibytes(total) : 0,
                  {fmt::format("{} MiB", done >> 20)});
   };
+}
+
+bool isForeign(const Options& options) {
+  if (isForeignWeights(options.weights)) return true;
+  if (!options.renames.empty() || !options.layout.empty() || options.listsWeights) {
+    throw InputError(
+        "{} has Trestle's own names; --rename, --layout and --list-weights are for other frameworks' files",
+        options.weights);
+  }
+  return false;
+}
+
+LoadReport loadForeign(Model& model, const Options& options) {
+  WeightOptions how{options.renames, options.partial};
+  if (!options.layout.empty())
+    how.layout = options.layout == "out-in" ? MatrixLayout::outIn : MatrixLayout::inOut;
+  const WeightReport report = loadWeights(model, options.weights, how);
+  for (size_t i = 0; options.listsWeights && i < report.matched.size(); ++i)
+    note(fmt::format("{} from {}", report.matched[i], report.sources[i]));
+  return static_cast<const LoadReport&>(report);
 }
 
 }  // namespace
@@ -62,7 +84,9 @@ std::unique_ptr<Model> openModel(const Options& options) {
 std::unique_ptr<Model> openTrainedModel(const Options& options) {
   std::unique_ptr<Model> model = openModel(options);
   const bool hasWeights = isCheckpoint(options) || isImported(options.model);
-  if (!options.weights.empty()) {
+  if (!options.weights.empty() && (isForeign(options) || options.partial)) {
+    loadToFineTune(*model, options);
+  } else if (!options.weights.empty()) {
     model->load(options.weights);
   } else if (!hasWeights && model->savePath.has() && fs::exists(*model->savePath)) {
     note("weights: " + model->savePath->string());
@@ -74,7 +98,14 @@ std::unique_ptr<Model> openTrainedModel(const Options& options) {
 }
 
 void loadToFineTune(Model& model, const Options& options) {
-  note(fmt::format("weights from {}: {}", options.weights, toString(loadMatching(model, options.weights))));
+  const LoadReport report =
+      isForeign(options) ? loadForeign(model, options) : loadMatching(model, options.weights);
+  note(fmt::format("weights from {}: {}", options.weights, toString(report)));
+}
+
+void checkNewFile(const std::string& path) {
+  checkWritable(path);
+  if (fs::exists(path)) throw InputError("{} is already there; remove it, or choose another name", path);
 }
 
 Json fieldsOf(const std::string& prefix, const RunStats& stats) {

@@ -15,6 +15,9 @@ std::unique_ptr<Model> openTrainedModel(const Options& options);
 /// Loads the weights that fit, and says which those were.
 void loadToFineTune(Model& model, const Options& options);
 
+/// Throws unless it can be written, and is not there yet.
+void checkNewFile(const std::string& path);
+
 /// The figures as fields and as text, with `prefix` before each name.
 Json fieldsOf(const std::string& prefix, const RunStats& stats);
 std::string describe(const std::string& prefix, const RunStats& stats);

@@ -43,11 +43,23 @@ struct ServeOptions {
   std::optional<int64_t> context;
 };
 
+struct PruneOptions {
+  std::optional<double> channels;
+  std::optional<double> magnitude;
+  std::optional<int64_t> epochs;
+  std::vector<std::string> spared;
+};
+
 /// The command line. Text that is empty was not given.
 struct Options {
   std::string program;
   std::string model;
   std::string weights;
+  std::vector<std::string> renames;
+  std::string layout;
+  bool partial = false;
+  bool listsWeights = false;
+  bool forTorch = false;
   std::string save;
   std::string converted;
   std::string tensorType;
@@ -74,6 +86,7 @@ struct Options {
   TokenizeOptions tokenize;
   GenerateOptions generate;
   ServeOptions serve;
+  PruneOptions prune;
 };
 
 void train(const Options& options);
@@ -83,6 +96,7 @@ void generate(const Options& options);
 void chat(const Options& options);
 void serve(const Options& options);
 void convertModel(const Options& options);
+void prune(const Options& options);
 void summary(const Options& options);
 void bench(const Options& options);
 void engines(const Options& options);

@@ -3,6 +3,7 @@
 
 #include "cli/models.h"
 #include "cli/progress.h"
+#include "convert/weights.h"
 #include "model/datasets.h"
 #include "model/run_log.h"
 #include "model/runner.h"
@@ -37,6 +38,8 @@ void prepareRun(Model& model, const Options& options) {
   if (!resume) return;
   if (wasSaved) {
     model.load(*model.savePath);
+  } else if (!options.weights.empty() && isForeignWeights(options.weights)) {
+    loadToFineTune(model, options);
   } else if (!options.weights.empty()) {
     note(fmt::format("going on with the run in {}; to fine-tune from it instead, start without --resume",
                      options.weights));
