@@ -268,6 +268,11 @@ class Tokenizer::Encoder::Work {
 Tokenizer::Tokenizer(TokenizerSpec spec) : tables_(std::make_shared<const Tables>(std::move(spec))) {}
 
 Tokenizer Tokenizer::load(const std::filesystem::path& path) {
+  if (toLower(path.extension().string()) == ".gguf") {
+    throw InputError(
+        "{} is a model; `trestle convert` makes a folder of it, whose tokenizer.json can be given",
+        path.string());
+  }
   const bool isCheckpoint = toLower(path.extension().string()) == ".safetensors";
   const std::string text = isCheckpoint ? tokenizerInCheckpoint(path) : readFile(path, fileLimit);
   return namingFile(path, [&] { return Tokenizer(tokenizerFromJson(text)); });

@@ -493,6 +493,11 @@ def test_llama_cpp_splits_text_as_each_pre_tokenizer_does(trestle, source, llama
             assert list(map(int, ours)) == json.loads(theirs), path
 
 
+def test_a_model_given_as_a_tokenizer_is_told_the_way(trestle):
+    (trestle.folder / "text.txt").write_text("abc")
+    assert "trestle convert" in trestle.run("tokenize", "encode", "x.gguf", "text.txt", status=2).stderr
+
+
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_llama_cpp_runs_a_real_model_that_we_wrote(trestle, slow, llama_cpp, name):
     result = subprocess.run(
