@@ -226,9 +226,10 @@ WeightSource sourceOf(KerasFile& file, const fs::path& path) {
       name = owner + (tensors.contains(owner + ".pointwise_kernel") ? ".depthwise.kernel" : ".kernel");
     } else if (name.ends_with(".pointwise_kernel")) {
       name = owner + ".kernel";
-    } else if (isPerHead && rank > 1) {
-      values.reshape(rank == 3 ? Dims{shape[0], shape[1] * shape[2]}
-                               : (name.ends_with("bias") ? Dims{shape.count()} : shape));
+    } else if (isPerHead && name.ends_with("bias")) {
+      values.reshape({shape.count()});
+    } else if (isPerHead && rank == 3) {
+      values.reshape({shape[0], shape[1] * shape[2]});
     } else if (isOf(".output") && rank == 3) {
       values.reshape({shape[0] * shape[1], shape[2]});
     }

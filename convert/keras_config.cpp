@@ -33,7 +33,7 @@ std::string number(const Fields& config, const std::string& key) {
 std::string flag(bool value) { return value ? "true" : "false"; }
 
 std::string activationOf(const Fields& config, const std::string& key) {
-  const std::string name = config.text(key, "linear");
+  std::string name = config.text(key, "linear");
   if (name == "linear") return "none";
   if (name == "silu") return "swish";
   const std::vector<std::string> same{"relu", "tanh",     "sigmoid", "softmax", "swish",

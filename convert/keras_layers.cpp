@@ -200,7 +200,8 @@ class Builder {
 
   Dims shapeOf(const Value& value) {
     // Each call traces all the layers so far.
-    if ((traced_ += sections_.size()) > 20 * mostLayers) throw InputError("it has too many such layers");
+    traced_ += sections_.size();
+    if (traced_ > 20 * mostLayers) throw InputError("it has too many such layers");
     Model model;
     model.apply(sections_);
     const auto place = std::ranges::find(sections_, value.layer, &Section::name) - sections_.begin();
@@ -437,7 +438,7 @@ class Builder {
     config.supportOnly("merge_mode", "concat");
     config.object("layer").supportOnly("class_name", "LSTM");
     const Fields inner = config.object("layer").object("config");
-    const Value y = emit(
+    Value y = emit(
         "lstm", {ofRank(x[0], 2, false)},
         joined(recurrentKeys("LSTM", inner, x), {{"bidirectional", "true"}, {"return_sequences", "true"}}));
     if (inner.flag("return_sequences", false)) return y;

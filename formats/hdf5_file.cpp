@@ -5,10 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <memory>
-#include <mutex>
 #include <optional>
+#include <utility>
 
 #include "engine/library.h"
+#include "formats/child_process.h"
 #include "formats/file.h"
 
 // The header maps some names to those of a version, so they are expanded before they are quoted.
@@ -21,10 +22,14 @@ namespace {
 constexpr size_t mostObjects = size_t{1} << 18;
 constexpr size_t longestPath = 2048;
 
+const Library& library() {
+  static const Library loaded(TRESTLE_HDF5_LIBRARY);
+  return loaded;
+}
+
 template <class T>
 T* find(const char* name) {
-  static const Library library(TRESTLE_HDF5_LIBRARY);
-  T* found = library.find<T>(name);
+  T* found = library().find<T>(name);
   if (found == nullptr) throw Error("{} has no {}", TRESTLE_HDF5_LIBRARY, name);
   return found;
 }
@@ -97,7 +102,7 @@ std::string readText(hid_t object, const std::string& name, int64_t fileBytes) {
   const Handle type(TRESTLE_HDF5(H5Aget_type)(*attribute));
   const Handle space(TRESTLE_HDF5(H5Aget_space)(*attribute));
   const size_t size = TRESTLE_HDF5(H5Tget_size)(*type);
-  if (TRESTLE_HDF5(H5Tget_class)(*type) != H5T_STRING || size > static_cast<size_t>(fileBytes) ||
+  if (TRESTLE_HDF5(H5Tget_class)(*type) != H5T_STRING || std::cmp_greater(size, fileBytes) ||
       TRESTLE_HDF5(H5Sget_simple_extent_npoints)(*space) != 1)
     throw InputError("its attribute {} is not a text", name);
   if (checked(TRESTLE_HDF5(H5Tis_variable_str)(*type)) == 0) {
@@ -143,36 +148,89 @@ std::optional<Array> readArray(hid_t set, int64_t& budget) {
   return values;
 }
 
-}  // namespace
+/// What the child sends: this, then a name and a body.
+struct Record {
+  enum Kind : uint8_t { array, text, refusal, end };
 
-Hdf5File readHdf5(std::string_view bytes, const std::vector<std::string>& attributes,
+  Kind kind = end;
+  size_t nameBytes = 0;
+  size_t bodyBytes = 0;
+  Dims shape;
+};
+
+void send(std::FILE* out, Record::Kind kind, std::string_view name, std::span<const std::byte> body = {},
+          const Dims& shape = {}) {
+  const Record record{kind, name.size(), body.size(), shape};
+  std::fwrite(&record, sizeof record, 1, out);
+  std::fwrite(name.data(), 1, name.size(), out);
+  if (!body.empty()) std::fwrite(body.data(), 1, body.size(), out);
+}
+
+void sendContents(std::FILE* out, std::string_view bytes, const std::vector<std::string>& attributes,
                   const std::vector<std::string>& skipped) {
-  const auto fileBytes = std::ssize(bytes);
-  static std::mutex oneAtATime;  // Not every build of the library is safe for threads.
-  const std::scoped_lock lock(oneAtATime);
   checked(TRESTLE_HDF5(H5open)());
   TRESTLE_HDF5(H5Eset_auto2)(H5E_DEFAULT, nullptr, nullptr);
   const Handle file(openInMemory(bytes));
-
-  Hdf5File contents;
-  int64_t budget = fileBytes;
+  int64_t budget = std::ssize(bytes);
   std::vector<std::string> names = listObjects(*file);
   names.emplace_back();
   for (const std::string& name : names) {
     if (std::ranges::count(skipped, name.substr(0, name.find('/'))) > 0) continue;
     const Handle object(TRESTLE_HDF5(H5Oopen)(*file, ("/" + name).c_str(), H5P_DEFAULT));
     if (TRESTLE_HDF5(H5Iget_type)(*object) == H5I_DATASET) {
-      if (auto values = namingFile(name, [&] { return readArray(*object, budget); }))
-        contents.arrays[name] = *std::move(values);
+      if (const auto values = namingFile(name, [&] { return readArray(*object, budget); }))
+        send(out, Record::array, name, values->bytes(), values->shape());
       continue;
     }
     for (const std::string& attribute : attributes) {
       if (checked(TRESTLE_HDF5(H5Aexists)(*object, attribute.c_str())) == 0) continue;
-      const std::string& text = contents.texts[fmt::format("{}@{}", name, attribute)] =
-          readText(*object, attribute, fileBytes);
-      if ((budget -= std::ssize(text)) < 0) throw InputError("its attributes are more than the file holds");
+      const std::string text = readText(*object, attribute, std::ssize(bytes));
+      budget -= std::ssize(text);
+      if (budget < 0) throw InputError("its attributes are more than the file holds");
+      send(out, Record::text, fmt::format("{}@{}", name, attribute), std::as_bytes(std::span(text)));
     }
   }
+}
+
+Hdf5File receive(std::FILE* in) {
+  const auto take = [&](void* to, size_t size) {
+    checked(size == 0 || std::fread(to, size, 1, in) == 1 ? 0 : -1);
+  };
+  Hdf5File contents;
+  while (true) {
+    Record record;
+    take(&record, sizeof record);
+    std::string name(record.nameBytes, '\0');
+    take(name.data(), name.size());
+    if (record.kind == Record::end) return contents;
+    if (record.kind == Record::refusal) throw InputError("{}", name);
+    if (record.kind == Record::text) {
+      take(contents.texts[name].assign(record.bodyBytes, '\0').data(), record.bodyBytes);
+    } else {
+      Array& values = contents.arrays[name] = Array(DType::f32, record.shape);
+      take(values.bytes().data(), values.bytes().size());
+    }
+  }
+}
+
+}  // namespace
+
+Hdf5File readHdf5(std::string_view bytes, const std::vector<std::string>& attributes,
+                  const std::vector<std::string>& skipped) {
+  library();  // Loading a library is not safe after a fork.
+  Hdf5File contents;
+  // Some damaged files crash the library.
+  pipeFromChild(
+      20 + (std::ssize(bytes) >> 24),
+      [&](std::FILE* out) {
+        try {
+          sendContents(out, bytes, attributes, skipped);
+          send(out, Record::end, "");
+        } catch (const Error& problem) {
+          send(out, Record::refusal, problem.what());
+        }
+      },
+      [&](std::FILE* in) { contents = receive(in); });
   return contents;
 }
 

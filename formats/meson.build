@@ -2,6 +2,7 @@ sources += files(
   'csv.cpp', 'description.cpp', 'description_json.cpp', 'elements.cpp', 'file.cpp', 'idx.cpp', 'image.cpp',
   'ini.cpp', 'ini_repeat.cpp',
   'ini_syntax.cpp', 'nntrainer_bin.cpp', 'npy.cpp', 'safetensors.cpp',
+  'child_process.cpp',
   'gguf.cpp',
   'event_file.cpp', 'trace_file.cpp',
   'mapped_zip.cpp', 'pickle.cpp', 'torch_file.cpp',

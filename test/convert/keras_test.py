@@ -150,6 +150,18 @@ def test_weights_by_name_follow_our_order_of_flattening(module_trestle, small, n
     check(module_trestle, small, "m.ini", "--weights", name)
 
 
+def test_the_names_and_input_shape_of_older_files(trestle, module_trestle, small):
+    with h5py.File(shutil.copy(module_trestle.folder / "m.h5", trestle.folder), "a") as file:
+        config = json.loads(file.attrs["model_config"])
+        layers = config["config"]["layers"]
+        layers[0]["config"]["batch_input_shape"] = layers.pop(0)["config"]["batch_shape"]
+        file.attrs["model_config"] = np.bytes_(json.dumps(config))
+        for name, group in file["model_weights"].items():
+            for path in group.attrs["weight_names"]:
+                group.move(path, f"{name}_1/{path.split('/')[-1]}:0")
+    check(trestle, small, "m.h5")
+
+
 def test_unsupported_layers_are_listed_and_open_shapes_set(trestle):
     keras.Sequential([keras.Input((4, 4, 1)), L.Cropping2D(1), L.Permute((2, 1, 3))]).save(
         trestle.folder / "a.keras"
