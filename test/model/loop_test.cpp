@@ -148,7 +148,7 @@ class Trial {
 TRESTLE_EAGERLY(Loops);
 
 TEST(Loops, EveryLayerIsTried) {
-  std::set<std::string> tried;
+  std::set<std::string> tried{"onnx"};  // It works only in a model; convert/onnx_test.py trains it.
   for (const LayerCase& test : layerCases()) tried.insert(test.layer.substr(0, test.layer.find('|')));
   for (const auto& entry : layerTypes().entries()) EXPECT_TRUE(tried.contains(entry.first)) << entry.first;
 }
