@@ -132,7 +132,9 @@ Program readStored(const Program& program) {
       return {valueOf(weight.matrices, weight.transposed, first.shape())};
     }
     // As a gradient passes back. Widened here, and not where the weight is first read, it is soon dropped.
-    if (const auto* weight = node.op == &matmulOp ? weightBehind(node.inputs[1], false, replaced) : nullptr) {
+    // Floats that lie as the weight does are met this way in every forward pass, so their cast is kept.
+    if (const auto* weight = node.op == &matmulOp ? weightBehind(node.inputs[1], false, replaced) : nullptr;
+        weight != nullptr && (weight->transposed || weight->pieces[0].quantization != Quantization::none)) {
       Tensors parts;
       for (const StoredMatrix& matrix : weight->matrices)
         parts.push_back(dequantize(matrix, inputs[1].dtype()));

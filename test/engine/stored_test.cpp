@@ -73,6 +73,14 @@ TEST_P(Stored, ALookUpReadsOnlyItsRows) {
   EXPECT_LT(plan.memoryBytes(), table->type.bytes() / 3);
 }
 
+TEST(StoredWeights, FloatsThatLieAsTheWeightDoesAreCastOnceAndNotInEachStep) {
+  const auto weight = weightOf({64, 48}, {rowsOf(Array(DType::f16, {64, 48}))}, false);
+  const Tensor x = placeholder({DType::f32, {2, 64}});
+  const Schedules schedules = makeSchedules({{x}, {matmul(x, weight->tensor())}});
+  EXPECT_EQ(schedules.step.tasks.size(), 1);
+  EXPECT_EQ(schedules.prologue.tasks.size(), 1);
+}
+
 TEST_P(Stored, AChangeOutdatesThePlansThatReadThePieces) {
   const SiteScope scope(Site{"test", engine()});
   Runtime runtime;
