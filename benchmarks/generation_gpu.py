@@ -1,4 +1,4 @@
-"""Times generation on a GPU in bf16, through `trestle generate` and `trestle serve`, beside compiled `transformers`.
+"""Times `trestle generate` and `trestle serve` on a GPU in bf16, beside compiled `transformers`.
 
 Usage: generation_gpu.py [--shapes 135m 1b] [--types Q8_0 Q4_0] [--no-peer]
 
@@ -76,7 +76,7 @@ def serve(model: Path) -> tuple[float, float]:
 
 
 def peer(folder: Path) -> float:
-    """New tokens a second. A static cache makes `generate` compile the step, and replay it as a CUDA graph."""
+    """New tokens a second. A static cache makes `generate` compile the step into a CUDA graph."""
     import torch
     from transformers import AutoModelForCausalLM
 

@@ -12,7 +12,7 @@ namespace trestle::cuda {
 namespace {
 
 namespace fe = cudnn_frontend;
-using Graph = fe::graph::Graph;
+using fe::graph::Graph;
 using Value = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 /// Inputs are numbered from 1, in the call's order, and outputs from here.

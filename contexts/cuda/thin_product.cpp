@@ -246,7 +246,6 @@ class Writer {
           rowCounts(product) != rowCounts(first))
         return false;
       // The second's epilogue may read the first's result, element for element. Nothing else is at hand.
-      const Part epilogue = epilogueOf(product);
       for (size_t i = 1; i < product.call.inputs.size(); ++i) {
         const Operand& input = product.call.inputs[i];
         const Operand& result = first.call.outputs[0];
@@ -344,15 +343,17 @@ class Writer {
 
   std::string constants() const {
     return fmt::format(
-        "#define BOUND {}\ntypedef {} T;\n#define MATRIX_UNITS {:d}\n#define IN_T IN_{}\n#define INPUT "
-        "((const u8*){})\n"
-        "constexpr bool STEADY = {}, SKEWED = {}, RESIDENT = {}, FED = {};\n"
-        "constexpr u32 M = {}, K = {}, SPAN = {}, STEPS = (K + SPAN - 1) / SPAN, STAGES = {}, STAGE_BYTES = "
-        "{}, PITCH = {}, "
-        "X_PITCH = {}, ROW_BYTES = {};\nconstexpr u32 PRODUCTS = {}, ROWS = {}, TILES = {}, BLOCKS = {}, "
-        "WARPS = THREADS / "
-        "32, "
-        "SUBTILES = PRODUCTS * ROWS / 16, SLICES = WARPS / SUBTILES;\n",
+        R"(
+#define BOUND {}
+typedef {} T;
+#define MATRIX_UNITS {:d}
+#define IN_T IN_{}
+#define INPUT ((const u8*){})
+constexpr bool STEADY = {}, SKEWED = {}, RESIDENT = {}, FED = {};
+constexpr u32 M = {}, K = {}, SPAN = {}, STAGES = {}, STAGE_BYTES = {}, PITCH = {}, X_PITCH = {}, ROW_BYTES = {};
+constexpr u32 PRODUCTS = {}, ROWS = {}, TILES = {}, BLOCKS = {};
+constexpr u32 STEPS = (K + SPAN - 1) / SPAN, WARPS = THREADS / 32, SUBTILES = PRODUCTS * ROWS / 16, SLICES = WARPS / SUBTILES;
+)",
         isResident_ && threads_ <= 256 ? 3 : 1, toString(x_.dtype), x_.dtype != DType::f32,
         toString(x_.dtype), feeder_ ? "0" : addressesOf(products_[0], routine_)[0],
         std::ranges::all_of(matrices_, [](const Matrix& matrix) { return matrix.rows.steady; }), isSkewed(),

@@ -14,7 +14,7 @@ static void expect(bool holds, int line, const char* text) {
 }
 
 static bool failed(int status, int expected, const char* part) {
-  return status == expected && strstr(ml_train_get_last_error(), part) != NULL;
+  return (bool)(status == expected && strstr(ml_train_get_last_error(), part) != NULL);
 }
 
 #define EXPECT(condition) expect(condition, __LINE__, #condition)

@@ -27,6 +27,7 @@ class CudaDevice : public ::testing::Test {
   }
 };
 
+// NOLINTNEXTLINE(misc-multiple-inheritance)
 class RandomShapes : public CudaDevice, public ::testing::WithParamInterface<unsigned> {};
 INSTANTIATE_TEST_SUITE_P(Seed, RandomShapes, ::testing::Range(0U, 12U));
 

@@ -71,6 +71,7 @@ TEST(PtxText, TheConformanceTableReachesEveryKernelAndAllAssemble) {
     std::ranges::sample(texts, std::back_inserter(chosen), std::min(most, texts.size()), random);
     for (const std::string& text : chosen) {
       folder.write(file, text);
+      // NOLINTNEXTLINE(bugprone-command-processor)
       ASSERT_EQ(std::system(command.c_str()), 0) << text;
     }
   }

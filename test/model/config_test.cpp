@@ -150,6 +150,7 @@ TEST_F(Config, NumbersDoNotFollowTheHostProgramsLocale) {
   const std::string build =
       fmt::format("localedef -i de_DE -f ISO-8859-1 '{}/de_DE' 2>/dev/null", folder.path().string());
   setenv("LOCPATH", folder.path().c_str(), 1);
+  // NOLINTNEXTLINE(bugprone-command-processor)
   if (std::system(build.c_str()) != 0 || std::setlocale(LC_ALL, "de_DE") == nullptr)
     GTEST_SKIP() << "localedef cannot build a German locale";
   const std::locale previous = std::locale::global(std::locale("de_DE"));
