@@ -67,11 +67,15 @@ def test_nothing_else_runs_on_a_partly_loaded_model(trestle, command):
     assert "head:weight" in result.stderr
 
 
-def test_a_file_that_matches_nothing_is_an_error(trestle):
-    save_file({"fc.weight": np.zeros((16, 32), np.float32)}, trestle.folder / "other.safetensors")
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [("fc:weight", "no weight in other.safetensors fits"), ("fc.weight", "0 of the model's 4 weights match")],
+)
+def test_a_file_that_matches_nothing_is_an_error(trestle, name, verdict):
+    save_file({name: np.zeros((16, 32), np.float32)}, trestle.folder / "other.safetensors")
     message = trestle.run("train", "m.ini", "--weights=other.safetensors", status=2).stderr
-    assert "no weight in other.safetensors fits" in message
-    assert "fc.weight (not in the model)" in message
+    assert verdict in message
+    assert f"{name} (not in the model)" in message
 
 
 def test_frozen_weights_that_stay_random_are_pointed_out(trestle):
