@@ -3,9 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/models.h"
-#include "convert/keras.h"
-#include "convert/onnx/onnx.h"
-#include "formats/gguf.h"
+#include "convert/weights.h"
 
 namespace trestle::cli {
 
@@ -20,15 +18,9 @@ void convertModel(const Options& options) {
           "no {} file",
           options.converted, other);
   }
-  if (isTorchFile(target) || isKerasFile(target) || (options.forTorch && ending != ".safetensors")) {
-    throw InputError("{}: for PyTorch, write a .safetensors file with --for-torch; for others, an .onnx file",
-                     options.converted);
-  }
-  if (!options.tensorType.empty()) {
-    if (ending != ".gguf")
-      throw InputError("--type is only for a .gguf file, and {} is none", options.converted);
-    ggufType(options.tensorType);  // Throws before any download.
-  }
+  checkFormat(target, options.tensorType);  // Before any download.
+  if (options.forTorch && ending != ".safetensors")
+    throw InputError("{}: for PyTorch, write a .safetensors file with --for-torch", options.converted);
   if (ending == ".safetensors" || ending == ".gguf" || ending == ".onnx") checkNewFile(target);
   Json result{{"output", options.converted}};
   std::string detail;
@@ -36,17 +28,11 @@ void convertModel(const Options& options) {
     repackTorchFile(options.model, target);
   } else if (options.forTorch) {
     saveTorchWeights(*openTrainedModel(options), target);
-  } else if (ending == ".safetensors") {
-    openTrainedModel(options)->save(target);
-  } else if (ending == ".onnx") {
-    saveOnnx(*openTrainedModel(options), target);
-  } else if (ending == ".gguf") {
-    for (const auto& [type, count] : saveGguf(*openTrainedModel(options), target, options.tensorType)) {
+  } else {
+    for (const auto& [type, count] : saveModel(*openTrainedModel(options), target, options.tensorType)) {
       result["tensors"][type] = count;
       detail += fmt::format("{} {} {}", detail.empty() ? ", with tensors:" : ",", count, type);
     }
-  } else {
-    saveHuggingFace(*openTrainedModel(options), target);
   }
   if (options.json) {
     printJson(result);

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/models.h"
-#include "model/datasets.h"
+#include "model/evaluation.h"
 #include "model/predict.h"
 
 namespace trestle::cli {
@@ -21,8 +21,7 @@ void printConfusion(const Confusion& confusion) {
 
 void eval(const Options& options) {
   const std::unique_ptr<Model> model = openTrainedModel(options);
-  const bool validates = !hasSamples(*model, DatasetMode::test) && hasSamples(*model, DatasetMode::valid);
-  const DatasetMode mode = validates ? DatasetMode::valid : DatasetMode::test;
+  const DatasetMode mode = scoredSet(*model);
   const RunStats stats = model->evaluate(mode);
   if (!std::isfinite(stats.loss)) throw Error("the model cannot be scored");
   const Confusion confusion = options.confusion ? confusionMatrix(*model, mode) : Confusion{};

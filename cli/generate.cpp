@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <bit>
 #include <csignal>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -41,13 +40,6 @@ Tokens promptOf(const GenerateOptions& own, const LanguageModel& language) {
   return language.chatPrompt(messages);
 }
 
-/// What the cache must hold, since a model's whole context may take tens of gigabytes. A power of two, so
-/// that runs of about one length find the same kernels in a device's cache.
-int64_t contextFor(int64_t promptTokens, const GenerateOptions& own, const LanguageModel& language) {
-  const uint64_t needed = promptTokens + std::clamp<int64_t>(own.maxTokens, 1, language.context());
-  return std::min<int64_t>(std::bit_ceil(needed), language.context());
-}
-
 double rate(int64_t tokens, double seconds) { return static_cast<double>(tokens) / seconds; }
 
 volatile std::sig_atomic_t interrupted = 0;
@@ -72,10 +64,9 @@ Completion write(TextGenerator& generator, Tokens prompt, int64_t seed, const Op
 }
 
 Json fieldsOf(const Completion& completion, int64_t promptTokens) {
-  constexpr std::array ends{"stop", "length", "context", "cancelled"};
   return {{"text", completion.text},
           {"tokens", completion.tokens},
-          {"end", ends.at(static_cast<size_t>(completion.end))},
+          {"end", toString(completion.end)},
           {"prompt_tokens", promptTokens}};
 }
 
@@ -131,7 +122,7 @@ void generate(const Options& options) {
   const LanguageModel language = languageOf(*model, options);
   Tokens prompt = promptOf(own, language);
   const int64_t promptTokens = std::ssize(prompt);
-  TextGenerator generator(language, {.context = contextFor(promptTokens, own, language)});
+  TextGenerator generator(language, {.context = capacityFor(language, promptTokens, own.maxTokens)});
   const Completion completion =
       write(generator, std::move(prompt), *model->seed, options, own.chats || own.system);
   if (!options.json) {
@@ -154,7 +145,7 @@ void chat(const Options& options) {
   std::optional<TextGenerator> generator;
   int64_t held = 0;
   const auto generatorFor = [&](const Tokens& prompt) -> TextGenerator& {
-    const int64_t needed = contextFor(std::max(std::ssize(prompt), shortChat), own, language);
+    const int64_t needed = capacityFor(language, std::max(std::ssize(prompt), shortChat), own.maxTokens);
     if (generator && needed <= held) return *generator;
     held = needed;
     return generator.emplace(language, GeneratorOptions{.context = held, .reusesPrefixes = true});

@@ -5,6 +5,7 @@
 #include "convert/hugging_face.h"
 #include "convert/keras.h"
 #include "convert/onnx/onnx.h"
+#include "formats/gguf.h"
 #include "formats/torch_file.h"
 #include "model/model.h"
 
@@ -74,6 +75,29 @@ std::unique_ptr<Model> loadModel(const std::string& source, const std::vector<st
     model->loadFromConfig(source, overrides);
   }
   return model;
+}
+
+void checkFormat(const fs::path& path, const std::string& type) {
+  if (isTorchFile(path) || isKerasFile(path))
+    throw InputError("{}: for PyTorch, write a .safetensors file with --for-torch; for others, an .onnx file",
+                     path.string());
+  if (type.empty()) return;
+  if (!isGguf(path)) throw InputError("--type is only for a .gguf file, and {} is none", path.string());
+  ggufType(type);
+}
+
+std::map<std::string, int64_t> saveModel(Model& model, const fs::path& path, const std::string& type) {
+  checkFormat(path, type);
+  const std::string ending = toLower(path.extension().string());
+  if (ending == ".gguf") return saveGguf(model, path, type);
+  if (ending == ".onnx") {
+    saveOnnx(model, path);
+  } else if (ending == ".safetensors" || ending == ".bin" || ending == ".ini") {
+    model.save(path);
+  } else {
+    saveHuggingFace(model, path);
+  }
+  return {};
 }
 
 }  // namespace trestle

@@ -23,6 +23,13 @@ bool isImported(const std::string& source);
 std::unique_ptr<Model> loadModel(const std::string& source, const std::vector<std::string>& overrides = {},
                                  const DownloadWatcher& watcher = {});
 
+/// By the ending: .onnx, .gguf, what Model::save takes, or else a Hugging Face folder. `type` and the result
+/// are as for saveGguf.
+std::map<std::string, int64_t> saveModel(Model& model, const std::filesystem::path& path,
+                                         const std::string& type = "");
+/// Throws InputError if saveModel would refuse these, whatever the model.
+void checkFormat(const std::filesystem::path& path, const std::string& type = "");
+
 /// Writes a folder that `transformers` loads, where there is none or an empty one. Throws InputError, naming
 /// a layer, unless the model computes just what one of the supported architectures does.
 void saveHuggingFace(Model& model, const std::filesystem::path& folder);

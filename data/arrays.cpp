@@ -21,12 +21,8 @@ std::optional<std::string> miscount(size_t given, const std::vector<Field>& fiel
 
 class ArraysInMemory final : public Dataset {
  public:
-  ArraysInMemory(std::vector<Array> inputs, std::vector<Array> labels) {
-    for (Array& array : inputs)
-      inputs_.push_back(share(fmt::format("input array {}", inputs_.size()), std::move(array)));
-    for (Array& array : labels)
-      labels_.push_back(share(fmt::format("label array {}", labels_.size()), std::move(array)));
-  }
+  ArraysInMemory(std::vector<SharedArray> inputs, std::vector<SharedArray> labels)
+      : inputs_(std::move(inputs)), labels_(std::move(labels)) {}
 
   std::unique_ptr<Samples> open(const std::vector<Field>& fields, uint64_t /*seed*/) const override {
     if (const auto problem = miscount(inputs_.size(), fields, false))
@@ -84,8 +80,18 @@ std::unique_ptr<Samples> ArrayFiles::open(const std::vector<Field>& fields, uint
   }
 }
 
-std::unique_ptr<Dataset> createDataset(std::vector<Array> inputs, std::vector<Array> labels) {
+std::unique_ptr<Dataset> datasetSharing(std::vector<SharedArray> inputs, std::vector<SharedArray> labels) {
   return std::make_unique<ArraysInMemory>(std::move(inputs), std::move(labels));
+}
+
+std::unique_ptr<Dataset> createDataset(std::vector<Array> inputs, std::vector<Array> labels) {
+  const auto shareAll = [](std::vector<Array>& arrays, const char* role) {
+    std::vector<SharedArray> all;
+    for (Array& array : arrays)
+      all.push_back(share(fmt::format("{} array {}", role, all.size()), std::move(array)));
+    return all;
+  };
+  return datasetSharing(shareAll(inputs, "input"), shareAll(labels, "label"));
 }
 
 std::unique_ptr<Samples> samplesFromArrays(std::vector<NamedArray> arrays, const std::vector<Field>& fields) {

@@ -37,4 +37,7 @@ class ArrayFiles final : public Dataset {
   Mapper map_;
 };
 
+/// As createDataset for Arrays, but the values stay where they are.
+std::unique_ptr<Dataset> datasetSharing(std::vector<SharedArray> inputs, std::vector<SharedArray> labels);
+
 }  // namespace trestle

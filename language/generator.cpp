@@ -97,6 +97,16 @@ class TextGenerator::Job {
   std::string pending_;
 };
 
+std::string_view toString(Completion::End end) {
+  constexpr std::array names{"stop", "length", "context", "cancelled"};
+  return names.at(static_cast<size_t>(end));
+}
+
+int64_t capacityFor(const LanguageModel& language, int64_t promptTokens, int64_t maxTokens) {
+  const uint64_t needed = promptTokens + std::clamp<int64_t>(maxTokens, 1, language.context());
+  return std::min<int64_t>(std::bit_ceil(needed), language.context());
+}
+
 TextGenerator::TextGenerator(const LanguageModel& language, const GeneratorOptions& options)
     : language_(language),
       context_(options.context.value_or(language.context())),

@@ -28,6 +28,8 @@ struct Completion {
   int64_t cachedTokens = 0;
 };
 
+std::string_view toString(Completion::End end);
+
 struct Request {
   Tokens prompt;
   int64_t maxTokens = 256;
@@ -51,6 +53,10 @@ struct GeneratorOptions {
   /// weights must then not change.
   bool reusesPrefixes = false;
 };
+
+/// A `context` that is enough for one request, since a model's whole context may take tens of gigabytes. A
+/// power of two, so that runs of about one length find the same kernels in a device's cache.
+int64_t capacityFor(const LanguageModel& language, int64_t promptTokens, int64_t maxTokens);
 
 /// It shares the model's weights and its thread, and sees any change to them from the next request on.
 /// A callback may submit requests, but not generate or advance.

@@ -1,6 +1,7 @@
 #include "model/evaluation.h"
 
 #include "model/datasets.h"
+#include "model/interruption.h"
 
 namespace trestle {
 namespace {
@@ -41,6 +42,11 @@ RunStats Tally::soFar() const {
   return stats;
 }
 
+DatasetMode scoredSet(const Model& model) {
+  const bool validates = !hasSamples(model, DatasetMode::test) && hasSamples(model, DatasetMode::valid);
+  return validates ? DatasetMode::valid : DatasetMode::test;
+}
+
 RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
   Runner& runner = model.runner();
   Tally tally(runner, runner.state.evaluation);
@@ -48,6 +54,7 @@ RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
   Loader loader(samples, options);
   Plan* plan = nullptr;
   while (const Batch* batch = loader.next()) {
+    Interruptible::check();
     if (plan == nullptr || batch->size != options.batchSize)
       plan = &runner.evaluationPlan({batch->size, samples.columns()});
     feed(*plan, *batch);

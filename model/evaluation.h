@@ -30,6 +30,8 @@ class Tally {
   int64_t samples_ = 0;
 };
 
+/// The test set, or the validation set if there is only that.
+DatasetMode scoredSet(const Model& model);
 RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples);
 
 }  // namespace trestle

@@ -1,9 +1,23 @@
 #include "model/inference.h"
 
 #include "model/datasets.h"
+#include "model/interruption.h"
 #include "model/runner.h"
 
 namespace trestle {
+namespace {
+
+thread_local const Interruptible* innermost = nullptr;
+
+}  // namespace
+
+Interruptible::Interruptible(std::function<void()> check)
+    : check_(std::move(check)), outer_(std::exchange(innermost, this)) {}
+Interruptible::~Interruptible() { innermost = outer_; }
+
+void Interruptible::check() {
+  if (innermost) innermost->check_();
+}
 
 void inferBatches(Model& model, const Samples& samples, const std::function<void(Plan&, const Batch&)>& use) {
   model.exchangeWeights();
@@ -12,6 +26,7 @@ void inferBatches(Model& model, const Samples& samples, const std::function<void
   inputs.resize(runner.network.inputFields().size());
   Loader loader(samples, {.batchSize = *model.batchSize});
   while (const Batch* batch = loader.next()) {
+    Interruptible::check();
     Plan& plan = runner.inferencePlan({batch->size, inputs});
     for (size_t i = 0; i < inputs.size(); ++i) plan.feed(i, batch->columns[i]);
     plan.run();
