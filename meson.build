@@ -104,6 +104,7 @@ command = executable('trestle', command_sources,
 )
 alias_target('command', command, cuda_module)
 subdir('packaging')
+subdir('bindings')
 
 if get_option('enable-applications')
   subdir('Applications')

@@ -134,7 +134,7 @@ def main() -> int:
 
     files = [file for path in paths for file in files_under(path)]
     cpp = [file for file in files if file.suffix in SOURCES | HEADERS | CUDA]
-    python = [file for file in files if file.suffix == ".py"]
+    python = [file for file in files if file.suffix in {".py", ".pyi"}]
     results = {
         "clang-format": passes(["clang-format", "--dry-run", "--Werror"], cpp),
         "ruff check": passes(["ruff", "check", "--quiet"], python),

@@ -3,12 +3,15 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 SOURCE = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("TRESTLE", SOURCE / "build" / "trestle")).resolve()
+BINDINGS = PROGRAM.parent / "bindings"
+sys.path.insert(0, str(BINDINGS / "python"))
 
 
 class Command:
@@ -69,6 +72,16 @@ def slow():
         pytest.skip("slow; runs with scripts/test --full")
 
 
+@pytest.fixture(scope="session")
+def binding():
+    def folder_of(language):
+        if not (BINDINGS / language).is_dir():
+            pytest.skip(f"this build has no bindings for {language}")
+        return BINDINGS / language
+
+    return folder_of
+
+
 class Installation:
     """A build, installed and then moved elsewhere."""
 
@@ -82,6 +95,7 @@ class Installation:
         self.environment = os.environ | {
             "PATH": f"{self.prefix / 'bin'}:{os.environ['PATH']}",
             "PKG_CONFIG_PATH": str(next(self.prefix.rglob("pkgconfig"))),
+            "PYTHONPATH": str(BINDINGS / "python"),
         }
 
     def shell(self, command, folder):

@@ -38,12 +38,15 @@ def check_shown(line, output):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: str(page.relative_to(SOURCE))
 )
-def test_examples(page, trestle, installed):
+def test_examples(page, trestle, installed, binding):
+    if page.stem in ("python", "node"):
+        binding(page.stem)
     folder = trestle.folder
     for name in "Applications", "benchmarks":
         shutil.copytree(SOURCE / name, folder / name, ignore=shutil.ignore_patterns("data"))
     (folder / "build").symlink_to(trestle.path.parent)
     (folder / ".venv").symlink_to(SOURCE / ".venv")
+    (folder / "node_modules").symlink_to(next(installed.prefix.rglob("pkgconfig")).parent / "node_modules")
     for language, name, text in blocks(page):
         if name and (SOURCE / name).exists():
             assert text in (SOURCE / name).read_text()

@@ -17,6 +17,7 @@ FOLDERS = [
     "language",
     "api",
     "conformance",
+    "bindings",
     "cli",
 ]
 

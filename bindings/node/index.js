@@ -1,0 +1,305 @@
+// Trains and runs neural networks. The manual is docs/node.md, and index.d.ts has the types.
+'use strict';
+
+const { markAsUntransferable } = require('node:worker_threads');
+const native = require('./trestle.node');
+
+const ops = native.operations;
+
+class TrestleError extends Error {
+  name = 'TrestleError';
+}
+class InputError extends TrestleError {
+  name = 'InputError';
+}
+const makeError = (kind, message) => new ({ type: TypeError, input: InputError }[kind] ?? TrestleError)(message);
+
+// Tensors
+
+/** The tensors made so far in the innermost `tidy`. */
+let made = null;
+
+class Tensor {
+  constructor() {
+    made?.push(this);
+  }
+  get shape() {
+    return ops._shape(this);
+  }
+  get dtype() {
+    return ops._dtype(this);
+  }
+  get engine() {
+    return ops._engine(this);
+  }
+  get grad() {
+    return ops._grad(this);
+  }
+  get requiresGrad() {
+    return ops._requires_grad(this);
+  }
+  get(...index) {
+    return ops._get(this, index);
+  }
+  set(index, value) {
+    ops._set(this, index, value);
+  }
+  data() {
+    return native.toTypedArray(this);
+  }
+  dispose() {
+    native.dispose(this);
+  }
+  toString() {
+    return ops._text(this);
+  }
+  toJSON() {
+    return this.toList();
+  }
+  [Symbol.for('nodejs.util.inspect.custom')]() {
+    return this.toString();
+  }
+}
+
+for (const [name, op] of Object.entries(ops)) {
+  if (name.startsWith('_')) continue;
+  const camelCase = name.replace(/_(.)/g, (_, letter) => letter.toUpperCase());
+  exports[camelCase] = op;
+  if (op.isMethod) {
+    Tensor.prototype[camelCase] = function (...rest) {
+      return op(this, ...rest);
+    };
+  }
+}
+
+// JavaScript cannot tell 1 from 1.0, so plain numbers make f32.
+exports.tensor = (values, shape, dtype) => {
+  const isTyped = ArrayBuffer.isView(values) || values instanceof Tensor;
+  const copy = () => ops.tensor(values, dtype ?? (isTyped ? null : 'f32'));
+  return shape ? tidy(() => copy().reshape(shape)) : copy();
+};
+exports.full = (shape, value, dtype = 'f32') => ops.full(shape, value, dtype);
+exports.arange = (start, stop, step, dtype = 'f32') => ops.arange(start, stop, step, dtype);
+
+exports.wrap = (array, shape = [-1]) => {
+  if (array?.buffer?.resizable) throw new InputError('a resizable buffer cannot be shared; use tensor() to copy it');
+  if (ArrayBuffer.isView(array)) markAsUntransferable(array.buffer);
+  return native.wrap(array, shape);
+};
+
+function synchronous(result, name) {
+  if (result instanceof Promise) throw new TypeError(`${name} cannot take an async function`);
+  return result;
+}
+
+function tidy(action) {
+  const outer = made;
+  const own = (made = []);
+  const kept = new Set();
+  const keep = (value) => {
+    if (typeof value !== 'object' || value === null || ArrayBuffer.isView(value) || kept.has(value)) return;
+    kept.add(value);
+    Object.values(value).forEach(keep);
+  };
+  try {
+    const result = synchronous(action(), 'tidy');
+    keep(result);
+    return result;
+  } finally {
+    made = outer;
+    for (const x of own) kept.has(x) ? outer?.push(x) : x.dispose();
+  }
+}
+
+function within(scope, action, name) {
+  try {
+    return synchronous(action(), name);
+  } finally {
+    ops._leave(scope);
+  }
+}
+
+exports.tidy = tidy;
+exports.noGrad = (action) => within(ops._no_grad(), action, 'noGrad');
+exports.engine = (name, action, productDtype) => within(ops._on_engine(name, productDtype), action, 'engine');
+exports.compile = (action) => {
+  const compilation = ops._compilation();
+  return (...tensors) => ops._compiled(compilation, action, tensors);
+};
+
+class Random {
+  #handle;
+  constructor(seed) {
+    this.#handle = ops._random(seed);
+  }
+  uniform(shape, dtype) {
+    return ops._uniform(this.#handle, shape, dtype);
+  }
+  normal(shape, dtype) {
+    return ops._normal(this.#handle, shape, dtype);
+  }
+  integers(low, high, shape) {
+    return ops._integers(this.#handle, low, high, shape);
+  }
+  permutation(count) {
+    return ops._permutation(this.#handle, count);
+  }
+}
+
+const handle = Symbol('handle');
+
+class Module {
+  constructor(type, { dtype, seed, ...keys } = {}) {
+    this[handle] = ops._module(type, keys, dtype, seed);
+  }
+  forward(...inputs) {
+    return ops._forward(this[handle], inputs);
+  }
+  loss(x, label) {
+    return ops._loss(this[handle], x, label);
+  }
+  setTraining(training) {
+    ops._set_training(this[handle], training);
+  }
+  weights() {
+    return ops._module_weights(this[handle]);
+  }
+}
+
+class Descent {
+  #handle;
+  constructor(type, keys) {
+    this.#handle = ops._descent(type, keys);
+  }
+  step(parameters) {
+    ops._step(this.#handle, Array.from(parameters, (each) => each?.[handle] ?? each));
+  }
+  setRateFactor(factor) {
+    ops._set_rate_factor(this.#handle, factor);
+  }
+}
+
+// Models
+
+/** The calls that lanes have not finished, by their numbers. */
+const jobs = new Map();
+let lastJob = 0;
+
+async function receive(number, callback, failed, value) {
+  const job = jobs.get(number);
+  if (callback === null) {
+    jobs.delete(number);
+    native.keepAlive(jobs.size > 0);
+    return failed ? job.reject(value) : job.resolve(value);
+  }
+  let goesOn = false;
+  job.lane.inCallback = true;
+  try {
+    goesOn = (await job.callbacks[callback](...value)) !== false;
+  } catch (error) {
+    job.thrown.push(error);
+  }
+  job.lane.inCallback = false;
+  job.lane.answer(goesOn);
+}
+
+/** The arguments are copied before this returns, so the caller may reuse them at once. */
+async function run(lane, name, args, signal) {
+  signal?.throwIfAborted();
+  const number = ++lastJob;
+  const job = { lane, thrown: [], callbacks: lane.submit(number, name, args, lane.inCallback) };
+  const cancel = () => lane.cancel(number);
+  const finished = new Promise((resolve, reject) => jobs.set(number, Object.assign(job, { resolve, reject })));
+  native.keepAlive(true);
+  signal?.addEventListener('abort', cancel);
+  try {
+    const result = await finished;
+    if (job.thrown.length > 0) throw job.thrown[0];
+    return result;
+  } catch (error) {
+    throw signal?.aborted ? signal.reason : error;
+  } finally {
+    signal?.removeEventListener('abort', cancel);
+  }
+}
+
+const opened = Symbol('opened');
+
+class Model {
+  #lane;
+  #handle;
+
+  constructor(layers, { optimizer = 'adam', schedule, [opened]: parts, ...settings } = {}) {
+    this.#handle = parts?.handle ?? ops._model(layers, optimizer, schedule, settings);
+    this.#lane = parts?.lane ?? native.createLane();
+  }
+  #run(name, args, signal) {
+    return run(this.#lane, name, [this.#handle, ...args], signal);
+  }
+
+  fit({ x, y, data, validation, onEpoch, onProgress, log, signal, ...keys } = {}) {
+    return this.#run('_fit', [{ ...data, x, y }, validation, keys, onEpoch, onProgress, log], signal);
+  }
+  evaluate({ x, y, data, signal, ...others } = {}) {
+    return only(others) ?? this.#run('_evaluate', [{ ...data, x, y }], signal);
+  }
+  predict(x, { signal, ...others } = {}) {
+    return only(others) ?? this.#run('_predict', [x], signal);
+  }
+  classify(files, { top, signal, ...others } = {}) {
+    return only(others) ?? this.#run('_classify', [files, top], signal);
+  }
+  generate(prompt, options = {}) {
+    const { maxTokens, temperature, topK, topP, repetitionPenalty, seed, stop, onText, signal, ...others } = options;
+    const args = [prompt, maxTokens, temperature, topK, topP, repetitionPenalty, seed, stop, onText];
+    return only(others) ?? this.#run('_generate', args, signal);
+  }
+  translate(texts, { maxTokens, signal, ...others } = {}) {
+    return only(others) ?? this.#run('_translate', [texts, maxTokens], signal);
+  }
+  save(path, { type, ...others } = {}) {
+    return only(others) ?? this.#run('_save', [path, type]);
+  }
+  loadWeights(path, { partial, rename, ...others } = {}) {
+    return only(others) ?? this.#run('_load_weights', [path, partial, rename]);
+  }
+  weights() {
+    return this.#run('_weights', []);
+  }
+  setWeight(name, values) {
+    return this.#run('_set_weight', [name, values]);
+  }
+  summary() {
+    return this.#run('_summary', []);
+  }
+  /** Calls that were made earlier still finish. */
+  dispose() {
+    native.dispose(this.#handle);
+  }
+}
+
+/** A rejection if any option was left over, so that a misspelt one is not ignored. */
+function only(others) {
+  const [key] = Object.keys(others);
+  return key === undefined ? null : Promise.reject(new TypeError(`there is no option '${key}'`));
+}
+
+exports.load = async (source, { weights, signal, ...settings } = {}) => {
+  const lane = native.createLane();
+  const model = new Model(null, { [opened]: { lane, handle: await run(lane, '_load', [source, settings], signal) } });
+  if (weights !== undefined) await model.loadWeights(weights);
+  return model;
+};
+
+exports.Tensor = Tensor;
+exports.Random = Random;
+exports.Module = Module;
+exports.Descent = Descent;
+exports.Model = Model;
+exports.TrestleError = TrestleError;
+exports.InputError = InputError;
+
+native.start(Tensor, makeError, receive);
+exports.version = ops._version();
+// A lane must not be at work while the library's statics are destroyed. A run that has a save_path saves.
+process.on('exit', native.closeLanes);
