@@ -82,6 +82,15 @@ def test_predictions_and_scores_are_numpys():
     assert "83 parameters" in model.summary()
 
 
+def test_a_model_trains_on_the_gpu_beside_pytorch():
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    x, y = torch.tensor(X, device="cuda"), torch.tensor(Y, device="cuda")
+    ours, expected = classifier(engine="cuda", batch_size=20), classifier(batch_size=20)
+    assert ours.fit(x, y)[0].loss == pytest.approx(expected.fit(X, Y)[0].loss, rel=1e-4)
+    np.testing.assert_allclose(ours.predict(x[:20]), expected.predict(X[:20]), atol=1e-3)
+
+
 def test_several_inputs_and_outputs():
     layers = [tr.layer("input", name=name, input_shape=(2, 3)) for name in "ab"]
     layers += [tr.layer(kind, input_layers=["a", "b"]) for kind in ("subtract", "multiply")]
