@@ -1,11 +1,25 @@
+// The commands that write a model: new and convert.
 #include "convert/convert.h"
 
 #include <nlohmann/json.hpp>
 
 #include "cli/models.h"
 #include "convert/weights.h"
+#include "formats/file.h"
+#include "model/starter.h"
 
 namespace trestle::cli {
+
+void newModel(const Options& options) {
+  if (!toLower(options.starter).ends_with(".ini"))
+    throw InputError("{}: the name must end in .ini; give an array's labels with --labels", options.starter);
+  checkNewFile(options.starter);
+  const std::string text = starterModel(options.data, options.labels, options.starter);
+  writeAtomically(options.starter,
+                  [&](std::ostream& out) { writeBytes(out, std::as_bytes(std::span(text))); });
+  print(text.substr(2, text.find('\n') - 2));
+  print(fmt::format("wrote {}; read it, and then run `trestle train` on it", options.starter));
+}
 
 void convertModel(const Options& options) {
   namespace fs = std::filesystem;

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <iostream>
 
+#include "cli/manual.h"
 #include "cli/options.h"
 #include "cli/output.h"
 #include "engine/engine.h"
@@ -14,14 +15,35 @@ namespace {
 
 using Action = void (*)(const Options&);
 
+Syntax syntaxOf(const CLI::App& app) {
+  Syntax syntax{app.get_name(), app.get_description()};
+  for (const CLI::Option* option : app.get_options()) {
+    const bool takesValue = option->nonpositional() && option->get_expected_max() > 0;
+    const std::string type = option->get_type_name();
+    syntax.arguments.push_back({option->get_name(), takesValue ? type.substr(0, type.find(':')) : "",
+                                option->get_description(), option->get_required()});
+  }
+  for (const CLI::App* inner : app.get_subcommands({})) {
+    const Syntax part = syntaxOf(*inner);
+    if (!part.name.empty()) syntax.commands.push_back(part);
+    // The rest are groups of options.
+    for (const Syntax::Argument& argument : part.arguments) {
+      if (part.name.empty() && argument.name != "--help") syntax.arguments.push_back(argument);
+    }
+  }
+  return syntax;
+}
+
 class Parser {
  public:
   Parser() {
     app_.set_version_flag("--version", "trestle " TRESTLE_VERSION);
     app_.require_subcommand(0, 1);
     app_.footer(
-        "Start with: trestle train Applications/FashionMNIST/cnn.ini\n"
+        "Start with: trestle new YOUR_DATA && trestle train model.ini\n"
         "Exit status: 0, 2 for a bad argument or input file, 1 for any other failure.");
+
+    addNew();
 
     CLI::App* command =
         withWeights(withModel("train", train, "Train a model, then test it if it has a test set"));
@@ -91,10 +113,16 @@ class Parser {
 
     add("keys", keys, "Print the INI reference, or that of one section or type")
         ->add_option("NAME", options_.topic, "Such as model, conv2d or adam");
+
+    addManual();
   }
 
   int run(int argc, char** argv) {
     options_.program = argc > 0 ? argv[0] : "trestle";
+    if (argc > 1 && argv[1] == std::string_view("__complete")) {
+      printPart(completions(syntaxOf(app_), {argv + 2, argv + argc}));
+      return 0;
+    }
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& problem) {
@@ -126,6 +154,35 @@ class Parser {
         ->type_name("LIBRARY")
         ->allow_extra_args(false);
     return command;
+  }
+
+  void addNew() {
+    CLI::App* command = app_.add_subcommand("new", "Write a commented INI file that fits your data");
+    command->footer("")->callback([this] { action_ = newModel; });
+    command
+        ->add_option("DATA", options_.data,
+                     "A folder of images for each class, a table, a .npy or idx array, or text")
+        ->type_name("")
+        ->required();
+    command->add_option("OUT", options_.starter, "A new file; model.ini by default")->type_name("");
+    command
+        ->add_option("--labels", options_.labels,
+                     "The table's column to predict, or the array's file of labels")
+        ->type_name("NAME");
+  }
+
+  void addManual() {
+    app_.add_subcommand("completion", "Print the script that completes this command in a shell")
+        ->footer("")
+        ->callback(
+            [this] { action_ = [](const Options& options) { print(completionScript(options.topic)); }; })
+        ->add_option("SHELL", options_.topic, "bash, zsh or fish")
+        ->type_name("")
+        ->required();
+    app_.add_subcommand("man", "Print the man page")->footer("")->callback([this] {
+      options_.topic = manPage(syntaxOf(app_));
+      action_ = [](const Options& options) { print(options.topic); };
+    });
   }
 
   void addPrune() {

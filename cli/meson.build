@@ -7,6 +7,7 @@ command_sources = files(
   'inspect.cpp',
   'keys.cpp',
   'main.cpp',
+  'manual.cpp',
   'models.cpp',
   'output.cpp',
   'predict.cpp',

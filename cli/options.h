@@ -64,6 +64,9 @@ struct Options {
   std::string converted;
   std::string tensorType;
   std::string log;
+  std::string data;
+  std::string labels;
+  std::string starter = "model.ini";
   std::string trace;
   std::vector<std::string> inputs;
   std::vector<std::string> moreInputs;
@@ -89,6 +92,7 @@ struct Options {
   PruneOptions prune;
 };
 
+void newModel(const Options& options);
 void train(const Options& options);
 void eval(const Options& options);
 void predict(const Options& options);

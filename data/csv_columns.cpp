@@ -56,7 +56,7 @@ class Chooser {
     std::set<size_t> taken;
     for (const Columns& columns : labels) taken.insert(columns.begin(), columns.end());
     std::erase_if(usable_, [&](size_t column) { return taken.contains(column); });
-    layout_.columns = chooseFeatures();
+    layout_.columns = inputs_.empty() ? std::vector<Columns>{usable_} : chooseFeatures();
     layout_.columns.insert(layout_.columns.end(), labels.begin(), labels.end());
     return std::move(layout_);
   }
@@ -284,6 +284,15 @@ std::string TableLayout::describe(size_t column) const {
 
 TableLayout layOutTable(const CsvFile& file, const ColumnKeys& keys, const std::vector<Field>& fields) {
   return Chooser(file, keys, fields).choose();
+}
+
+TableLayout surveyTable(const CsvFile& file, const std::string& label) {
+  Section section{"train_set"};
+  if (!label.empty()) section.set({"labels", label});
+  Configurable owner;
+  const ColumnKeys keys(&owner);
+  owner.configure(section);
+  return layOutTable(file, keys, {{"output", {1, 1, 1}, Field::Role::values}});
 }
 
 }  // namespace trestle

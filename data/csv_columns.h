@@ -30,5 +30,7 @@ struct TableLayout {
 
 /// Throws InputError unless the columns fit the fields.
 TableLayout layOutTable(const CsvFile& file, const ColumnKeys& keys, const std::vector<Field>& fields);
+/// Before there is a model: the columns are all that could be features, and then the one of the label.
+TableLayout surveyTable(const CsvFile& file, const std::string& label);
 
 }  // namespace trestle

@@ -36,8 +36,9 @@ void warnOfSkipped(const char* reason, const Strings& paths) {
                    paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : ""));
 }
 
-/// The images of each class.
-std::map<std::string, Strings> listClasses(const fs::path& root) {
+}  // namespace
+
+std::map<std::string, Strings> listImageClasses(const fs::path& root) {
   std::map<std::string, Strings> classes;
   Strings skipped;
   Strings empty;
@@ -62,6 +63,8 @@ std::map<std::string, Strings> listClasses(const fs::path& root) {
   return classes;
 }
 
+namespace {
+
 class ImageFolders final : public Dataset {
  public:
   bool hasNames() const override { return true; }
@@ -84,7 +87,7 @@ class ImageFolders final : public Dataset {
  private:
   std::unique_ptr<Samples> openFolder(const fs::path& root, const std::vector<Field>& fields) const {
     checkImageFields(fields);
-    const std::map<std::string, Strings> classes = listClasses(root);
+    const std::map<std::string, Strings> classes = listImageClasses(root);
     Strings found;
     for (const auto& entry : classes) found.push_back(entry.first);
     const bool labelled = fields.size() > 1;

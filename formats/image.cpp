@@ -127,13 +127,20 @@ void putOnWhite(Picture& picture) {
   }
 }
 
+/// With no pixels, and the channels that the file has.
+Picture headerOf(std::string_view file) {
+  Picture picture;
+  if (stbi_info_from_memory(reinterpret_cast<const stbi_uc*>(file.data()), static_cast<int>(file.size()),
+                            &picture.width, &picture.height, &picture.channels) == 0)
+    throw InputError("this is not a PNG, JPEG or BMP image, or it is damaged");
+  return picture;
+}
+
 Picture decode(std::string_view file, const Dims& shape) {
   const auto bytes = [&] { return reinterpret_cast<const stbi_uc*>(file.data()); };
   const auto size = [&] { return static_cast<int>(file.size()); };
-  Picture picture;
-  int stored = 0;
-  if (stbi_info_from_memory(bytes(), size(), &picture.width, &picture.height, &stored) == 0)
-    throw InputError("this is not a PNG, JPEG or BMP image, or it is damaged");
+  Picture picture = headerOf(file);
+  int stored = picture.channels;
   const int64_t pixels = picture.width * std::abs(int64_t{picture.height});  // A BMP's may be negative.
   if (pixels > mostPixels || pixels <= 0)
     throw InputError("it has {} pixels; the limit is from 1 to {}", pixels, mostPixels);
@@ -213,6 +220,13 @@ void convert(std::string_view file, const Dims& shape, std::span<std::byte> out)
 bool hasImageEnding(const std::filesystem::path& path) {
   const std::string ending = toLower(path.extension().string());
   return ending == ".png" || ending == ".jpg" || ending == ".jpeg" || ending == ".jfif" || ending == ".bmp";
+}
+
+Dims imageShape(const std::filesystem::path& path) {
+  const std::string file = readFile(path, mostBytes);
+  const Picture picture = namingFile(path, [&] { return headerOf(file); });
+  const Dims shape{picture.channels < 3 ? 1 : 3, std::abs(int64_t{picture.height}), picture.width};
+  return orientationOf(file) >= 5 ? Dims{shape[0], shape[2], shape[1]} : shape;
 }
 
 void readImage(const std::filesystem::path& path, const Dims& shape, std::span<std::byte> out) {

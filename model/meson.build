@@ -31,6 +31,7 @@ sources += files(
   'scores.cpp',
   'settings.cpp',
   'sgd.cpp',
+  'starter.cpp',
   'step.cpp',
   'stepper.cpp',
   'summary.cpp',

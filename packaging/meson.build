@@ -43,4 +43,16 @@ foreach name, folder : {
   configure_file(input: name + '.in', output: name, configuration: description, install_dir: get_option('libdir') / folder)
 endforeach
 
+# From the command's own definitions, so it must run here.
+if meson.can_run_host_binaries()
+  foreach name, how : {
+    'trestle.1': [['man'], get_option('mandir') / 'man1'],
+    'trestle': [['completion', 'bash'], get_option('datadir') / 'bash-completion/completions'],
+    '_trestle': [['completion', 'zsh'], get_option('datadir') / 'zsh/site-functions'],
+    'trestle.fish': [['completion', 'fish'], get_option('datadir') / 'fish/vendor_completions.d'],
+  }
+    custom_target('manual-' + name, output: name, command: [command, how[0]], capture: true, install: true, install_dir: how[1])
+  endforeach
+endif
+
 install_data(onednn_files, install_dir: get_option('libdir') / 'trestle')

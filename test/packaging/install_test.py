@@ -91,7 +91,7 @@ def test_c_programs_build_through_pkg_config_and_cmake(tree, folder):
 
 def test_nothing_points_back_at_the_checkout(tree, folder, source):
     libraries = tree.shell(
-        f"ldd $(find {tree.prefix} -type f -name 'libtrestle*.so' -o -name trestle -type f)", folder
+        f"ldd $(find {tree.prefix} -type f -name 'libtrestle*.so' -o -path '*/bin/trestle')", folder
     )
     assert "libdnnl" in libraries
     assert "not found" not in libraries
