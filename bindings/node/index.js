@@ -195,7 +195,10 @@ async function receive(number, callback, failed, value) {
   let goesOn = false;
   job.lane.inCallback = true;
   try {
-    goesOn = (await job.callbacks[callback](...value)) !== false;
+    const answer = job.callbacks[callback](...value);
+    // Only fit lends the model out. Others' calls, such as a server's next request, must queue.
+    job.lane.inCallback = job.name === '_fit';
+    goesOn = (await answer) !== false;
   } catch (error) {
     job.thrown.push(error);
   }
@@ -207,7 +210,7 @@ async function receive(number, callback, failed, value) {
 async function run(lane, name, args, signal) {
   signal?.throwIfAborted();
   const number = ++lastJob;
-  const job = { lane, thrown: [], callbacks: lane.submit(number, name, args, lane.inCallback) };
+  const job = { lane, name, thrown: [], callbacks: lane.submit(number, name, args, lane.inCallback) };
   const cancel = () => lane.cancel(number);
   const finished = new Promise((resolve, reject) => jobs.set(number, Object.assign(job, { resolve, reject })));
   native.keepAlive(true);

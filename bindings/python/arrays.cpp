@@ -132,7 +132,7 @@ nb::object toNumpy(const ArrayPointer& array) {
 
 nb::object toNumpy(Tensor x) {
   {
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     x = x.detach();
     x = cast(x, x.dtype() == DType::bf16 ? DType::f32 : arithmeticType(x.dtype()));
     if (!contextNamed(x.engine()).isHost()) x = x.on("cpu");
@@ -158,7 +158,7 @@ nb::object toDlpack(Tensor x, nb::handle /*stream*/, nb::handle maxVersion, nb::
                                  : "a reversed view cannot be shared");
   const bool mustCopy = copies.is(Py_True);
   {
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     x = x.detach();
     if (moves) {
       x = x.on("cpu");

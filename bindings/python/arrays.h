@@ -1,13 +1,10 @@
 // Memory to and from other Python libraries, through DLPack and the buffer protocol.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include "bindings/common/value.h"
+#include "bindings/python/gil.h"
 
 namespace trestle::bindings {
-
-namespace nb = nanobind;
 
 /// A HostArray, or a tensor for a GPU's memory. Neither is a copy.
 Value borrowArray(nb::handle source);

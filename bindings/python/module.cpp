@@ -93,11 +93,11 @@ Value toValue(nb::handle source, int depth) {
     return members;
   }
   if (object == Py_Ellipsis) return std::string("...");
+  // One of NumPy's scalars.
+  if (!nb::hasattr(source, "__len__") && nb::hasattr(source, "item"))
+    return toValue(source.attr("item")(), depth);
   if (nb::hasattr(source, "__dlpack__")) return borrowArray(source);
   if (nb::hasattr(source, "__fspath__")) return toValue(source.attr("__fspath__")(), depth);
-  // NumPy's scalars, and then the likes of a pandas table.
-  if (nb::hasattr(source, "item") && !nb::hasattr(source, "__len__"))
-    return toValue(source.attr("item")(), depth);
   if (nb::hasattr(source, "__array__")) return toValue(source.attr("__array__")(), depth);
   if (PyCallable_Check(object) != 0) return toCallback(source);
   throw KindError("Trestle has no use for a {}", nb::inst_name(source).c_str());
@@ -136,12 +136,13 @@ nb::object call(const Operation& operation, List values) {
     if (now < due) return;
     const nb::gil_scoped_acquire acquire;
     Warnings::issue();
+    WithoutGil::checkExit();
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     due = Clock::now() + interval;
   };
   Value result;
   try {
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     result = operation.call(std::move(values), poll);
   } catch (...) {
     Warnings::issue();
@@ -322,6 +323,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace trestle::bindings;
   // A gradient that is written in Python can hold its own tensors until the end.
   nb::set_leak_warnings(false);
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(WithoutGil::sendOthersOut));
   addErrors(module);
   const nb::class_<Handle> handle(module, "_Handle");
   nb::class_<trestle::Tensor> tensor(module, "Tensor", "Values on an engine. Its views share its memory.");

@@ -134,6 +134,14 @@ test("generation gives the command's text", async () => {
   const options = { maxTokens: 12, temperature: 3, topK: 9, topP: 0.9, repetitionPenalty: 1.2, seed: 4 };
   const completion = await model.generate('a', { ...options, onText: (piece) => (text += piece) });
   assert.deepEqual([completion.tokens, text], [expected.tokens, completion.text]);
+
+  let next;
+  const onText = async () => {
+    await new Promise(setImmediate);
+    next ??= model.generate('a', options); // As another request would, while this one waits.
+  };
+  const first = model.generate('a', { ...options, onText });
+  assert.deepEqual([await first, await next], [completion, completion]);
 });
 
 test('a process or a worker may end during a run', async () => {

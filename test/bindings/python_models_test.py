@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -201,6 +203,25 @@ def test_threads_take_turns_on_one_model():
             getattr(thread, action)()
     for number in range(4):
         np.testing.assert_allclose(results[number], expected[number:], atol=1e-6)
+
+
+def test_python_may_exit_while_daemon_threads_are_at_work(binding):
+    program = """if True:
+        import threading, trestle
+        model = trestle.Model([trestle.layer("fully_connected", input_shape=1, unit=1)], loss="mse")
+        begun = threading.Event()
+        def train():
+            model.fit([1], [1], epochs=10**9, on_epoch=lambda _: begun.set())
+        def add():
+            while True:
+                trestle.ones(9) + 1
+        for work in train, add:
+            threading.Thread(target=work, daemon=True).start()
+        begun.wait()"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=binding("python"), capture_output=True, timeout=60
+    )
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def test_generation_gives_the_commands_text(trestle, source):

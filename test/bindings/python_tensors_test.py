@@ -2,6 +2,8 @@
 
 import ast
 import gc
+import re
+import subprocess
 import weakref
 
 import numpy as np
@@ -286,3 +288,15 @@ def test_the_stubs_have_every_function_and_parameter(source):
             if f"\n{name}(" in (doc := getattr(real, name).__doc__ or ""):
                 parameters = ", ".join("x" if each.arg == "self" else each.arg for each in node.args.args)
                 assert doc.endswith(f"\n{name}({parameters})")
+
+
+def test_the_manuals_examples_pass_mypy(slow, source, tmp_path):
+    files = dict(
+        re.findall(r"^```python (\S+)\n(.*?)^```", (source / "docs/python.md").read_text(), re.M | re.S)
+    )
+    files["wrong.py"] = "import trestle\ntrestle.zeros([2], 'float32').exp().sum('all')\n"
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "trestle").symlink_to(source / "bindings/python/trestle")
+    report = subprocess.run(["mypy", *files], cwd=tmp_path, capture_output=True, text=True).stdout
+    assert re.findall(r"^(\S+):\d+: error", report, re.M) == ["wrong.py"] * 2, report

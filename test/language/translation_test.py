@@ -306,6 +306,14 @@ def test_text_is_encoded_and_decoded_alike(trestle, with_text, separate):
     assert len({result["text"] for result in ours}) > 2
 
 
+def test_python_translates_as_the_command_does(trestle, with_text):
+    package = pytest.importorskip("trestle", reason="this build has no bindings for python")
+    lines = trestle.json("generate", with_text / "model", "--prompt", "\n".join(TEXTS * 5), "--max-tokens=9")
+    assert package.load(with_text / "model").translate(TEXTS * 5, max_tokens=9) == [
+        line["text"] for line in lines
+    ]
+
+
 def test_unknown_characters_cannot_spell_a_special_token(trestle, with_text):
     model = shutil.copytree(with_text / "model", trestle.folder / "model")
     (model / "vocab.json").write_text((model / "vocab.json").read_text().replace("</s>", "</S>"))
