@@ -13,6 +13,13 @@ add_project_arguments(cpp.get_supported_arguments('-Wno-missing-field-initialize
 root = include_directories('.')
 # scripts/setup keeps the pinned wheels here: libraries that distributions lack or have too old.
 private_prefix = meson.project_source_root() / '.venv'
+is_wheel = get_option('wheel')
+if is_wheel
+  # pip has put the same wheels into an environment of its own.
+  private_prefix = run_command(import('python').find_installation(), '-c',
+    'import nanobind, pathlib; print(pathlib.Path(nanobind.__file__).parents[4])', check: true).stdout().strip()
+  add_project_link_arguments('-Wl,-rpath-link,' + private_prefix / 'lib', language: 'cpp')
+endif
 
 fmt = dependency('fmt', include_type: 'system')
 threads = dependency('threads')
@@ -100,11 +107,17 @@ command = executable('trestle', command_sources,
   ],
   override_options: ['optimization=1'],
   install: true,
-  install_rpath: '$ORIGIN/../@0@:$ORIGIN/../@0@/trestle'.format(get_option('libdir')),
+  # A wheel cannot know the way from its scripts to its libraries.
+  kwargs: is_wheel ? {'install_dir': get_option('libdir') / 'trestle'} : {
+    'install_rpath': '$ORIGIN/../@0@:$ORIGIN/../@0@/trestle'.format(get_option('libdir')),
+  },
 )
 alias_target('command', command, cuda_module)
 subdir('packaging')
 subdir('bindings')
+if is_wheel
+  subdir_done()
+endif
 
 if get_option('enable-applications')
   subdir('Applications')

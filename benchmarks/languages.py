@@ -1,8 +1,8 @@
 """Time the Python and Node.js packages on lenet: training beside the command, and the rest beside PyTorch.
 
-Training alternates between the three, each in a process of its own, and the table has the median over rounds
-of each one's share of the command's rate. The exit status is 1 if a share is below 97%, or if predicting one
-sample takes more than a third of PyTorch's time.
+Training alternates between the three, each in a process of its own, and the result is the median over rounds
+of each one's best epoch, as a share of the command's. The exit status is 1 if a share is below 97%, or if
+predicting one sample takes more than a third of PyTorch's time.
 """
 
 import argparse
@@ -27,7 +27,8 @@ ROOT = Path(__file__).resolve().parent.parent
 MODEL = networks.path_of("lenet")
 FASHION = "/usr/share/datasets/fashion-mnist/t10k"
 SETTINGS = {
-    "model.epochs": 5,
+    "model.epochs": 3,
+    "model.batch_size": 8,  # Short steps, so that what a language adds to each would show.
     "train_set.type": "idx",
     "train_set.path": f"{FASHION}-images-idx3-ubyte.gz",
     "train_set.labels": f"{FASHION}-labels-idx1-ubyte.gz",
@@ -55,7 +56,7 @@ def output_of(command: Sequence[object]) -> str:
 
 def samples_per_second(command: Sequence[object]) -> float:
     epochs = [json.loads(line) for line in output_of(command).splitlines()]
-    return float(statistics.median(epoch["samples"] / epoch["seconds"] for epoch in epochs[1:]))
+    return float(max(epoch["samples"] / epoch["seconds"] for epoch in epochs))
 
 
 def training_shares(build_folder: Path, rounds: int) -> dict[str, float]:

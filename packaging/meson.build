@@ -44,7 +44,7 @@ foreach name, folder : {
 endforeach
 
 # From the command's own definitions, so it must run here.
-if meson.can_run_host_binaries()
+if meson.can_run_host_binaries() and not is_wheel
   foreach name, how : {
     'trestle.1': [['man'], get_option('mandir') / 'man1'],
     'trestle': [['completion', 'bash'], get_option('datadir') / 'bash-completion/completions'],
@@ -55,4 +55,4 @@ if meson.can_run_host_binaries()
   endforeach
 endif
 
-install_data(onednn_files, install_dir: get_option('libdir') / 'trestle')
+install_data(onednn_files, install_dir: get_option('libdir') / 'trestle', install_tag: 'runtime')

@@ -11,10 +11,9 @@ if cpp.has_header('oneapi/dnnl/dnnl_version.h') and cpp.get_define(
     'DNNL_VERSION_MAJOR', prefix: '#include <oneapi/dnnl/dnnl_version.h>').to_int() >= 3
   onednn = cpp.find_library('dnnl')
 elif fs.exists(private_prefix / 'include/oneapi/dnnl/dnnl.hpp')
-  onednn = declare_dependency(
-    compile_args: ['-isystem', private_prefix / 'include'],
-    dependencies: cpp.find_library('dnnl', dirs: private_prefix / 'lib'),
-    )
+  # A wheel would keep a found library's folder in its search path, and that folder is a temporary one.
+  library = is_wheel ? declare_dependency(link_args: private_prefix / 'lib/libdnnl.so.3') : cpp.find_library('dnnl', dirs: private_prefix / 'lib')
+  onednn = declare_dependency(compile_args: ['-isystem', private_prefix / 'include'], dependencies: library)
   licence = run_command('sh', '-c', 'ls "$0"/lib/python*/site-packages/onednn_cpu*/LICENSE.txt', private_prefix, check: true)
   onednn_files = [private_prefix / 'lib/libdnnl.so.3', licence.stdout().strip()]
 else

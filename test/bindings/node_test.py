@@ -66,7 +66,9 @@ def test_the_package(project, trestle, train_by_command, source):
 
 
 def test_the_manuals_examples_pass_typescripts_checks(slow, trestle, binding, source):
-    (compiler,) = (source / ".venv/usr/share/nodejs").glob("typescript/bin/tsc")
+    compiler = source / ".venv/usr/share/nodejs/typescript/bin/tsc"
+    if not compiler.exists():
+        pytest.skip("TypeScript is not in .venv; scripts/setup full puts it there")
     (trestle.folder / "node_modules").mkdir()
     (trestle.folder / "node_modules/trestle-nn").symlink_to(binding("node"))
     files = dict(

@@ -1,8 +1,11 @@
 # The package is complete in the build folder too: put build/bindings/python on PYTHONPATH.
-package_files = ['__init__.py', '_core.pyi', '_eager.py', '_model.py', '_types.py', 'py.typed']
+package_files = ['__init__.py', '__main__.py', '_core.pyi', '_eager.py', '_model.py', '_types.py', 'py.typed']
 foreach name : package_files
   fs.copyfile(name)
 endforeach
+if is_wheel
+  python.install_sources(package_files, subdir: 'trestle')
+endif
 
 # With nanobind's own code in a wheel of its own, one build serves every Python from 3.10 on.
 nanobind = run_command(python, '-m', 'nanobind', '--include_dir', check: true).stdout().strip()
@@ -15,5 +18,7 @@ shared_module('_core', files('../arrays.cpp', '../module.cpp'),
   ],
   dependencies: [trestle, python.dependency().as_system()],
   link_with: operations,
+  install: is_wheel,
+  install_dir: python.get_install_dir(subdir: 'trestle'),
   kwargs: glue,
 )
