@@ -13,7 +13,7 @@ def main() -> None:
     program = Path(__file__).parent.parent / ".trestle_nn.mesonpy.libs/trestle/trestle"
     if not program.exists():
         sys.exit("error: this package was not installed by pip; run the build's own trestle")
-    os.execv(program, [program, *sys.argv[1:]])
+    os.execv(program, (program, *sys.argv[1:]))
 
 
 if __name__ == "__main__":
