@@ -14,6 +14,7 @@ struct Leaves {
 
   void add(const Value& value, const Dims& shape, int axis) {
     const List* list = value.as<List>();
+    if (value.isArray()) throw KindError("expected numbers; join tensors or arrays with stack");
     if (!list && !value.isNumber()) value.refuse(axis == 0 ? "a tensor, an array or numbers" : "a number");
     if (axis == shape.size() ? list != nullptr : !list || std::ssize(*list) != shape[axis])
       throw InputError("the lists are ragged: the first ones have the shape {}", toString(shape));

@@ -274,6 +274,9 @@ void addReading(nb::class_<Tensor>& tensor) {
        {std::pair("__bool__", &PyBool_Type), {"__int__", &PyLong_Type}, {"__float__", &PyFloat_Type}}) {
     tensor.def(name, [item = unary("item"), type = nb::handle(type)](nb::handle x) { return type(item(x)); });
   }
+  tensor.def("__format__", [item = unary("item")](nb::handle x, nb::handle spec) {
+    return nb::builtins()["format"](nb::len(spec) == 0 ? nb::object(nb::repr(x)) : item(x), spec);
+  });
   const auto length = [](const Tensor& x) {
     if (x.rank() == 0) throw KindError("a tensor with no axes has no length");
     return x.size(0);

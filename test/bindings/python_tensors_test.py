@@ -94,6 +94,7 @@ def test_writing_and_reading():
     assert tr.tensor(0.1, "f64").item() == 0.1
     assert repr(tr.tensor([[1, 2]], "u8")) == "[[1, 2]] u8[1, 2] on cpu"
     assert [each.to_list() for each in tr.top_k([3, 9, 4], 2)] == [[9, 4], [1, 2]]
+    assert f"{tr.ones(()):.2f}, {tr.ones(1)}" == "1.00, [1] f32[1] on cpu"
     assert x != None  # noqa: E711
     assert {x: 1}[x] == 1
 
@@ -258,6 +259,7 @@ def cycle():
         ("tr.concat([x, None])", TypeError, "nothing"),
         ("x.cast('float32')", ValueError, "use one of: f32"),
         ("tr.tensor([[1, 2], [3]])", ValueError, "ragged"),
+        ("tr.tensor([x, x])", TypeError, "stack"),
         ("tr.tensor(cycle())", TypeError, "nest"),
         ("tr.tensor(np.zeros(2, np.int16))", TypeError, "16-bit"),
         ("tr.tensor(np.array(['a']))", TypeError, "must hold numbers"),
