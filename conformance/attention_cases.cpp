@@ -1,5 +1,6 @@
 #include "conformance/case.h"
 #include "graph/error.h"
+#include "graph/ops/biased_attention.h"
 #include "graph/ops/cached_attention.h"
 #include "graph/ops/classes.h"
 #include "graph/ops/elementwise.h"
@@ -20,6 +21,18 @@ Case attending(const std::string& name, const Dims& query, const Dims& value, co
             return {attention(x[0], x[1], x[2], how, padded ? x[3] : Tensor())};
           },
           query.count() < 2000};
+}
+
+/// Where the fifth input is positive, keys are hidden by `mask`.
+Case biased(const std::string& name, const Dims& query, const Dims& value, const Dims& bias, double mask) {
+  return {"biased_attention_" + name,
+          {{query}, {value.with(3, query[3])}, {value}, {bias}, {bias, -1, 2, 1, DType::i32}},
+          [=](const Tensors& x) -> Tensors {
+            const auto hide = [&](Scalar bias, Scalar hidden) { return select(hidden > 0, mask, bias); };
+            const Tensor masked = mapAs({computeType(x[3].dtype()), bias}, hide, x[3], x[4]);
+            return {biasedAttention(x[0], x[1], x[2], 0.4, masked)};
+          },
+          false};
 }
 
 /// `cache` is [pages, groups, rows of a page, E]. Some pages and lengths are out of range.
@@ -95,6 +108,9 @@ const bool added = addCases({
     attending("heads_of_64_padded", {5, 1, 70, 64}, {5, 1, 100, 64}, {.scale = 0.5, .window = 20}, true),
     attending("heads_of_128", {1, 2, 150, 128}, {1, 1, 150, 128},
               {.scale = 0.3, .causal = true, .window = 70}),
+    biased("by_key", {3, 2, 70, 8}, {3, 2, 37, 8}, {3, 1, 1, 37}, -1e38),
+    biased("by_head", {2, 4, 67, 16}, {2, 2, 70, 5}, {1, 4, 67, 70}, -HUGE_VAL),
+    biased("blind_queries", {2, 1, 20, 4}, {2, 1, 2, 4}, {2, 1, 20, 2}, -HUGE_VAL),
     joinedHeads(2, 4, 2),
     joinedHeads(1, 1, 1),
     rotary("adjacent", 2, Pairing::adjacent),

@@ -8,6 +8,7 @@ sources += files(
   'gradients.cpp',
   'ops/arithmetic.cpp',
   'ops/attention.cpp',
+  'ops/biased_attention.cpp',
   'ops/cached_attention.cpp',
   'ops/classes.cpp',
   'ops/conv.cpp',

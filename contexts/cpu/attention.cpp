@@ -2,9 +2,13 @@
 // are multiplied.
 #include "graph/ops/attention.h"
 
+#include <cfloat>
+#include <span>
+
 #include "contexts/cpu/product/microkernel.h"
 #include "contexts/cpu/rules.h"
 #include "graph/lists.h"
+#include "graph/ops/biased_attention.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "contexts/cpu/attention.cpp"
@@ -27,24 +31,52 @@ HWY_INLINE void transform(float* row, int64_t count, float padding, const Change
   store(change(last, i), row + i, count - i);
 }
 
-/// Turns products into weights. Returns the log of the sum of exponentials.
-HWY_FLATTEN float toWeights(float* row, int64_t count, float scale) {
-  Vector largest = splat(-INFINITY);
-  transform(row, count, row[0], [&](Vector x, int64_t) HWY_ATTR {
-    x = hn::Mul(x, splat(scale));
-    largest = hn::Max(largest, x);
-    return x;
-  });
-  largest = hn::MaxOfLanes(floats, largest);
-  Vector total = splat(0);
-  transform(row, count, -INFINITY, [&](Vector x, int64_t) HWY_ATTR {
-    x = math::exp(hn::Sub(x, largest));
-    total = hn::Add(total, x);
-    return x;
-  });
-  const float sum = hn::GetLane(hn::SumOfLanes(floats, total));
-  transform(row, count, 0, [&](Vector x, int64_t) HWY_ATTR { return hn::Mul(x, splat(1 / sum)); });
-  return hn::GetLane(largest) + std::log(sum);
+/// Turns a block's products into weights that are still to be divided by their row's total. Each stage goes
+/// through all rows, so that one's sums across lanes do not hold up the next. Each row also fetches a run of
+/// the `upcoming` regions.
+HWY_FLATTEN void toWeights(float* scores, int64_t pitch, int64_t rows, const Range* seen, float scale,
+                           const float* bias, int64_t biasPitch, float* largest, float* totals,
+                           std::span<const Lookahead::Region> upcoming) {
+  for (int64_t r = 0; r < rows; ++r) {
+    const int64_t count = seen[r].size();
+    float* const row = scores + (r * pitch) + seen[r].first;
+    const float* const own = bias != nullptr ? bias + (r * biasPitch) + seen[r].first : nullptr;
+    Vector top = splat(-FLT_MAX);  // Finite, so that a row of minus infinities gives zeros.
+    const auto score = [&](int64_t i, int64_t left) HWY_ATTR {
+      const Vector x =
+          hn::MulAdd(load(row + i, left), splat(scale), own != nullptr ? load(own + i, left) : splat(0));
+      store(x, row + i, left);
+      return x;
+    };
+    int64_t i = 0;
+    for (; i + lanes <= count; i += lanes) top = hn::Max(top, score(i, lanes));
+    if (i < count)
+      top = hn::IfThenElse(hn::FirstN(floats, count - i), hn::Max(top, score(i, count - i)), top);
+    largest[r] = hn::GetLane(hn::MaxOfLanes(floats, top));
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    for (const Lookahead::Region& region : upcoming) {
+      for (int64_t i = 0; r < region.runs && i < region.length; i += lineFloats)
+        __builtin_prefetch(region.first + (r * region.stride) + i, 0, 2);
+    }
+    const Vector top = splat(largest[r]);
+    Vector total = splat(0);
+    transform(scores + (r * pitch) + seen[r].first, seen[r].size(), -INFINITY,
+              [&](Vector x, int64_t) HWY_ATTR {
+                x = math::exp(hn::Sub(x, top));
+                total = hn::Add(total, x);
+                return x;
+              });
+    totals[r] = hn::GetLane(hn::SumOfLanes(floats, total));
+  }
+}
+
+HWY_FLATTEN void divideRows(float* first, const int64_t* starts, int64_t rows, int64_t width,
+                            const float* totals) {
+  for (int64_t r = 0; r < rows; ++r) {
+    const Vector share = splat(totals[r] == 0 ? 0 : 1 / totals[r]);
+    transform(first + starts[r], width, 0, [&](Vector x, int64_t) HWY_ATTR { return hn::Mul(x, share); });
+  }
 }
 
 /// Turns products into weights again, and `pulls`, which are dy x value, into the gradients of the products.
@@ -73,6 +105,7 @@ namespace trestle::cpu {
 namespace {
 
 HWY_EXPORT(toWeights);
+HWY_EXPORT(divideRows);
 HWY_EXPORT(toSlopes);
 HWY_EXPORT(innerProduct);
 
@@ -118,7 +151,8 @@ class AttentionKernel final : public Kernel {
   AttentionKernel(const Call& call, int threads)
       : backward_(call.op == &attentionGradOp),
         first_(backward_ ? 3 : 0),
-        how_(Attending::of(call.attrs)),
+        isBiased_(call.op == &biasedAttentionOp),
+        how_(isBiased_ ? Attending{call.attrs.real("scale")} : Attending::of(call.attrs)),
         query_(call.inputs[first_]),
         key_(call.inputs[first_ + 1]),
         value_(call.inputs[first_ + 2]),
@@ -132,6 +166,8 @@ class AttentionKernel final : public Kernel {
       results_.emplace_back(operand);
     for (const Operand& operand : backward_ ? call.outputs : std::vector<Operand>{})
       gradients_.emplace_back(operand);
+    for (int axis = 0; isBiased_ && axis < 3; ++axis)
+      biasStrides_.push_back(call.inputs[3].shape[axis] > 1 ? call.inputs[3].strides[axis] : 0);
     workers_ = workersFor(threads, static_cast<double>(shape_.count()) * static_cast<double>(keys_) / 8);
     const int64_t widest = roundUp(std::max(key_.width, value_.width), kernel_.lanes);
     for (size_t i = 0; i < (backward_ ? 3U : 2U); ++i)
@@ -172,7 +208,21 @@ class AttentionKernel final : public Kernel {
     Range queries;
   };
 
+  const float* biasOf(const Place& place, int64_t query) const {
+    return static_cast<const float*>(place.launch.inputs[3]) +
+           dot({place.sample, place.head, query}, biasStrides_);
+  }
+
+  /// Keys at the end with a bias so low have no weight, unless all keys have it.
+  Range unmasked(const float* bias) const {
+    constexpr float hidden = -1e30F;
+    int64_t last = keys_;
+    while (last > 0 && bias[last - 1] <= hidden) --last;
+    return {0, last > 0 ? last : keys_};
+  }
+
   Range seenBy(const Place& place, int64_t query) const {
+    if (isBiased_) return unmasked(biasOf(place, query));
     const int64_t own = query + keys_ - shape_[2];
     Range seen{0, how_.causal ? std::min(own + 1, keys_) : keys_};
     if (how_.window > 0 && how_.window < keys_ + shape_[2])
@@ -240,36 +290,61 @@ class AttentionKernel final : public Kernel {
     return {heads.at(tensor, place.sample, place.head, place.queries.first), heads.rows.data()};
   }
 
-  /// Zeroes what the block sees and this query does not, and returns what it does.
-  Range hide(const Place& place, int64_t query, float* row, Range all) const {
-    const Range own = seenBy(place, query);
+  /// Zeroes what the block sees and one query does not.
+  static void hide(float* row, Range own, Range all) {
     const int64_t first = std::min(own.first, all.last);
     std::fill(row + all.first, row + first, 0);
     std::fill(row + std::clamp(own.last, first, all.last), row + all.last, 0);
-    return own;
+  }
+
+  /// The next head's rows of the operands and the result, as far as this block's go. A head's rows are short
+  /// and far apart, so the processor does not fetch them by itself.
+  std::array<Lookahead::Region, 4> upcoming(const Place& place) const {
+    if (groups_ != shape_[1]) return {};
+    const int64_t next = std::min((place.sample * groups_) + place.head + 1, (shape_[0] * groups_) - 1);
+    const auto region = [&](const Heads& heads, void* tensor) -> Lookahead::Region {
+      const Range rows = Range{0, std::ssize(heads.rows)}.piece(place.queries.first, blockRows);
+      if (rows.size() <= 0) return {};
+      return {heads.at(tensor, next / groups_, next % groups_, rows.first), heads.width, rows.size(),
+              heads.strides[2]};
+    };
+    const std::vector<void*>& in = place.launch.inputs;
+    return {region(query_, in[0]), region(key_, in[1]), region(value_, in[2]),
+            region(results_[0], place.launch.outputs[0])};
   }
 
   void runForward(const Place& place) const {
     const std::vector<void*>& out = place.launch.outputs;
-    const Range seen = seenBy(place);
     const int64_t rows = place.queries.size();
+    const int64_t biasPitch = isBiased_ ? biasStrides_[2] : 0;
+    std::array<Range, blockRows> own;
+    Range seen = own[0] = seenBy(place, place.queries.first);
+    for (int64_t i = 1; i < rows; ++i) {
+      own[i] = isBiased_ && biasPitch == 0 ? own[0] : seenBy(place, place.queries.first + i);
+      seen.last = std::max(seen.last, own[i].last);
+    }
     const Matrix scores{scores_.in(place.launch.workspace, place.worker), scoreRows_.data()};
     multiply(scores, rowsOf(query_, place.launch.inputs[0], place), steps_.data(), rows, panels(place, 0),
              {0, key_.width}, seen);
-    for (int64_t query = place.queries.first; query < place.queries.last; ++query) {
-      float* const row = scores.first + ((query - place.queries.first) * pitch_);
-      const Range own = hide(place, query, row, seen);
-      *results_[1].at(out[1], place.sample, place.head, query) =
-          own.size() == 0
-              ? 0
-              : HWY_DYNAMIC_DISPATCH(toWeights)(row + own.first, own.size(), static_cast<float>(how_.scale));
+    std::array<float, blockRows> largest{};
+    std::array<float, blockRows> totals{};
+    HWY_DYNAMIC_DISPATCH(toWeights)(scores.first, pitch_, rows, own.data(), static_cast<float>(how_.scale),
+                                    isBiased_ ? biasOf(place, place.queries.first) : nullptr, biasPitch,
+                                    largest.data(), totals.data(), upcoming(place));
+    for (int64_t i = 0; i < rows; ++i) {
+      if (own[i].size() < seen.size()) hide(scores.first + (i * pitch_), own[i], seen);
+      if (!isBiased_) {
+        *results_[1].at(out[1], place.sample, place.head, place.queries.first + i) =
+            totals[i] == 0 ? 0 : largest[i] + std::log(totals[i]);
+      }
     }
     if (seen.size() == 0) {
       clear(results_[0], out[0], place, place.head, place.queries);
       return;
     }
-    multiply(rowsOf(results_[0], out[0], place), scores, steps_.data(), rows, panels(place, 1), seen,
-             {0, value_.width});
+    const Matrix y = rowsOf(results_[0], out[0], place);
+    multiply(y, scores, steps_.data(), rows, panels(place, 1), seen, {0, value_.width});
+    HWY_DYNAMIC_DISPATCH(divideRows)(y.first, y.rows, rows, value_.width, totals.data());
   }
 
   void runBackward(const Place& place) const {
@@ -289,8 +364,9 @@ class AttentionKernel final : public Kernel {
     multiply(slopes, dy, steps_.data(), rows, panels(place, 2), {0, value_.width}, seen);
     for (int64_t i = 0; i < rows; ++i) {
       const int64_t query = place.queries.first + i;
-      hide(place, query, slopes.first + (i * pitch_), seen);
-      const Range own = hide(place, query, weights.first + (i * pitch_), seen);
+      const Range own = seenBy(place, query);
+      hide(slopes.first + (i * pitch_), own, seen);
+      hide(weights.first + (i * pitch_), own, seen);
       const float inner = HWY_DYNAMIC_DISPATCH(innerProduct)(
           dy.first + dy.rows[i], results_[1].at(in[1], place.sample, place.head, query), value_.width);
       HWY_DYNAMIC_DISPATCH(toSlopes)(
@@ -317,6 +393,9 @@ class AttentionKernel final : public Kernel {
   bool backward_;
   /// Where the query is among the inputs.
   size_t first_;
+  bool isBiased_;
+  /// 0 along the axes that it is broadcast over.
+  Dims biasStrides_;
   Attending how_;
   Heads query_;
   Heads key_;

@@ -12,6 +12,7 @@
 #include "graph/encodings.h"
 #include "graph/error.h"
 #include "graph/ops/attention.h"
+#include "graph/ops/biased_attention.h"
 #include "graph/ops/cached_attention.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
@@ -82,7 +83,8 @@ class CpuContext final : public Context {
     factory.add(storedProductOp, storedProductRule());
     factory.add(dequantizeOp, dequantizeRule());
     factory.add(chainOp, chainRule(*this));
-    for (const Op* op : {&attentionOp, &attentionGradOp}) factory.add(*op, attentionRule());
+    for (const Op* op : {&attentionOp, &attentionGradOp, &biasedAttentionOp})
+      factory.add(*op, attentionRule());
     factory.add(cachedAttentionOp, cachedAttentionRule());
     factory.add("rotate", rotateRule());
     factory.add(encodeOp, encodeRule());

@@ -106,6 +106,54 @@ Tensor asLayerNorm(const Value& scaled, const Value& beta) {
   return {};
 }
 
+/// shifted - log(sum(exp(shifted))) along one axis, where `shifted` has had its maximum taken off.
+Tensor asLogSoftmax(const Value& shifted, const Value& logTotal) {
+  const Value total = logTotal.from("Log");
+  if (total.from("ReduceSum").from("Exp") != shifted ||
+      shifted.from("Sub", 1).from("ReduceMax") != shifted.from("Sub"))
+    return {};
+  const Tensor x = shifted.tensor();
+  for (int axis = 0; axis < x.rank() && x.count() > 0 && isFloat(x.dtype()); ++axis) {
+    if (x.size(axis) > 1 && total.tensor().shape() == x.shape().with(axis, 1))
+      return moveAxis(logSoftmax(moveAxis(x, axis, -1)), -1, axis);
+  }
+  return {};
+}
+
+/// Scores that are scale * product + bias. There may be no bias.
+struct Scores {
+  Value product;
+  double scale = 1;
+  Tensor bias;
+};
+
+/// Goes back through factors, sums and masks to a product of the same shape.
+Scores scoresOf(const Value& value, int depth = 0) {
+  constexpr int deepest = 3;
+  constexpr double hidden = -1e9;  // Adding a score to it changes nothing.
+  double scale = 1;
+  const Value sum = value.unscaled(scale);
+  if (sum.is("MatMul")) return {sum, scale};
+  const bool masks = sum.is("Where");
+  for (size_t side = 0; side < 2 && depth < deepest && (masks || sum.is("Add")); ++side) {
+    const Value inner = masks ? sum.from("Where", 1 + side) : sum.from("Add", side);
+    const Value other = masks ? sum.from("Where", 2 - side) : sum.from("Add", 1 - side);
+    if (inner.tensor().shape() != sum.tensor().shape() || (masks && other.number().value_or(0) > hidden))
+      continue;
+    Scores scores = scoresOf(inner, depth + 1);
+    if (!scores.product) continue;
+    Tensor bias = other.tensor();
+    if (masks) {
+      const Tensor kept = scores.bias ? scores.bias : full({bias.dtype(), {}}, 0);
+      bias = where(sum.from("Where").tensor(), side == 0 ? kept : bias, side == 0 ? bias : kept);
+    } else if (scores.bias) {
+      bias = scores.bias + bias;
+    }
+    return {scores.product, scores.scale * scale, scale == 1 ? bias : bias * scale};
+  }
+  return {};
+}
+
 /// PyTorch transposes keys with their leading axes merged, which would force a copy.
 Tensor keysOf(const Value& transposed) {
   const Tensor turned = transpose(transposed.tensor());
@@ -127,26 +175,19 @@ Tensor asAttention(Importer& importer, Value weights, const Tensor& value) {
   if (!scores) return {};
   const int rank = scores.tensor().rank();
   if (rank < 3 || rank > 4 || weights.call().axis(importer.opset < 13 ? 1 : -1) != rank - 1) return {};
-  for (const int side : {-1, 0, 1}) {  // No bias, or the side of a sum that the product is on.
-    double scale = 1;
-    const Value product = (side < 0 ? scores : scores.from("Add", side)).unscaled(scale);
-    if (!product.is("MatMul") || product.tensor().shape() != scores.tensor().shape()) continue;
-    const Tensor query = product.from("MatMul").unscaled(scale).tensor();
-    const Value turned = product.from("MatMul", 1).unscaled(scale);
-    const Dims batch = scores.tensor().shape().slice(0, rank - 2);
-    const auto fits = [&](const Tensor& x) {
-      return x.rank() == rank && x.shape().slice(0, rank - 2) == batch && x.count() > 0 && isFloat(x.dtype());
-    };
-    if (!fits(query) || !fits(turned.tensor()) || !fits(value) || !(scale > 0)) return {};
-    const auto headed = [&](const Tensor& x) {
-      return x && rank == 3 && x.rank() == 3 ? unsqueeze(x, 1) : x;
-    };
-    const Tensor bias = side < 0 ? Tensor() : scores.from("Add", 1 - side).tensor();
-    const Tensor y =
-        biasedAttention(importer, headed(query), headed(keysOf(turned)), headed(value), scale, headed(bias));
-    return rank == 3 ? squeeze(y, 1) : y;
-  }
-  return {};
+  auto [product, scale, bias] = scoresOf(scores);
+  if (!product) return {};
+  const Tensor query = product.from("MatMul").unscaled(scale).tensor();
+  const Value turned = product.from("MatMul", 1).unscaled(scale);
+  const Dims batch = scores.tensor().shape().slice(0, rank - 2);
+  const auto fits = [&](const Tensor& x) {
+    return x.rank() == rank && x.shape().slice(0, rank - 2) == batch && x.count() > 0 && isFloat(x.dtype());
+  };
+  if (!fits(query) || !fits(turned.tensor()) || !fits(value) || !(scale > 0)) return {};
+  const auto headed = [&](const Tensor& x) { return x && rank == 3 && x.rank() == 3 ? unsqueeze(x, 1) : x; };
+  const Tensor y =
+      maskedAttention(importer, headed(query), headed(keysOf(turned)), headed(value), scale, headed(bias));
+  return rank == 3 ? squeeze(y, 1) : y;
 }
 
 bool isPlainMap(const Tensor& x) {
@@ -158,10 +199,12 @@ bool isPlainMap(const Tensor& x) {
 Tensor recognise(const Call& call) {
   const Operation& operation = call.operation;
   const std::string& type = operation.type;
-  if ((type != "MatMul" && type != "Add" && type != "Mul") || !call.has(0) || !call.has(1)) return {};
+  if ((type != "MatMul" && type != "Add" && type != "Mul" && type != "Sub") || !call.has(0) || !call.has(1))
+    return {};
   const Value a(call.importer, operation.inputs[0]);
   const Value b(call.importer, operation.inputs[1]);
   if (type == "MatMul") return asAttention(call.importer, a, call[1]);
+  if (type == "Sub") return asLogSoftmax(a, b);
   const auto match = type == "Add" ? asLayerNorm : asRmsNorm;
   const Tensor y = match(a, b);
   return y ? y : match(b, a);

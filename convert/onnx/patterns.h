@@ -5,8 +5,8 @@
 
 namespace trestle::onnx {
 
-/// The call's result, if it is the last step of a layer norm, an RMS norm or attention; or no tensor. The
-/// earlier steps are then dead, unless something else reads them.
+/// The call's result, if it is the last step of a layer norm, an RMS norm, a log-softmax or attention; or no
+/// tensor. The earlier steps are then dead, unless something else reads them.
 Tensor recognise(const Call& call);
 
 /// If x joins branches of element-wise work on one tensor, as GELU and swish do, the same as a single map,

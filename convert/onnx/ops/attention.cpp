@@ -2,7 +2,8 @@
 #include "graph/ops/attention.h"
 
 #include "convert/onnx/ops/ops.h"
-#include "graph/ops/matmul.h"
+#include "graph/ops/biased_attention.h"
+#include "layers/layer.h"
 
 namespace trestle::onnx {
 namespace {
@@ -21,21 +22,6 @@ Tensor byHeads(const Tensor& x, int64_t heads) {
 
 Tensor withHeadsJoined(const Tensor& x) {
   return reshape(permute(x, {0, 2, 1, 3}), {x.size(0), x.size(2), x.size(1) * x.size(3)});
-}
-
-/// The matrices of x [B, heads, ...] times those of their groups in w [B, groups, ...].
-Tensor groupProduct(const Tensor& x, const Tensor& w) {
-  const int64_t groups = checkRange("the number of key heads", w.size(1), 1);
-  const Tensor y = matmul(reshape(x, {x.size(0), groups, x.size(1) / groups * x.size(2), x.size(3)}), w);
-  return reshape(y, x.shape().with(3, w.size(3)));
-}
-
-/// Softmax, but zeros for a row of minus infinities.
-Tensor weightsOf(const Tensor& scores) {
-  const auto finite = [](Scalar top) { return select(equal(top, -HUGE_VAL), 0, top); };
-  const Tensor terms = exp(scores - map(finite, max(scores, {-1})).detach());
-  const Tensor total = map([](Scalar total) { return select(equal(total, 0), 1, total); }, sum(terms, {-1}));
-  return mapAs(scores.type(), std::divides(), terms, total);
 }
 
 /// Whether a fixed bias changes nothing, or just hides later keys; nothing if it is neither.
@@ -70,24 +56,6 @@ Tensor sharedRow(const Tensor& x, int depth = 0) {
     if (!rows.emplace_back(sharedRow(input, depth + 1))) return {};
   }
   return makeNode(mapOp, rows, node.attrs, {type})[0];
-}
-
-/// A bias for each key is one more column of the keys, against a column of ones in the queries.
-Tensor withKeyBias(const Tensor& query, const Tensor& key, const Tensor& value, double scale,
-                   const Tensor& bias) {
-  constexpr int64_t added = 8;  // Keeps rows aligned.
-  // Finite, or the zeros that kernels pad with would make NaNs of it.
-  const bool isHalf = castForProduct(key).dtype() == DType::f16;
-  const double lowest = isHalf ? -6e4 : -1e30;
-  const auto extended = [&](const Tensor& x, const Tensor& column) {
-    const auto first = [](Scalar number) { return select(equal(indexAlong(-1), 0), number, 0); };
-    return concat({x, mapAs({x.dtype(), x.shape().with(3, added)}, first, column)}, 3);
-  };
-  const Tensor column =
-      transpose(map([&](Scalar b) { return maximum(b / scale, lowest); }, cast(bias, DType::f32)));
-  const Tensor y =
-      attention(extended(query, full({query.dtype(), {}}, 1)), extended(key, column), value, {scale});
-  return where(max(bias, {3}) == -HUGE_VAL, 0, y);
 }
 
 /// What Attention adds to the scores, or no tensor.
@@ -133,12 +101,12 @@ Tensors attend(const Call& c) {
   const Tensor bias = biasOf(c, query.size(2), key.size(2), computeType(query.dtype()));
   const auto finish = [&](const Tensor& y) { return cast(flat ? withHeadsJoined(y) : y, query.dtype()); };
   if (cap <= 0 && !c.wants(3))
-    return {finish(biasedAttention(c.importer, query, key, value, scale, bias)), key, value};
+    return {finish(maskedAttention(c.importer, query, key, value, scale, bias)), key, value};
 
   Tensors stages{groupProduct(query, transpose(key)) * scale};
   stages.push_back(cap > 0 ? tanh(stages.back() / cap) * cap : stages.back());
   stages.push_back(bias ? stages.back() + bias : stages.back());
-  stages.push_back(weightsOf(stages.back()));
+  stages.push_back(attentionWeights(stages.back()));
   const Tensor& shown =
       stages[checkRange("qk_matmul_output_mode", c.integer("qk_matmul_output_mode", 0), 0, 3)];
   return {finish(groupProduct(stages.back(), value)), key, value, cast(shown, query.dtype())};
@@ -165,16 +133,15 @@ Tensors rotated(const Call& c) {
 
 }  // namespace
 
-Tensor biasedAttention(Importer& importer, const Tensor& query, const Tensor& key, const Tensor& value,
+Tensor maskedAttention(Importer& importer, const Tensor& query, const Tensor& key, const Tensor& value,
                        double scale, const Tensor& bias) {
   if (!bias) return attention(query, key, value, {scale});
   const Tensor mask = withRank4(bias);
   if (const std::optional<bool> causal = isCausal(importer, mask, query.size(2), key.size(2)))
     return attention(query, key, value, {scale, *causal});
   const Tensor row = sharedRow(mask);
-  if (row && row.size(1) == 1 && scale > 0 && query.dtype() != DType::f64)
-    return withKeyBias(query, key, value, scale, row);
-  return groupProduct(weightsOf(groupProduct(query, transpose(key)) * scale + mask), value);
+  return biasedAttention(query, key, value, scale, row ? row : mask,
+                         importer.pass != nullptr && importer.pass->training());
 }
 
 Rules attentionRules() { return {{"Attention", attend}, {"RotaryEmbedding", rotated, 1}}; }

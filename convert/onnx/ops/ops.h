@@ -51,6 +51,9 @@ Tensor take(const Tensor& x, const Tensor& index, int axis);
 /// The value of a fixed tensor with one element.
 std::optional<double> numberIn(Importer& importer, const Tensor& x);
 
+/// Along the last axis. It keeps the digits of a probability near 1.
+Tensor logSoftmax(const Tensor& x);
+
 /// A function that the recurrent ops name too, such as "Elu", with its two parameters.
 struct Activation {
   std::string_view type;
@@ -61,10 +64,8 @@ struct Activation {
 };
 std::span<const Activation> activations();
 
-/// softmax(scale * query x key + bias) x value, where the bias may be left out; zeros for a query that sees
-/// no key. The shapes are those of `attention`, whose kernels run unless the bias differs between queries in
-/// a way that they cannot express.
-Tensor biasedAttention(Importer& importer, const Tensor& query, const Tensor& key, const Tensor& value,
+/// As `biasedAttention`, in the simplest form that the bias allows. It may be left out, or have fewer axes.
+Tensor maskedAttention(Importer& importer, const Tensor& query, const Tensor& key, const Tensor& value,
                        double scale, const Tensor& bias);
 
 /// How a convolution's or a pool's window moves along one axis.

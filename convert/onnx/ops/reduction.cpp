@@ -109,6 +109,12 @@ Tensors overRows(const Call& c, Tensor (*function)(const Tensor& rows)) {
   return {reshape(function(reshape(x, rows)), x.shape())};
 }
 
+Tensor hardmax(const Tensor& x) {
+  return mapAs(x.type(), [](Scalar best) { return equal(best, indexAlong(-1)); }, argmax(x));
+}
+
+}  // namespace
+
 Tensor logSoftmax(const Tensor& x) {
   const Tensor shifted = x - max(x, {-1}).detach();
   // The maximum's own 1 is kept out of the sum, where it would swallow small terms.
@@ -116,12 +122,6 @@ Tensor logSoftmax(const Tensor& x) {
   const Tensor rest = sum(where(isTop, expm1(shifted), exp(shifted)), {-1}) + (sum(isTop, {-1}) - 1);
   return cast(shifted - log1p(rest), x.dtype());
 }
-
-Tensor hardmax(const Tensor& x) {
-  return mapAs(x.type(), [](Scalar best) { return equal(best, indexAlong(-1)); }, argmax(x));
-}
-
-}  // namespace
 
 Rules reductionRules() {
   return {
