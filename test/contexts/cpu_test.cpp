@@ -5,6 +5,7 @@
 #include <omp.h>
 
 #include <limits>
+#include <numbers>
 #include <random>
 #include <thread>
 
@@ -139,6 +140,29 @@ TEST_F(CpuRandom, Products) {
                   return {matmul(x[0], x[1]) + x[2]};
                 }};
   });
+}
+
+// Without gradients, so that GELU is the product's epilogue; deep ones are divided along their depth too.
+TEST_F(CpuRandom, ProductsWithGelu) {
+  for (int seed = 0; seed < 30; ++seed) {
+    const Dims a{oneOf({1, 7, 110}), oneOf({5, 70, 1300})};
+    const Dims b{a[1], oneOf({3, 64, 150})};
+    const Case which{"", {{a}, {b, -0.2, 0.2}, {{b[1]}}}, [](const Tensors& x) -> Tensors {
+                       const auto gelu = [](Scalar v) { return 3 * v * (1 + erf(v * std::sqrt(0.5))); };
+                       return {map(gelu, matmul(x[0], x[1]) + x[2])};
+                     }};
+    ASSERT_EQ(conformance::check(which, Variant::steady, "cpu", static_cast<int>(between(1, 5))).value_or(""),
+              "")
+        << toString(a) << " by " << toString(b);
+  }
+}
+
+TEST(CpuWinograd, StreamsAKeptFilter) {
+  const Case which{"", {{{1, 144, 14, 14}}, {{128, 144, 3, 3}}}, [](const Tensors& x) -> Tensors {
+                     return {conv2d(x[0], x[1], {.size = {3, 3}, .padBefore = {1, 1}, .padAfter = {1, 1}})};
+                   }};
+  for (const int threads : {2, 3})
+    EXPECT_EQ(conformance::check(which, Variant::steady, "cpu", threads).value_or(""), "") << threads;
 }
 
 TEST_F(CpuRandom, Convolutions) {
@@ -330,6 +354,32 @@ TEST_F(Cpu, SigmoidAndTanhKeepTheirDigitsEverywhere) {
     ASSERT_NEAR(tangents[i], std::tanh(value), 4e-7 * std::abs(std::tanh(value))) << value;
   }
   EXPECT_TRUE(std::isnan(sigmoids.back()) && std::isnan(tangents.back()));
+}
+
+TEST_F(Cpu, GeluGoesWithItsProductAndKeepsItsDigits) {
+  std::vector<float> values{NAN, INFINITY, 0, 1e30F, -1e30F};
+  for (double x = 1e-30; x < 200; x *= 1.003)
+    values.insert(values.end(), {static_cast<float>(x), static_cast<float>(-x)});
+  const Dims shape{2, std::ssize(values)};
+  values.resize(shape.count());
+  const Feed x{placeholder({DType::f32, shape}), Array(shape, values)};
+  const auto activated = [&](double divisor) {
+    return map([&](Scalar v) { return v * (erf(v / divisor) + 1) * 0.5; },
+               matmul(full({DType::f32, {1, 2}}, 1), x.placeholder));
+  };
+  const auto tasks = [&](const Tensor& y) {
+    return makeSchedules({.inputs = {x.placeholder}, .outputs = {y}}).step.tasks.size();
+  };
+  EXPECT_LT(tasks(activated(std::numbers::sqrt2)), tasks(activated(1.4)));
+  const auto results = evaluate({activated(std::numbers::sqrt2)}, {x})[0].toVector<double>();
+  EXPECT_TRUE(std::isnan(results[0]));
+  EXPECT_EQ(results[1], INFINITY);
+  for (size_t i = 2; i < results.size(); ++i) {
+    const double value = values[i];
+    ASSERT_NEAR(results[i], value * std::erfc(-value / std::numbers::sqrt2) / 2,
+                4e-7 * std::min(std::abs(value), std::max(value, 1.0)))
+        << value;
+  }
 }
 
 TEST_F(Cpu, SumsDoNotDependOnTheThreadCount) {

@@ -118,6 +118,16 @@ HWY_INLINE Vector erf(Vector x) {
   return hn::IfThenElse(hn::Lt(square, splat(0.4F)), near, far);
 }
 
+/// x times the normal distribution up to x, to 3e-7 of max(|x|, 1). The polynomial is a minimax fit of the
+/// logarithm of that distribution's tail.
+HWY_INLINE Vector gelu(Vector x) {
+  const Vector size = hn::Min(hn::Abs(x), splat(12));
+  const Octaves parts(polynomial(size, -std::numbers::ln2_v<float>, -0.79789686F, -0.3181833F, -0.036756013F,
+                                 0.0054228716F, -0.000477827F, 1.6541211e-5F));
+  const Vector tail = hn::MulAdd(parts.r, parts.series(), splat(1));
+  return hn::NegMulAdd(hn::Mul(size, Octaves::powerOf(parts.shifted)), tail, rectify(x));
+}
+
 /// `y`, except that lanes where the angle is too large for Highway's range reduction get `exact`.
 HWY_INLINE Vector finishAngle(Vector x, Vector y, float (*exact)(float)) {
   const auto small = hn::Lt(hn::Abs(x), splat(39000));

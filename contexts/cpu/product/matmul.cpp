@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "contexts/common/gemm.h"
 #include "contexts/cpu/product/product.h"
 #include "contexts/cpu/rules.h"
@@ -33,11 +35,69 @@ Lookahead::Region regionOf(const Operand& matrix, const void* address, bool isWr
   return {static_cast<const float*>(address), matrix.shape[1], matrix.shape[0], matrix.strides[0], isWritten};
 }
 
+/// An instruction as a number times at most a few others.
+struct Factors {
+  Factors(const Expr& body, int number) { collect(body, number); }
+
+  void collect(const Expr& body, int number) {
+    const Instr& instr = body.code[number];
+    const Instr& right = body.code[instr.args[1]];
+    if (instr.prim == Prim::constant) {
+      scale *= instr.immediate.real;
+    } else if (instr.prim == Prim::divide && right.prim == Prim::constant) {
+      scale /= right.immediate.real;
+      collect(body, instr.args[0]);
+    } else if (instr.prim == Prim::multiply && others.size() < 3) {
+      collect(body, instr.args[0]);
+      collect(body, instr.args[1]);
+    } else {
+      others.push_back(number);
+    }
+  }
+
+  double scale = 1;
+  std::vector<int> others;
+};
+
+/// The x of a body that ends in a multiple of x * (1 + erf(x / sqrt(2))), in whatever order it multiplies.
+std::optional<int> geluArgument(const Expr& body) {
+  const Factors outer(body, body.results[0]);
+  if (!std::isnormal(static_cast<float>(2 * outer.scale)) || outer.others.size() != 2) return std::nullopt;
+  const auto [x, last] = std::minmax(outer.others[0], outer.others[1]);
+  const Instr& sum = body.code[last];
+  for (int side = 0; side < 2 && sum.prim == Prim::add; ++side) {
+    const Instr& one = body.code[sum.args[side]];
+    const Instr& function = body.code[sum.args[1 - side]];
+    if (one.prim != Prim::constant || one.immediate.real != 1 || function.prim != Prim::erf) continue;
+    const Factors inner(body, function.args[0]);
+    if (inner.others == std::vector{x} && std::abs((inner.scale * std::numbers::sqrt2) - 1) < 2e-7) return x;
+  }
+  return std::nullopt;
+}
+
+/// What follows the product: an epilogue, and then perhaps GELU.
+struct Finishing {
+  explicit Finishing(Call call) {
+    const Expr* body = call.epilogue();
+    if (const auto x =
+            body != nullptr && call.outputs[0].dtype == DType::f32 ? geluArgument(*body) : std::nullopt) {
+      gelu = static_cast<float>(2 * Factors(*body, body->results[0]).scale);
+      Expr before = *body;
+      before.results = {*x};
+      call.attrs = call.attrs.with("epilogue", std::make_shared<const Expr>(std::move(before)));
+    }
+    epilogue = finishingOf(call, -1);
+  }
+
+  std::optional<Epilogue> epilogue;
+  float gelu = 0;
+};
+
 class MatmulKernel final : public Kernel {
  public:
   MatmulKernel(const Call& call, int threads)
       : gemm_(call),
-        epilogue_(finishingOf(call, -1).value()),
+        finishing_(call),
         keepsB_(call.inputs[1].steady && call.inputs[1].shape.count() == gemm_.k * gemm_.n),
         products_(sharesB(gemm_) ? 1 : gemm_.batch.count()),
         // The threads share the batch if it is large enough, and otherwise each product.
@@ -62,7 +122,8 @@ class MatmulKernel final : public Kernel {
   }
 
   void run(const Launch& launch) override {
-    const Finish finish = finishOf(epilogue_, launch);
+    Finish finish = finishOf(finishing_.epilogue.value(), launch);
+    finish.gelu = finishing_.gelu;
     parallel(workers_, [&](int worker) {
       Lookahead later;
       for (size_t i = 0; i < upcoming_.size(); ++i)
@@ -81,7 +142,7 @@ class MatmulKernel final : public Kernel {
 
  private:
   Gemm gemm_;
-  Epilogue epilogue_;
+  Finishing finishing_;
   bool keepsB_;
   int64_t products_;
   int workers_;
@@ -93,7 +154,7 @@ class MatmulKernel final : public Kernel {
 };
 
 bool claim(Call& call) {
-  const std::optional<Epilogue> epilogue = finishingOf(call, -1);
+  const std::optional<Epilogue> epilogue = Finishing(call).epilogue;
   if (!epilogue || (call.outputs[0].dtype == DType::f64 && call.epilogue() != nullptr)) return false;
   Gemm::require(call);
   epilogue->require(call);

@@ -6,6 +6,7 @@
 #define HWY_TARGET_INCLUDE "contexts/cpu/product/microkernel.cpp"
 #include <hwy/foreach_target.h>
 
+#include "contexts/cpu/loop/math-inl.h"
 #include "contexts/cpu/product/finish-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -162,6 +163,20 @@ void multiply(const Block& block) {
   if (row < block.rows) multiplyRows<1, vectors>(block, row);
 }
 
+HWY_FLATTEN void applyGelu(float* first, const int64_t* starts, int64_t rows, int64_t columns, float factor) {
+  for (int64_t i = 0; i < rows; ++i) {
+    float* const row = first + starts[i];
+    for (int64_t j = 0; j < columns; j += lanes)
+      store(hn::Mul(math::gelu(load(row + j, columns - j)), splat(factor)), row + j, columns - j);
+  }
+}
+
+/// GELU needs too many registers to go with the sums, so it takes the block while that is in the cache.
+void multiplyAndFinish(const Block& block) {
+  multiply(block);
+  if (block.finish.gelu != 0) applyGelu(block.c, block.cRows, block.rows, block.columns, block.finish.gelu);
+}
+
 /// A square of vectors, of which `columns` by `depth` exist.
 HWY_INLINE void packSquare(float* to, int64_t width, const float* from, int64_t stride, int64_t columns,
                            int64_t depth) {
@@ -225,10 +240,12 @@ void sum(float* to, const float* from, int64_t parts, int64_t pitch, int64_t len
       total = hn::Add(total, load(from + (part * pitch) + i, length - i));
     store(finished(total, how, i, i, length - i), to + i, length - i);
   }
+  constexpr int64_t start = 0;
+  if (how.gelu != 0) applyGelu(to, &start, 1, length, how.gelu);
 }
 
 const Microkernel* table() {
-  static constexpr Microkernel all{lanes, panelWidth, multiply<>, pack, copyRuns, sum};
+  static constexpr Microkernel all{lanes, panelWidth, multiplyAndFinish, pack, copyRuns, sum};
   return &all;
 }
 

@@ -16,10 +16,13 @@ struct Finish {
   /// Laid out like the result.
   const float* addend = nullptr;
   bool relu = false;
+  /// If not 0, the result is this times the GELU of all that. Only Microkernel's functions do this.
+  float gelu = 0;
 
   /// For the part of the result that starts at this column and this many elements in.
   Finish at(int64_t column, int64_t offset) const {
-    return {bias != nullptr ? bias + column : nullptr, addend != nullptr ? addend + offset : nullptr, relu};
+    return {bias != nullptr ? bias + column : nullptr, addend != nullptr ? addend + offset : nullptr, relu,
+            gelu};
   }
 };
 

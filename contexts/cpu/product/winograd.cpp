@@ -71,7 +71,10 @@ class WinogradKernel : public Kernel {
         sharesImage(allTiles.size() <=
                     target[1] * (call.op == &conv2dGradFilterOp ? std::max(threads / 2, 1) : 1)),
         stripWidth(evenLength(source[1], mostStripWidth, channelGrain)),
-        panelWidth(sharesImage ? std::min(kernel.panelWidth, narrowPanel) : kernel.panelWidth),
+        streamsFilter(sharesImage && call.op != &conv2dGradFilterOp && call.inputs[1].steady),
+        panelWidth(sharesImage && (!streamsFilter || target[1] % (threads * kernel.panelWidth) != 0)
+                       ? std::min(kernel.panelWidth, narrowPanel)
+                       : kernel.panelWidth),
         strips(divideUp(source[1], stripWidth)),
         panels(divideUp(target[1], panelWidth)),
         workers(std::min<int64_t>(workersFor(threads, static_cast<double>(allTiles.size() * source[1] *
@@ -142,8 +145,10 @@ class WinogradKernel : public Kernel {
   /// The same product in every plane. The pitches are those of a, b and c.
   void multiplyPlanes(Block block, int64_t aPitch, int64_t bPitch, int64_t cPitch) const {
     for (int64_t plane = 0; plane < planeCount;
-         ++plane, block.a += aPitch, block.b += bPitch, block.c += cPitch)
+         ++plane, block.a += aPitch, block.b += bPitch, block.c += cPitch) {
+      if (streamsFilter) block.ahead->urgent = {block.b + bPitch, bPitch, 1};
       kernel.multiply(block);
+    }
   }
 
   const Microkernel& kernel = microkernel();
@@ -160,6 +165,9 @@ class WinogradKernel : public Kernel {
   /// The limit is higher for the filter's gradient, since each worker would need a whole set of its planes.
   const bool sharesImage;
   const int64_t stripWidth;
+  /// Whether the filter's planes are kept, and read once in each run. They then come from memory and not from
+  /// the cache, so each is fetched during the one before, and panels need not be narrow.
+  const bool streamsFilter;
   const int64_t panelWidth;
   const int64_t strips;
   const int64_t panels;
