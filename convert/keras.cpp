@@ -46,7 +46,13 @@ KerasFile readKerasFile(const fs::path& path) {
     }
     if (config.size() > mostConfigBytes)
       throw InputError("its configuration has over {} bytes", mostConfigBytes);
-    if (!config.empty()) file.config = std::make_unique<json>(config_json::parse(config));
+    if (config.empty()) return file;
+    file.config = std::make_unique<json>(config_json::parse(config));
+    // Before Keras 2.2.3, a Sequential's configuration was just the list of its layers.
+    if (Fields(*file.config)["config"].is_array()) {
+      json layers = std::exchange((*file.config)["config"], json::object());
+      (*file.config)["config"]["layers"] = std::move(layers);
+    }
     return file;
   });
 }

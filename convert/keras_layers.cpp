@@ -246,6 +246,24 @@ class Builder {
         activationOf(config, "activation"));
   }
 
+  /// A Dense layer takes each step on its own anyway.
+  Value distributed(const Fields& config, const Values& x) {
+    config.object("layer").supportOnly("class_name", "Dense");
+    return dense(config.object("layer").object("config"), x);
+  }
+
+  /// How Keras 2 records an operator between tensors.
+  Value operation(const Fields& config, const Values& x) {
+    static const std::map<std::string, std::string> kinds{{"__operators__.add", "Add"},
+                                                          {"math.add", "Add"},
+                                                          {"math.subtract", "Subtract"},
+                                                          {"math.multiply", "Multiply"}};
+    const auto found = kinds.find(config.text("function"));
+    if (found == kinds.end()) throw config.error("function", "only +, - and * are supported");
+    kind_ = found->second;
+    return merge(config, x);
+  }
+
   Value convolution(const Fields& config, const Values& inputs) {
     const Value x = ofRank(inputs[0], spatialAxes() + 1, true);
     const std::string type = spatialAxes() == 1 ? "conv1d" : "conv2d";
@@ -521,6 +539,8 @@ class Builder {
         for (const std::string& kind : split(kinds, ' ')) all[kind] = rule;
       };
       add(&Builder::dense, "Dense");
+      add(&Builder::distributed, "TimeDistributed");
+      add(&Builder::operation, "TFOpLambda");
       add(&Builder::convolution,
           "Conv1D Conv2D Conv2DTranspose DepthwiseConv2D SeparableConv1D SeparableConv2D");
       add(&Builder::pooling, "MaxPooling1D MaxPooling2D AveragePooling1D AveragePooling2D");

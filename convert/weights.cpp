@@ -316,6 +316,8 @@ void saveTorchWeights(Model& model, const fs::path& path) {
   model.exchangeWeights();
   for (const Weight* weight : network.weights()) {
     const Layer& layer = *network.graph().vertices[weight->layer].layer;
+    if (layer.getType() == "onnx")
+      throw layer.error("has the weights of an ONNX graph, whose names and layouts are not PyTorch's");
     const WeightForm form = formsOf(network, *weight).front();
     if (layer.getType().starts_with("gru") && !form.swapsGates)
       throw layer.error("is no PyTorch GRU, which has reset_after = true and integrate_bias = false");
@@ -338,6 +340,15 @@ void repackTorchFile(const fs::path& from, const fs::path& to) {
 }
 
 void refuseSavedModel(const fs::path& path) {
+  // A checkpoint is named by what its files' names start with.
+  const fs::path index = path.extension() == ".index" ? path : fs::path(path.string() + ".index");
+  if (std::error_code ignored;
+      fs::is_regular_file(index, ignored) && !fs::exists(fs::path(index).replace_extension(), ignored)) {
+    throw InputError(
+        "{} is a TensorFlow checkpoint; load it into its model in Keras, and then "
+        "model.save(\"model.keras\")",
+        path.string());
+  }
   const fs::path folder = path.filename() == "saved_model.pb" ? fs::absolute(path).parent_path() : path;
   if (std::error_code ignored; !fs::exists(folder / "saved_model.pb", ignored)) return;
   throw InputError(

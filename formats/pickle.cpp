@@ -145,13 +145,13 @@ class Pickle::Machine {
   bool readContainer(uint8_t code) {
     switch (code) {
       case '(': marks_.push_back(stack_.size()); break;                          // MARK
-      case ')': case ']': push({Kind::sequence}); break;                         // EMPTY_TUPLE, EMPTY_LIST
+      case ')': case ']': case 0x8f: push({Kind::sequence}); break;              // EMPTY_TUPLE, -LIST, -SET
       case '}': push({Kind::mapping}); break;                                    // EMPTY_DICT
       case 't': push({.kind = Kind::sequence, .items = pop(sinceMark())}); break; // TUPLE
       case 0x85: case 0x86: case 0x87:                                           // TUPLE1 to TUPLE3
         push({.kind = Kind::sequence, .items = pop(code - 0x84)}); break;
       case 'a': extend(Kind::sequence, 1); break;                                // APPEND
-      case 'e': extend(Kind::sequence, sinceMark()); break;                      // APPENDS
+      case 'e': case 0x90: extend(Kind::sequence, sinceMark()); break;           // APPENDS, ADDITEMS
       case 's': extend(Kind::mapping, 2); break;                                 // SETITEM
       case 'u': extend(Kind::mapping, sinceMark()); break;                       // SETITEMS
       case 'b': pop(); extend(Kind::mapping, 0); break;                          // BUILD: a dict's attributes

@@ -16,7 +16,7 @@ class Pickle {
       other,     ///< None, a float, or an integer past 64 bits.
       integer,   ///< Or a bool.
       text,      ///< Or bytes.
-      sequence,  ///< A tuple or a list.
+      sequence,  ///< A tuple, a list or a set.
       mapping,   ///< A dict or an OrderedDict. Its items are keys and values in turn.
       global,    ///< Its text is "module.name".
       call,      ///< The same, and its items are the arguments.

@@ -33,8 +33,16 @@ const ElementFormat* formatOf(std::string_view global) {
              : &*std::ranges::find(elementFormats(), found->second, &ElementFormat::safetensors);
 }
 
+/// Plain values that a pickle writes as calls. A training script saves them beside its weights: a schedule's
+/// milestones are a Counter.
+bool isPlainValue(std::string_view global) {
+  constexpr std::array names{"collections.Counter"sv, "__builtin__.set"sv, "builtins.set"sv,
+                             "_codecs.encode"sv,      "torch.Size"sv,      "torch.device"sv};
+  return std::ranges::count(names, global) > 0;
+}
+
 bool isAllowed(std::string_view global) {
-  return formatOf(global) != nullptr || global == rebuildsParameter ||
+  return formatOf(global) != nullptr || isPlainValue(global) || global == rebuildsParameter ||
          global == "torch._utils._rebuild_tensor" || global == "torch._utils._rebuild_tensor_v2";
 }
 
@@ -92,7 +100,7 @@ class Walk {
     if (depth > mostDepth || ++visited_ > mostValues || name.size() > longestName)
       throw InputError("it is past the limits of {} values, {} levels, or {} bytes in a name", mostValues,
                        mostDepth, longestName);
-    if (value.kind == Kind::call) {
+    if (value.kind == Kind::call && !isPlainValue(value.text)) {
       if (validUtf8Start(name).size() != name.size()) throw InputError("the name of a tensor is not UTF-8");
       if (!views.emplace(name, viewOf(value)).second) throw InputError("two tensors have the name {}", name);
     }

@@ -91,8 +91,12 @@ std::unique_ptr<Model> pruneWeights(Model& model, double share, const std::vecto
     for (const float value : matrices.emplace_back(draft.values[weight].values<float>()))
       sizes.push_back(std::abs(value));
   }
-  if (sizes.empty())
-    throw InputError("the model has no dense, convolution, recurrent or attention layer to prune");
+  if (sizes.empty()) {
+    throw InputError(
+        "the model has no dense, convolution, recurrent or attention layer to prune; those inside an ONNX "
+        "graph "
+        "do not count");
+  }
 
   const auto count = static_cast<int64_t>(share * static_cast<double>(sizes.size()));
   std::ranges::nth_element(sizes, sizes.begin() + count);
@@ -115,7 +119,7 @@ std::unique_ptr<Model> pruneChannels(Model& model, double share, const std::vect
   if (channels.groups.empty()) {
     throw InputError(
         "the model has no channels that can go: each reaches an output, or a layer that needs "
-        "them all. It can be pruned by magnitude instead");
+        "them all, or is inside an ONNX graph. Other layers can be pruned by magnitude instead");
   }
   Draft draft(model);
   std::vector<double> importance(channels.limit);

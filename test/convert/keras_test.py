@@ -85,7 +85,7 @@ def sequences():
     x = L.MaxPooling1D()(L.Conv1D(4, 3, padding="causal")(L.Embedding(5, 4)(ids)))
     early = L.SimpleRNN(4, return_sequences=True)(x)
     x = L.GRU(3, return_sequences=True, reset_after=False)(L.GRU(3, return_sequences=True)(early))
-    x = L.LSTM(4, return_sequences=True)(x)
+    x = L.TimeDistributed(L.Dense(4, "tanh"))(L.LSTM(4, return_sequences=True)(x))
     x = L.MultiHeadAttention(2, 2, 3)(x, early)
     x = L.MultiHeadAttention(2, 2)(x, value=early, key=x)
     return keras.Model(ids, L.Dense(2, "softmax")(L.Bidirectional(L.LSTM(3))(x)))
@@ -155,11 +155,37 @@ def test_the_names_and_input_shape_of_older_files(trestle, module_trestle, small
         config = json.loads(file.attrs["model_config"])
         layers = config["config"]["layers"]
         layers[0]["config"]["batch_input_shape"] = layers.pop(0)["config"]["batch_shape"]
-        file.attrs["model_config"] = np.bytes_(json.dumps(config))
+        file.attrs["model_config"] = np.bytes_(json.dumps(config | {"config": layers}))
         for name, group in file["model_weights"].items():
             for path in group.attrs["weight_names"]:
                 group.move(path, f"{name}_1/{path.split('/')[-1]}:0")
     check(trestle, small, "m.h5")
+
+
+def test_an_operator_as_keras_2_records_it(trestle):
+    x = keras.Input((3,), name="x")
+    model = seeded(keras.Model(x, L.Subtract()([L.Dense(3, name="fc")(x), x])))
+    model.save(trestle.folder / "m.h5")
+
+    def rewrite(function, other):
+        with h5py.File(trestle.folder / "m.h5", "a") as file:
+            config = json.loads(file.attrs["model_config"])
+            last = config["config"]["layers"][-1]
+            last |= {"class_name": "TFOpLambda", "inbound_nodes": [["fc", 0, 0, {"y": other, "name": None}]]}
+            last["config"]["function"] = function
+            file.attrs["model_config"] = json.dumps(config)
+
+    rewrite("math.subtract", ["x", 0, 0])
+    check(trestle, model, "m.h5")
+    for function, other, message in ("math.subtract", 2, "a constant"), ("math.pow", ["x", 0, 0], "only +"):
+        rewrite(function, other)
+        assert message in trestle.run("summary", "m.h5", status=2).stderr
+
+
+def test_a_tensorflow_checkpoint_is_named(trestle):
+    (trestle.folder / "m.ckpt.index").write_bytes(b"\0")
+    for name in "m.ckpt", "m.ckpt.index":
+        assert "is a TensorFlow checkpoint" in trestle.run("summary", name, status=2).stderr
 
 
 def test_unsupported_layers_are_listed_and_open_shapes_set(trestle):

@@ -1,5 +1,6 @@
 """pytorch_model.bin, as the weights of a Hugging Face folder."""
 
+import collections
 import io
 import json
 import os
@@ -75,6 +76,7 @@ def check_read(trestle, state):
 def test_each_layout_gives_the_same_bits(trestle, weights, options):
     state = state_dict()
     more = {"lm_head.weight": state["wte.weight"], "notes": {"rate": 0.5, "sizes": [1, 2**70, None]}}
+    more["plain"] = [collections.Counter([3, 7]), {1, 2}, b"\xff", torch.Size([2]), torch.device("cpu")]
     more["h.0.attn.bias"] = torch.ones(0, 3, dtype=torch.bool)
     whole = state.copy()
     whole._metadata = state._metadata
