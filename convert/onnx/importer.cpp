@@ -29,6 +29,16 @@ bool isUniform(const Constant& constant) {
   return std::memcmp(bytes.data(), bytes.data() + width, bytes.size() - width) == 0;
 }
 
+bool repeatsItsFirstSlice(const Constant& constant) {
+  const Dims& shape = constant.type.shape;
+  if (shape.size() < 2 || shape[0] < 2 || shape.count() == 0 || byteSize(constant.type.dtype, 8) < 8 ||
+      isUniform(constant))
+    return false;
+  const std::span<const std::byte> bytes = constant.bytes();
+  const size_t slice = bytes.size() / shape[0];
+  return std::memcmp(bytes.data(), bytes.data() + slice, bytes.size() - slice) == 0;
+}
+
 Tensor uniform(const Constant& constant) {
   const DType dtype = constant.type.dtype;
   const Array first =
@@ -144,7 +154,17 @@ const Constant& Importer::valuesOf(const Tensor& x) {
 Tensor Importer::folded(const Tensor& x) {
   if (x.node().inputs.empty() || x.count() > mostFolded || !isFixed(x)) return x;
   const auto isLarge = [](const Tensor& first) { return first.count() > mostFolded; };
-  return std::ranges::any_of(sortedNodes({x}), isLarge) ? x : constant(valuesOf(x));
+  if (std::ranges::any_of(sortedNodes({x}), isLarge)) return x;
+  const Constant values = valuesOf(x);
+  if (!repeatsItsFirstSlice(values)) return constant(values);
+  // The first axis is mostly the batch. Kept once, the constant is the same for any batch size, so an export
+  // can leave that open.
+  Constant first = values;
+  first.type.shape[0] = 1;
+  Tensor y = expand(constant(first), x.shape());
+  known_[y.id()] = values;
+  elements_[y.id()] = values.element;
+  return y;
 }
 
 const ElementType& Importer::elementOf(const Tensor& x) const {

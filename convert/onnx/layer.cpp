@@ -186,14 +186,15 @@ bool GraphLayer::stretches(const Weights& weights, const Tensors& inputs, int64_
          });
 }
 
-/// The stated number of samples at a time, the last of them filled up with zeros.
-Tensors GraphLayer::inParts(Pass& pass, const Weights& weights, const Tensors& inputs, int64_t stated) const {
+/// `step` samples at a time, filled up with zeros to the stated number.
+Tensors GraphLayer::inParts(Pass& pass, const Weights& weights, const Tensors& inputs, int64_t stated,
+                            int64_t step) const {
   Importer each = importer(weights, &pass);
   each.statistics.clear();
   const int64_t batch = inputs[0].size(0);
   std::vector<Tensors> parts(graph().outputs.size());
-  for (int64_t first = 0; first < batch; first += stated) {
-    const int64_t count = std::min(stated, batch - first);
+  for (int64_t first = 0; first < batch; first += step) {
+    const int64_t count = std::min(step, batch - first);
     Tensors some;
     for (const Tensor& x : inputs)
       some.push_back(padded(slice(x, 0, first, first + count), 0, 0, stated - count));
@@ -209,8 +210,11 @@ Tensors GraphLayer::forward(Pass& pass, const Tensors& inputs) const {
   Importer whole = importer(weights, &pass);
   const Port& first = graph().inputs[0];
   const int64_t stated = first.shape && !first.shape->empty() ? first.shape->front().size : -1;
+  const auto isWhole = [&](const Port& port) { return lacksBatch(graph(), port); };
+  if (std::ranges::any_of(graph().inputs, isWhole))
+    return inParts(pass, weights, inputs, std::max<int64_t>(stated, 1), 1);
   if (stated > 0 && stated != inputs[0].size(0)) {
-    if (!stretches(weights, inputs, stated)) return inParts(pass, weights, inputs, stated);
+    if (!stretches(weights, inputs, stated)) return inParts(pass, weights, inputs, stated, stated);
     whole.statedBatch = stated;
     whole.actualBatch = inputs[0].size(0);
   }

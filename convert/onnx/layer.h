@@ -38,7 +38,8 @@ class GraphLayer final : public Layer, public Embedded {
   Importer importer(const Weights& weights, Pass* pass) const;
   Tensors trace(Importer& importer, const Tensors& inputs) const;
   bool stretches(const Weights& weights, const Tensors& inputs, int64_t stated) const;
-  Tensors inParts(Pass& pass, const Weights& weights, const Tensors& inputs, int64_t stated) const;
+  Tensors inParts(Pass& pass, const Weights& weights, const Tensors& inputs, int64_t stated,
+                  int64_t step) const;
 
   Property<std::filesystem::path> path_{this, "model_path", required,
                                         "The .onnx file. `backbone = FILE.onnx` gives this and the type.",

@@ -12,13 +12,19 @@ int batchAxis(const Graph& graph, const Port& port) {
   return name.empty() || found == port.shape->end() ? 0 : static_cast<int>(found - port.shape->begin());
 }
 
+bool lacksBatch(const Graph& graph, const Port& port) {
+  if (!port.shape || port.shape->empty()) return port.shape.has_value();
+  const Port& first = graph.inputs[0];
+  const int64_t size = (*port.shape)[batchAxis(graph, port)].size;
+  return size > 1 && first.shape && (first.shape->empty() || first.shape->front().size != size);
+}
+
 Dims sampleSizes(const Graph& graph, const Port& port) {
   if (!port.shape) return {-1, -1, -1};
-  if (port.shape->empty())
-    throw InputError("the input {} has no axis for the samples of a batch", toString(port));
   Dims sizes;
   for (int axis = 0; axis < std::ssize(*port.shape); ++axis) {
-    if (axis != batchAxis(graph, port)) sizes.push_back(std::max<int64_t>((*port.shape)[axis].size, -1));
+    if (axis != batchAxis(graph, port) || lacksBatch(graph, port))
+      sizes.push_back(std::max<int64_t>((*port.shape)[axis].size, -1));
   }
   return sizes;
 }
@@ -48,6 +54,7 @@ Tensor toPort(const Graph& graph, const Port& port, const Tensor& x) {
   const auto fits = [](int64_t wanted, int64_t size) { return wanted < 0 || wanted == size; };
   if (!std::ranges::equal(stated, sizes, fits) || sizes.count() != given.count())
     throw InputError("the input {} cannot take samples of {}", toString(port), toColonString(given));
+  if (lacksBatch(graph, port)) return reshape(slice(x, 0, 0, 1), sizes);
   return moveAxis(reshape(x, Dims{x.size(0)} + sizes), 0, batchAxis(graph, port));
 }
 

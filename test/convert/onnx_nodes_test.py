@@ -15,10 +15,10 @@ REFUSALS = {
     "type": r"the element type \d+ .* is not supported",
     "other": "it draws random numbers|its form in opset 8",
 }
-# The first are written out in ops that lose the digits which the case asks for. In the last, the case counts
-# taps past the padding, where ONNX Runtime does not.
+# The first is written out in fp16 ops that lose the digits which the case asks for. In the other, the case
+# counts taps past the padding, where ONNX Runtime does not.
 DIFFERENT = (
-    "test_logsoftmax_small_log_probability_.*_expanded.*|test_attention_4d_causal_fp16_expanded"
+    "test_attention_4d_causal_fp16_expanded"
     "|test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 

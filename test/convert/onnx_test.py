@@ -115,13 +115,18 @@ def architecture(name):
     if name == "llama":
         model = t.LlamaModel(t.LlamaConfig(vocab_size=50, use_cache=False, **sizes))
         return FirstOutput(model), tokens(2, 7)[:1], tokens(3, 9)[:1], {"open_axes": (0, 1), "dynamo": True}
+    if name == "gpt2":  # A causal mask and a padding mask.
+        config = t.GPT2Config(
+            vocab_size=50, n_embd=32, n_layer=2, n_head=2, use_cache=False, initializer_range=0.2
+        )
+        return FirstOutput(t.GPT2Model(config)), tokens(2, 7), tokens(3, 9), {"open_axes": (0, 1)}
     # Before opset 17, layer norm and GELU are written out.
     options = {"dynamo": True} if name == "bert" else {"opset_version": 14}
     model = t.BertModel(t.BertConfig(vocab_size=50, **sizes))
     return FirstOutput(model), tokens(2, 7), tokens(3, 9), options | {"open_axes": (0, 1)}
 
 
-@pytest.fixture(scope="module", params=["resnet", "vit", "bert", "old_bert", "llama", "recurrent"])
+@pytest.fixture(scope="module", params=["resnet", "vit", "bert", "old_bert", "llama", "gpt2", "recurrent"])
 def small(request, module_trestle):
     torch.manual_seed(0)
     model, examples, inputs, options = architecture(request.param)
@@ -136,7 +141,7 @@ def test_small_architectures_match_onnx_runtime(trestle, small, engine):
 def test_whole_kernels_run_where_the_file_has_their_parts(trestle, small):
     path, _ = small
     profile = trestle.json("bench", path, "--inference", "--profile", "--seconds=0.001")[0]["profile"]
-    kernels = [entry["kernel"] for entry in profile]
+    kernels = [entry["kernel"].removeprefix("biased_") for entry in profile]
     assert kernels.count("attention") == (0 if path.stem in ("resnet", "recurrent") else 2)
 
 
@@ -145,11 +150,11 @@ def test_a_checkpoint_and_an_export_need_no_original(trestle, small):
     copy = trestle.folder / "copy.onnx"
     onnx.save(onnx.load(path), copy)
     shapes = [f"--set=x{i}.input_shape={':'.join(map(str, x.shape[1:]))}" for i, x in enumerate(inputs)]
-    trestle.run("convert", copy, "first.safetensors", *shapes, "--set=model.batch_size=3")
+    trestle.run("convert", copy, "first.safetensors", *shapes)
     copy.unlink()
     trestle.run("convert", "first.safetensors", "second.safetensors")
     (trestle.folder / "first.safetensors").unlink()
-    trestle.run("convert", "second.safetensors", "again.onnx")
+    assert "takes batches of" not in trestle.run("convert", "second.safetensors", "again.onnx").stderr
     expected = expected_of(path, inputs)[0]
     again = expected_of(
         trestle.folder / "again.onnx",
@@ -275,6 +280,41 @@ def test_a_graph_for_one_sample_takes_batches(trestle, body):
     )
 
 
+@pytest.mark.parametrize("batch", ["N", "1"])
+def test_each_sample_holds_all_of_an_input_with_no_batch_axis(trestle, batch):
+    path = write(
+        trestle.folder / "m.onnx",
+        f"""g (float[{batch}, 3] x, float step, float[3] scales) => (float[{batch}, 3] y) {{
+            scaled = Mul(x, scales)  y = Add(scaled, step) }}""",
+    )
+    x, steps, scales = normal(3, 3), normal(3, 1), normal(3, 3) + 1
+    y = predict(trestle, path, [x, steps, scales], "--set=model.batch_size=3")[0]
+    np.testing.assert_allclose(y[:, 0, 0], x * scales + steps, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "masked = Where(hidden, lowest, scores)",
+        "seen = Not(hidden)  kept = Where(seen, scores, lowest)  masked = Add(kept, mask)",
+        "biased = Add(mask, scores)  masked = Mul(biased, half)",
+    ],
+)
+def test_any_mask_takes_the_attention_kernel(trestle, masking):
+    path = write(
+        trestle.folder / "m.onnx",
+        f"""g (float[N, 2, 70, 8] x, float[N, 1, 70, 70] mask) => (float[N, 2, 70, 8] y)
+            <float lowest = {{-3e38}}, float half = {{0.5}}> {{
+            hidden = Less(mask, half)  keys = Transpose <perm = [0, 1, 3, 2]> (x)  scores = MatMul(x, keys)
+            {masking}  weights = Softmax(masked)  y = MatMul(weights, x) }}""",
+    )
+    mask = normal(3, 1, 70, 70)
+    mask[0, :, :, 20:] = mask[1, :, 5] = -1  # Padding, and a query that sees nothing.
+    check(trestle, path, [normal(3, 2, 70, 8), mask])
+    profile = trestle.json("bench", path, "--inference", "--profile", "--seconds=0.001")[0]["profile"]
+    assert "biased_attention" in [entry["kernel"] for entry in profile]
+
+
 def test_functions_branches_and_loops(trestle):
     path = write(
         trestle.folder / "m.onnx",
@@ -388,6 +428,17 @@ def test_an_inconsistent_graph_is_refused(trestle, body, message):
 
 
 SCALED = "g (float[N, 2] x) => (float[N, 2] y) <float[2] w = {2, 3}> { y = Mul(x, w) }"
+
+
+def test_a_graph_is_neither_pruned_nor_written_for_pytorch(trestle):
+    path = write(trestle.folder / "m.onnx", SCALED)
+    for command, option in (
+        ("convert", "--for-torch"),
+        ("prune", "--channels=0.5"),
+        ("prune", "--magnitude=0.5"),
+    ):
+        arguments = [option] + ["--epochs=0", "--seconds=0.001"] * (command == "prune")
+        assert "ONNX graph" in trestle.run(command, path, "out.safetensors", *arguments, status=2).stderr
 
 
 def test_a_damaged_file_is_refused(trestle):

@@ -100,10 +100,33 @@ Tensors transposedConvolution(const Call& c) {
   return withBias(c, spread(c[0], c[1], slides, groupsIn(c)));
 }
 
+/// Adds the columns [B, C * taps, windows] onto their windows in an image, one axis at a time.
+Tensors columnsToImage(const Call& c) {
+  const Dims sizes = toDims(c.list(1));
+  const Dims kernel = toDims(c.list(2));
+  if (c[0].rank() != 3 || sizes.size() != kernel.size())
+    throw InputError("{} does not fit an image of {}", toString(c[0].type()), toString(sizes));
+  for (const int64_t size : sizes + kernel) checkRange("a size", size, 1);
+  Call onImage = c;
+  onImage.inputs[0] = placeholder({c[0].dtype(), Dims{c[0].size(0), c[0].size(1) / kernel.count()} + sizes});
+  const std::vector<Slide> slides = slidesOf(onImage, kernel);
+  Dims steps;
+  for (const Slide& slide : slides) steps.push_back(slide.steps);
+  Tensor y = reshape(c[0], onImage[0].shape().slice(0, 2) + kernel + steps);
+  // Each round joins the first axis of taps that is left with its axis of steps.
+  for (int i = 0; i < sizes.size(); ++i) {
+    y = moveAxis(y, 2 + sizes.size(), 2 + i);
+    y = reshape(y, y.shape().slice(0, 2 + i) + Dims{steps[i] * kernel[i]} + y.shape().slice(4 + i, y.rank()));
+    y = scatterAdd(y, reshape(slides[i].taps(), {-1}), 2 + i, sizes[i]);
+  }
+  return {y};
+}
+
 }  // namespace
 
 Rules convolutionRules() {
-  return {{"Conv", convolution, Rule::none, true},
+  return {{"Col2Im", columnsToImage, 1},
+          {"Conv", convolution, Rule::none, true},
           {"ConvTranspose", transposedConvolution, Rule::none, true}};
 }
 

@@ -27,6 +27,15 @@ Tensor inputBehind(const Tensor& index) {
   return input.node().op == nullptr && isFloat(input.dtype()) ? reshape(input, index.shape()) : Tensor();
 }
 
+/// As `take`, where fixed places are known to be in range. Exported attention masks are gathered whole and in
+/// order, which is only a change of shape.
+Tensor takeChecked(const Call& c, const Tensor& x, const Tensor& places, int axis) {
+  Tensor y = take(x, places, axis);
+  if (places.count() != x.size(axis) || !c.importer.isFixed(places)) return y;
+  const List list = c.importer.valuesOf(places).array().toVector<int64_t>();
+  return std::ranges::adjacent_find(list, std::greater_equal()) == list.end() ? reshape(x, y.shape()) : y;
+}
+
 Tensors gathered(const Call& c) {
   const Tensor& x = c[0];
   const int axis = c.axis(0);
@@ -37,7 +46,7 @@ Tensors gathered(const Call& c) {
     return {squeeze(slice(x, axis, start, start + 1), axis)};
   }
   Pass* pass = c.importer.pass;
-  if (pass == nullptr || c.importer.isFixed(c[1])) return {take(x, fromFront(c, c[1], size), axis)};
+  if (pass == nullptr || c.importer.isFixed(c[1])) return {takeChecked(c, x, fromFront(c, c[1], size), axis)};
   // In a model, a bad id stops the run. One that the data gives directly also tells the data set its range.
   const Tensor given = inputBehind(c[1]);
   return {take(x, pass->ids(given ? given : fromFront(c, c[1], size), size), axis)};
@@ -199,7 +208,7 @@ Rules indexRules() {
       {"GatherND",
        [](const Call& c) -> Tensors {
          const Rows rows(c, c.integer("batch_dims", 0));
-         return {take(rows.table, rows.places, 0)};
+         return {takeChecked(c, rows.table, rows.places, 0)};
        }},
       {"NonZero", nonZero, 0},
       {"OneHot", oneHot, 1},
