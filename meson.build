@@ -79,6 +79,27 @@ if get_option('enable-cuda')
   )
 endif
 
+# Modules too, which only a process that a launcher has started loads.
+mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
+rank_modules = []
+if mpi.found()
+  rank_modules += shared_module('trestle_mpi', 'engine/mpi/transport.cpp',
+    dependencies: [trestle_module, mpi],
+    cpp_args: ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX'],
+    install: true,
+    install_rpath: '$ORIGIN',
+  )
+endif
+if mpi.found() and get_option('enable-cuda') and nccl.found()
+  rank_modules += shared_module('trestle_nccl', 'contexts/cuda/nccl.cpp',
+    dependencies: [trestle_module, cuda, nccl],
+    link_with: cuda_module,
+    override_options: ['optimization=1'],
+    install: true,
+    install_rpath: '$ORIGIN:@0@/lib64:@0@/lib'.format(cuda_root),
+  )
+endif
+
 # The engines that ship as plugins. Each adds its module to this list.
 plugins = []
 subdir('contexts/opencl')
@@ -112,7 +133,7 @@ command = executable('trestle', command_sources,
     'install_rpath': '$ORIGIN/../@0@:$ORIGIN/../@0@/trestle'.format(get_option('libdir')),
   },
 )
-alias_target('command', command, cuda_module)
+alias_target('command', command, cuda_module, rank_modules)
 subdir('packaging')
 subdir('bindings')
 if is_wheel

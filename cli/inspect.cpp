@@ -7,6 +7,7 @@
 
 #include "cli/models.h"
 #include "engine/engine.h"
+#include "engine/ranks.h"
 #include "formats/file.h"
 #include "formats/trace_file.h"
 
@@ -98,7 +99,8 @@ void bench(const Options& options) {
   if (traces) checkTracePath(options.trace);
   const Benchmark result =
       benchmark(*openModel(options), !options.inference, options.profile || traces, options.seconds);
-  if (traces) writeTrace(options.trace, options.model, timeline(result.profile));
+  if (traces && Ranks::world().rank() == 0)
+    writeTrace(options.trace, options.model, timeline(result.profile));
   // A device's libraries hide what they hold, so there the figure is the plan's own.
   const double peak = mebibytes(result.onHost ? peakResidentBytes() : result.memoryBytes);
   if (options.json) {
@@ -106,6 +108,11 @@ void bench(const Options& options) {
               {"setup_s", result.setupSeconds},
               {"peak_mib", peak},
               {"kernels", result.kernels}};
+    if (result.collectives > 0) {
+      line.update({{"ranks", Ranks::world().size()},
+                   {"collectives", result.collectives},
+                   {"exchanged_mib", mebibytes(result.exchangedBytes)}});
+    }
     for (const Plan::Timing& timing : result.profile) {
       line["profile"].push_back({{"kernel", timing.kernel},
                                  {"engine", timing.engine},
@@ -118,6 +125,10 @@ void bench(const Options& options) {
   if (options.profile) printProfile(result.profile);
   print(fmt::format("{:.4g} ms per step, {} kernels, {:.2f} s to set up, {:.1f} MiB at peak",
                     result.stepSeconds * 1e3, result.kernels, result.setupSeconds, peak));
+  if (result.collectives > 0) {
+    print(fmt::format("{} collectives of {:.1f} MiB in all", result.collectives,
+                      mebibytes(result.exchangedBytes)));
+  }
 }
 
 void engines(const Options& options) {

@@ -7,6 +7,7 @@
 #include "cli/options.h"
 #include "cli/output.h"
 #include "engine/engine.h"
+#include "engine/ranks.h"
 #include "graph/error.h"
 #include "graph/version.h"
 
@@ -132,6 +133,10 @@ class Parser {
       std::cerr << app_.help();
       return 2;
     }
+    if (Ranks::world().rank() > 0) silence();
+    if (Ranks::world().size() > 1 && action_ != train && action_ != eval && action_ != bench)
+      throw InputError(
+          "only train, eval and bench run on several ranks; start this command without a launcher");
     for (const std::string& library : options_.plugins) {
       try {
         Engine::Global().registerContext(library);
@@ -371,9 +376,8 @@ class Parser {
 
 int fail(const char* message, int status) noexcept {
   clearProgress();
-  std::fputs("error: ", stderr);
-  std::fputs(message, stderr);
-  std::fputs("\n", stderr);
+  if (const std::string words = Ranks::lastWords(message); !words.empty())
+    std::fprintf(stderr, "error: %s\n", words.c_str());
   return status;
 }
 

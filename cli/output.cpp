@@ -14,8 +14,11 @@ namespace trestle::cli {
 namespace {
 
 bool progressShown = false;
+bool silent = false;
 
 }  // namespace
+
+void silence() { silent = true; }
 
 void clearProgress() noexcept {
   if (std::exchange(progressShown, false)) std::fputs("\r\033[K", stderr);
@@ -23,7 +26,7 @@ void clearProgress() noexcept {
 
 void showProgress(const std::string& before, double fraction, const std::vector<std::string>& after) {
   winsize window{};
-  if (ioctl(STDERR_FILENO, TIOCGWINSZ, &window) != 0) return;
+  if (silent || ioctl(STDERR_FILENO, TIOCGWINSZ, &window) != 0) return;
   constexpr int width = 10;
   std::string line =
       fmt::format("{} [{:<{}}]", before, std::string(static_cast<size_t>(fraction * width), '='), width);
@@ -41,6 +44,7 @@ void showProgress(const std::string& before, double fraction, const std::vector<
 void print(const std::string& line) { printPart(line + '\n'); }
 
 void printPart(std::string_view text) {
+  if (silent) return;
   clearProgress();
   fmt::print("{}", text);
   if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
@@ -66,6 +70,7 @@ void printTable(std::string_view alignments, const std::vector<std::vector<std::
 }
 
 void note(const std::string& line) {
+  if (silent) return;
   clearProgress();
   fmt::print(stderr, "{}\n", line);
 }

@@ -19,6 +19,9 @@ void printJson(const Json& object);
 /// The first row is the heading. `alignments` has an l or an r for each column.
 void printTable(std::string_view alignments, const std::vector<std::vector<std::string>>& rows);
 
+/// From now on nothing here prints: for every rank but the first.
+void silence();
+
 void note(const std::string& line);
 /// A bar that redraws itself, if standard error is a terminal. Any other output clears it first.
 /// Of the fields after it, as many are shown as fit on the line.

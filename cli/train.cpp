@@ -4,6 +4,7 @@
 #include "cli/models.h"
 #include "cli/progress.h"
 #include "convert/weights.h"
+#include "engine/ranks.h"
 #include "model/datasets.h"
 #include "model/run_log.h"
 #include "model/runner.h"
@@ -80,6 +81,11 @@ void train(const Options& options) {
   if (!model->savePath.has() && !model->saveBestPath.has())
     note("note: the weights will not be saved; give --save FILE to keep them");
 
+  if (const int ranks = Ranks::world().size(); ranks > 1) {
+    note(fmt::format("{} ranks divide each batch of {}{}", ranks, *model->batchSize,
+                     *model->batchSize < ranks ? ", so some have no work; raise batch_size" : ""));
+  }
+
   TrainingProgress line(*model->epochs);
   int64_t skipped = *model->continueTrain ? model->runner().position : 0;
   const TrainCallbacks callbacks{
@@ -95,7 +101,7 @@ void train(const Options& options) {
   if (model->savePath.has()) catchInterrupts();
   const std::vector<EpochStats> history = model->train({}, log ? log->attachTo(callbacks) : callbacks);
   const bool trained = !history.empty();
-  if (interrupted != 0)
+  if (Ranks::world().any("the end of training", interrupted != 0))
     throw Error("interrupted. The run is saved in {}; go on with --resume", model->savePath->string());
   if (const Runner& state = model->runner(); state.epoch < *model->epochs) {
     note(fmt::format("stopped early: no validation result since epoch {} was better", state.best.epoch));

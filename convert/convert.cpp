@@ -5,6 +5,7 @@
 #include "convert/hugging_face.h"
 #include "convert/keras.h"
 #include "convert/onnx/onnx.h"
+#include "engine/ranks.h"
 #include "formats/gguf.h"
 #include "formats/torch_file.h"
 #include "model/model.h"
@@ -89,15 +90,21 @@ void checkFormat(const fs::path& path, const std::string& type) {
 std::map<std::string, int64_t> saveModel(Model& model, const fs::path& path, const std::string& type) {
   checkFormat(path, type);
   const std::string ending = toLower(path.extension().string());
-  if (ending == ".gguf") return saveGguf(model, path, type);
-  if (ending == ".onnx") {
-    saveOnnx(model, path);
-  } else if (ending == ".safetensors" || ending == ".bin" || ending == ".ini") {
+  std::map<std::string, int64_t> tensors;
+  if (ending == ".safetensors" || ending == ".bin" || ending == ".ini") {
     model.save(path);
-  } else {
-    saveHuggingFace(model, path);
+    return tensors;
   }
-  return {};
+  Ranks::world().onFirst("a save", [&] {
+    if (ending == ".gguf") {
+      tensors = saveGguf(model, path, type);
+    } else if (ending == ".onnx") {
+      saveOnnx(model, path);
+    } else {
+      saveHuggingFace(model, path);
+    }
+  });
+  return tensors;
 }
 
 }  // namespace trestle

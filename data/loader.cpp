@@ -10,7 +10,9 @@
 #include <thread>
 
 #include "data/hash.h"
+#include "engine/ranks.h"
 #include "graph/error.h"
+#include "graph/share.h"
 
 namespace trestle {
 namespace {
@@ -54,8 +56,8 @@ class Permutation {
 };
 
 /// A ring of chunks, each of as many batches as fill about a megabyte. The workers fill them in order, a
-/// slice at a time, and meet the caller once per chunk. Positions count samples from the first that is
-/// delivered.
+/// slice at a time, and meet the caller once per chunk. Positions count the samples that are delivered,
+/// which are this rank's share of each batch.
 class Queue final : public Batches {
  public:
   Queue(const Samples& samples, const LoaderOptions& options)
@@ -63,9 +65,12 @@ class Queue final : public Batches {
         shuffle_(options.shuffle),
         takesTurns_(options.sharesCores && samples.isSlow()),
         order_(samples.size(), options.seed, options.epoch),
-        batchSize_(std::clamp<int64_t>(samples.size(), 1, options.batchSize)),
-        skipped_(std::min(options.firstBatch, divideUp(samples.size(), batchSize_)) * batchSize_),
-        size_(std::max<int64_t>(samples.size() - skipped_, 0)) {
+        full_{options.rank, options.ranks, std::clamp<int64_t>(samples.size(), 1, options.batchSize)},
+        short_{options.rank, options.ranks, samples.size() % full_.samples},
+        batchSize_(full_.held()),
+        firstBatch_(std::min(options.firstBatch, divideUp(samples.size(), full_.samples))),
+        fullBatches_((samples.size() / full_.samples) - firstBatch_),
+        size_(fullBatches_ < 0 ? 0 : (fullBatches_ * batchSize_) + (short_.samples > 0 ? short_.held() : 0)) {
     batch_.columns.resize(samples.columns().size());
     if (size_ == 0) return;
 
@@ -124,11 +129,12 @@ class Queue final : public Batches {
       hasChunk_.wait(lock, [&] { return claimed_ >= std::min(end, failedAt_) && chunkOf(taken_).busy == 0; });
       if (failedAt_ < end) std::rethrow_exception(failure_);
     }
-    batch_.size = std::min(batchSize_, size_ - taken_);
+    const Share& share = shareAt(taken_);
+    batch_.size = share.samples;
     for (size_t column = 0; column < batch_.columns.size(); ++column)
       batch_.columns[column] = {bytesOf(taken_, column),
-                                static_cast<size_t>(batch_.size * sampleBytes_[column])};
-    taken_ += batch_.size;
+                                static_cast<size_t>(share.held() * sampleBytes_[column])};
+    taken_ += share.held();
     batch_.last = taken_ == size_;
     return &batch_;
   }
@@ -145,6 +151,9 @@ class Queue final : public Batches {
     int64_t busy = 0;
   };
 
+  const Share& shareAt(int64_t position) const {
+    return position < fullBatches_ * batchSize_ ? full_ : short_;
+  }
   Chunk& chunkOf(int64_t position) { return ring_[position / perChunk_ % ring_.size()]; }
   int64_t endOfChunk(int64_t position) const {
     return std::min((position / perChunk_ + 1) * perChunk_, size_);
@@ -200,8 +209,10 @@ class Queue final : public Batches {
     const int64_t step = samples_.isSlow() ? 1 : std::ssize(buffer);
     for (; first < end && !stopping_; first += step) {
       const std::span indices = std::span(buffer).first(std::min(step, end - first));
-      for (int64_t position = skipped_ + first; int64_t& index : indices) {
-        index = shuffle_ ? order_(position) : position;
+      for (int64_t position = first; int64_t& index : indices) {
+        const int64_t batch = firstBatch_ + (position / batchSize_);
+        const int64_t place = (batch * full_.samples) + shareAt(position).first() + (position % batchSize_);
+        index = shuffle_ ? order_(place) : place;
         ++position;
       }
       for (size_t column = 0; column < sampleBytes_.size(); ++column)
@@ -213,8 +224,12 @@ class Queue final : public Batches {
   bool shuffle_;
   bool takesTurns_;
   Permutation order_;
+  Share full_;
+  /// Of the last batch, if that is short; otherwise it has no samples.
+  Share short_;
   int64_t batchSize_;
-  int64_t skipped_;
+  int64_t firstBatch_;
+  int64_t fullBatches_;
   int64_t size_;
   int64_t perChunk_ = 1;
   int64_t perSlice_ = 1;
@@ -241,13 +256,44 @@ class Queue final : public Batches {
   std::vector<std::thread> threads_;
 };
 
+/// Samples that come only in their own order are all read on every rank, which keeps its share.
+class Shares final : public Batches {
+ public:
+  Shares(std::unique_ptr<Batches> whole, const LoaderOptions& options)
+      : whole_(std::move(whole)), share_{options.rank, options.ranks} {}
+
+  const Batch* next() override {
+    const Batch* whole = whole_->next();
+    if (whole == nullptr) return nullptr;
+    std::string fact = fmt::format("{} batch of {}", whole->last ? "a last" : "a", whole->size);
+    const bool isFirst = share_.samples == 0;
+    share_.samples = whole->size;
+    batch_ = *whole;
+    for (std::span<const std::byte>& column : batch_.columns) {
+      if (isFirst) fact += ", " + checksum(column);
+      const size_t bytes = column.size() / whole->size;
+      column = column.subspan(share_.first() * bytes, share_.held() * bytes);
+    }
+    Ranks::world().agree("the generator's samples", {fact});
+    return &batch_;
+  }
+
+ private:
+  std::unique_ptr<Batches> whole_;
+  Share share_;
+  Batch batch_;
+};
+
 }  // namespace
 
 Loader::Loader(const Samples& samples, const LoaderOptions& options) {
   if (options.batchSize < 1) throw InputError("the batch size must be at least 1, not {}", options.batchSize);
   if (options.firstBatch < 0)
     throw InputError("the first batch must be at least 0, not {}", options.firstBatch);
+  if (options.rank < 0 || options.rank >= options.ranks)
+    throw InputError("there is no rank {} among {}", options.rank, options.ranks);
   batches_ = samples.inOwnOrder(options);
+  if (batches_ && options.ranks > 1) batches_ = std::make_unique<Shares>(std::move(batches_), options);
   if (!batches_) batches_ = std::make_unique<Queue>(samples, options);
 }
 

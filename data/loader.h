@@ -13,7 +13,7 @@ struct Batch {
   int64_t size = 0;
   /// Whether the epoch ends with it.
   bool last = false;
-  /// For each column of the samples, `size` of them one after another.
+  /// For each column of the samples, `size` of them one after another; or this rank's Share::held of them.
   std::vector<std::span<const std::byte>> columns;
 };
 
@@ -31,6 +31,9 @@ struct LoaderOptions {
   int64_t workers = 0;
   /// Whether the caller's work needs all the host's cores too.
   bool sharesCores = false;
+  /// Whose Share of each batch is read. The ranks of a generator must take their batches together.
+  int64_t rank = 0;
+  int64_t ranks = 1;
 };
 
 /// How much a loader tries to hand over at once: waking a thread can take as long as a small training step.

@@ -5,6 +5,7 @@
 
 #include "engine/context.h"
 #include "engine/plugin/loader.h"
+#include "engine/ranks.h"
 #include "graph/error.h"
 
 namespace trestle {
@@ -79,7 +80,18 @@ const Engine::Device& Engine::open(const std::string& name, int number) {
       if (number >= first.context->deviceCount())
         throw Error("its devices are numbered from 0 to {}", first.context->deviceCount() - 1);
     }
-    device.context = (number == 0 ? entry.provider.create() : entry.provider.createOther(number)).release();
+    const auto create = [&](int which) {
+      return (which == 0 ? entry.provider.create() : entry.provider.createOther(which)).release();
+    };
+    // Each rank numbers the GPUs from its own.
+    if (number == 0) {
+      Context* first = create(0);
+      if (Ranks::areLaunched() && first->isGpu() && first->deviceCount() > 1)
+        entry.firstDevice = Ranks::world().localRank() % first->deviceCount();
+      device.context = entry.firstDevice == 0 ? first : create(entry.firstDevice);
+    } else {
+      device.context = create((entry.firstDevice + number) % open(name).context->deviceCount());
+    }
     device.context->name = deviceName(name, number);
   } catch (const std::exception& error) {
     device.failure = error.what();

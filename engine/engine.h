@@ -56,6 +56,8 @@ class Engine {
   struct Entry {
     Provider provider;
     std::map<int, Device> devices;
+    /// The provider's number for the device that is 0 here.
+    int firstDevice = 0;
   };
 
   const Device& open(const std::string& name, int number = 0);

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <set>
 
+#include "engine/host_collective.h"
+#include "engine/ranks.h"
 #include "engine/stored.h"
 #include "engine/variable.h"
 #include "graph/error.h"
@@ -76,7 +78,7 @@ Plan::Plan(Runtime& runtime, Schedule schedule) : runtime_(runtime), schedule_(s
       if (const auto& variable = schedule_.buffers[place.buffer].variable) written_.push_back(variable.get());
     }
     std::unique_ptr<Kernel>& kernel = kernels_.emplace_back();
-    if (task.call.op == &transferOp) continue;
+    if (task.call.op == &transferOp || runsOnHost(task.call)) continue;
     try {
       kernel = createKernel(schedule_, task, runtime.stream(*task.context));
     } catch (const std::exception& error) {
@@ -130,6 +132,17 @@ std::unique_ptr<Replay> Plan::record(int first, int count,
     };
     return std::make_unique<Transfer>(endpoint(task.inputs[0]), endpoint(task.outputs[0]),
                                       task.call.outputs[0].bytes());
+  }
+  if (task.call.op == &awaitOp) {
+    const auto started = std::ranges::find_if(segments_, [&](const Segment& segment) {
+      const Task& other = schedule_.tasks[segment.first];
+      return runsOnHost(other.call) && other.outputs == task.outputs;
+    });
+    return dynamic_cast<HostCollective&>(*started->replay).ending();
+  }
+  if (runsOnHost(task.call)) {
+    return std::make_unique<HostCollective>(task.call, *task.context, runtime_.stream(*task.context),
+                                            address(task.inputs[0]), address(task.outputs[0]));
   }
   std::vector<Launch> launches;
   for (int number = first; number < first + count; ++number) {
@@ -188,7 +201,10 @@ void Plan::execute(const Action& action) {
       throw Error("[{}] {} could not be prepared: {}", launch.layers, kernels_[task]->name, error.what());
     }
   }
-  if (boundGeneration_ != runtime_.generation()) bind();
+  // Ranks meet first: one that is missing or has another plan is then an error and not a hang. And a device's
+  // collectives may have to be recorded by all ranks at once.
+  const bool moved = boundGeneration_ != runtime_.generation();
+  if (isShared() ? Ranks::world().any(signature_, moved) : moved) bind();
   if (runtime_.options.guarded) poison();
   for (Segment& segment : segments_) action(segment);
   if (runtime_.options.guarded) checkGuards();
@@ -207,8 +223,8 @@ std::vector<Plan::Timing> Plan::profile() {
     for (const double seconds : segment.replay->profile()) {
       const Task& task = schedule_.tasks[timings.size()];
       const Kernel* kernel = kernels_[timings.size()].get();
-      timings.push_back(
-          {kernel != nullptr ? kernel->name : "transfer", task.context->name, join(task.layers), seconds});
+      timings.push_back({kernel != nullptr ? kernel->name : std::string(task.call.op->name),
+                         task.context->name, join(task.layers), seconds});
     }
   });
   return timings;

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "engine/planner/arena.h"
+#include "engine/planner/collectives.h"
 #include "engine/runtime.h"
 
 namespace trestle {
@@ -37,12 +38,15 @@ class Plan {
   /// Whether it reads a stored weight that has since been changed. It must then be made again.
   bool isOutdated() const;
 
+  /// Whether it has collectives, so that all ranks must run it together.
+  bool isShared() const { return !signature_.empty(); }
+
   const Schedule& schedule() const { return schedule_; }
   /// Variables, inputs and arenas, on all engines.
   int64_t memoryBytes() const;
 
  private:
-  /// Consecutive tasks of one context, or a single transfer.
+  /// Consecutive tasks of one context, or a single one that has no kernel.
   struct Segment {
     int first;
     int count;
@@ -63,8 +67,10 @@ class Plan {
 
   Runtime& runtime_;
   Schedule schedule_;
+  std::string signature_ = signatureOf(schedule_);
   std::unique_ptr<Plan> prologue_;
-  /// For each task; null for a transfer. A workspace is the task's last output.
+  /// For each task; null for a transfer and for a collective on the host. A workspace is the task's last
+  /// output.
   std::vector<std::unique_ptr<Kernel>> kernels_;
   ArenaLayout layout_;
   /// The inputs lie one after another on each context, at these offsets by buffer.

@@ -1,4 +1,6 @@
 // Reverse-mode differentiation: walks the nodes backwards, asking each op for its gradient in other ops.
+#include "graph/gradients.h"
+
 #include <map>
 #include <ranges>
 #include <set>
@@ -53,10 +55,21 @@ class Differentiation {
     return terms[0];
   }
 
-  void run() {
+  /// Calls `finish` with the number of each of `watched`, once the last term of its gradient is there.
+  void run(const Tensors& watched, const std::function<void(size_t)>& finish) {
+    std::map<std::pair<uint64_t, int>, const Node*> firstReaders;
+    for (size_t i = 0; !watched.empty() && i < nodes_.size(); ++i) {
+      for (const Tensor& input : nodes_[i].node().inputs)
+        firstReaders.try_emplace(input.id(), &nodes_[i].node());
+    }
+    std::map<const Node*, std::vector<size_t>> due;  // Under null if nothing reads them.
+    for (size_t i = 0; i < watched.size(); ++i) due[firstReaders[watched[i].id()]].push_back(i);
+    std::ranges::for_each(due[nullptr], finish);
     for (const Tensor& first : nodes_ | std::views::reverse) {
       const SiteScope scope(first.node().site);
       propagate(first);
+      if (const auto found = due.find(&first.node()); found != due.end())
+        std::ranges::for_each(found->second, finish);
     }
   }
 
@@ -92,19 +105,26 @@ class Differentiation {
 }  // namespace
 
 Tensors gradients(const Tensors& outputs, const Tensors& seeds, const Tensors& wrt) {
+  return gradients(outputs, seeds, wrt, {});
+}
+
+Tensors gradients(const Tensors& outputs, const Tensors& seeds, const Tensors& wrt,
+                  const std::function<void(size_t, const Tensor&)>& take) {
   if (outputs.size() != seeds.size())
     throw InputError("gradients: {} outputs but {} seeds", outputs.size(), seeds.size());
   if (std::ranges::any_of(outputs, &Tensor::hasValues))
     throw InputError("gradients: these tensors have values; use backward() or grad()");
   Differentiation differentiation(outputs, wrt);
   for (size_t i = 0; i < outputs.size(); ++i) differentiation.add(outputs[i], seeds[i]);
-  differentiation.run();
-  Tensors result;
-  for (const Tensor& tensor : wrt) {
-    const SiteScope scope(tensor.node().site);
-    const Tensor total = differentiation.total(tensor);
-    result.push_back(total ? total : full(tensor.type(), 0));
-  }
+  Tensors result(wrt.size());
+  const auto finish = [&](size_t number) {
+    const SiteScope scope(wrt[number].node().site);
+    const Tensor total = differentiation.total(wrt[number]);
+    result[number] = total ? total : full(wrt[number].type(), 0);
+    if (take) take(number, result[number]);
+  };
+  differentiation.run(take ? wrt : Tensors{}, finish);
+  for (size_t number = 0; !take && number < wrt.size(); ++number) finish(number);
   return result;
 }
 

@@ -11,6 +11,7 @@ sources += files(
   'ops/biased_attention.cpp',
   'ops/cached_attention.cpp',
   'ops/classes.cpp',
+  'ops/collective.cpp',
   'ops/conv.cpp',
   'ops/elementwise.cpp',
   'ops/index.cpp',

@@ -1,5 +1,6 @@
 #include <cfloat>
 
+#include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
@@ -40,14 +41,15 @@ class CentroidKnn final : public Loss {
     const Centroids known = centroids(pass, input);
     const Tensor shares = reshape(label, {label.size(0), 1, *classes_, 1});
     Tensor counts;
-    pass.update(known.counts, [&](const Tensor& before) { return counts = before + sum(shares, {0}); });
+    pass.update(known.counts,
+                [&](const Tensor& before) { return counts = before + overWholeBatch(sum(shares, {0})); });
     pass.update(known.means, [&](const Tensor& means) {
       const Tensor pull = sum(map([](Scalar share, Scalar x, Scalar mean) { return share * (x - mean); },
                                   shares, known.samples, means),
                               {0});
       return map(
           [](Scalar mean, Scalar pull, Scalar count) { return select(count > 0, mean + pull / count, mean); },
-          means, pull, counts);
+          means, overWholeBatch(pull), counts);
     });
   }
 

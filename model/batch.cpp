@@ -12,7 +12,9 @@ namespace {
 
 Tensor receive(Program& program, const BatchType& batch, const Field& field) {
   const Column& column = batch.columns.at(program.inputs.size());
-  const auto batched = [&](const Dims& sample) { return Dims{batch.size, sample[0], sample[1], sample[2]}; };
+  const auto batched = [&](const Dims& sample) {
+    return Dims{batch.held(), sample[0], sample[1], sample[2]};
+  };
   const Tensor& raw = program.inputs.emplace_back(placeholder({column.dtype, batched(column.shape)}));
   const TensorType type{DType::f32, batched(field.shape)};
   switch (column.encoding) {
@@ -64,7 +66,7 @@ Tensor scale(const Tensor& x, const Scaling& scaling) {
 }  // namespace
 
 std::string planKey(const BatchType& batch) {
-  std::string key = std::to_string(batch.size);
+  std::string key = fmt::format("{}{}", batch.size, batch.share ? " shared " : "");
   for (const Column& column : batch.columns) {
     key += static_cast<char>('a' + static_cast<int>(column.encoding));
     const Transform& transform = column.transform;

@@ -1,6 +1,7 @@
 // From the raw columns of a batch to the tensors that layers see.
 #pragma once
 
+#include "graph/share.h"
 #include "model/network.h"
 
 namespace trestle {
@@ -9,6 +10,11 @@ namespace trestle {
 struct BatchType {
   int64_t size = 0;
   std::vector<Column> columns;
+  /// Set if the ranks divide the batch and train on it together.
+  std::optional<Share> share;
+
+  /// How many samples arrive here.
+  int64_t held() const { return share ? share->held() : size; }
 };
 
 /// Differs between batches that need different plans.

@@ -1,7 +1,9 @@
 #include "model/evaluation.h"
 
+#include "engine/ranks.h"
 #include "model/datasets.h"
 #include "model/interruption.h"
+#include "model/replicas.h"
 
 namespace trestle {
 namespace {
@@ -33,8 +35,13 @@ bool Tally::add(int64_t samples) {
   return true;
 }
 
-RunStats Tally::soFar() const {
-  const Sums::Values values = total();
+RunStats Tally::overRanks() const {
+  Sums::Values values = total();
+  Ranks::world().sum("the end of an evaluation", values);
+  return statsOf(values);
+}
+
+RunStats Tally::statsOf(const Sums::Values& values) const {
   RunStats stats{.loss = values[Sums::loss] / static_cast<double>(samples_),
                  .samples = samples_,
                  .seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began_).count()};
@@ -50,18 +57,20 @@ DatasetMode scoredSet(const Model& model) {
 RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
   Runner& runner = model.runner();
   Tally tally(runner, runner.state.evaluation);
-  const LoaderOptions options = loaderOptions(model, mode, false);
+  const LoaderOptions options = ownShare(loaderOptions(model, mode, false));
   Loader loader(samples, options);
   Plan* plan = nullptr;
   while (const Batch* batch = loader.next()) {
     Interruptible::check();
-    if (plan == nullptr || batch->size != options.batchSize)
-      plan = &runner.evaluationPlan({batch->size, samples.columns()});
-    feed(*plan, *batch);
-    plan->run();
+    if (const int64_t own = Share{options.rank, options.ranks, batch->size}.count(); own > 0) {
+      if (plan == nullptr || batch->size != options.batchSize)
+        plan = &runner.evaluationPlan({own, samples.columns()});
+      feed(*plan, *batch);
+      plan->run();
+    }
     tally.add(batch->size);
   }
-  RunStats stats = tally.soFar();
+  RunStats stats = tally.overRanks();
   if (std::isfinite(stats.loss)) return stats;
   warn(fmt::format("the loss on [{}] is NaN or infinite; look for such values in its data and in the weights",
                    sectionName(mode)));
@@ -71,7 +80,10 @@ RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
 
 RunStats Model::evaluate(DatasetMode mode) {
   exchangeWeights();
-  return evaluateOn(*this, mode, *openSamples(*this, mode));
+  const std::unique_ptr<Samples> samples = openSamples(*this, mode);
+  agreeOnModel(*this);
+  agreeOnSamples(*samples, mode);
+  return evaluateOn(*this, mode, *samples);
 }
 
 }  // namespace trestle

@@ -16,9 +16,12 @@ class Tally {
   /// Counts a batch that has been queued. Now and then it waits for the device, and returns true.
   bool add(int64_t samples);
   /// Waits.
-  RunStats soFar() const;
+  RunStats soFar() const { return statsOf(total()); }
+  /// The same where each rank has summed only its own samples.
+  RunStats overRanks() const;
 
  private:
+  RunStats statsOf(const Sums::Values& values) const;
   Sums::Values total() const;
   void clear();
 

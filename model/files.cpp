@@ -5,6 +5,7 @@
 #include "formats/ini.h"
 #include "model/checkpoint.h"
 #include "model/model.h"
+#include "model/replicas.h"
 
 namespace trestle {
 namespace {
@@ -61,13 +62,15 @@ void Model::load(const fs::path& path) {
 
 void Model::save(const fs::path& path, ModelFormat format) {
   exchangeWeights();
-  switch (format) {
-    case MODEL_FORMAT_BIN:
-    case MODEL_FORMAT_SAFETENSORS: saveCheckpoint(*this, path, format == MODEL_FORMAT_BIN); break;
-    case MODEL_FORMAT_INI:
-    case MODEL_FORMAT_INI_WITH_BIN: saveIni(path, format == MODEL_FORMAT_INI_WITH_BIN); break;
-    default: throw unsupported(path);
-  }
+  onFirstWithWholeSlots(runner_.get(), [&] {
+    switch (format) {
+      case MODEL_FORMAT_BIN:
+      case MODEL_FORMAT_SAFETENSORS: saveCheckpoint(*this, path, format == MODEL_FORMAT_BIN); break;
+      case MODEL_FORMAT_INI:
+      case MODEL_FORMAT_INI_WITH_BIN: saveIni(path, format == MODEL_FORMAT_INI_WITH_BIN); break;
+      default: throw unsupported(path);
+    }
+  });
 }
 
 void Model::load(const fs::path& path, ModelFormat format) {
@@ -105,7 +108,7 @@ void Model::saveIni(const fs::path& path, bool withWeights) {
   }
   if (withWeights) own.set({savePath.key, weights.filename()});
   const std::string text = namingFile(path, [&] { return toIni(sections); });
-  if (withWeights) save(weights);
+  if (withWeights) saveCheckpoint(*this, weights, true);
   writeAtomically(path, [&](std::ostream& out) { writeBytes(out, std::as_bytes(std::span(text))); });
 }
 

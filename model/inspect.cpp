@@ -2,7 +2,10 @@
 
 #include <chrono>
 
+#include "engine/ranks.h"
 #include "engine/variable.h"
+#include "graph/ops/collective.h"
+#include "model/replicas.h"
 #include "model/stepper.h"
 
 namespace trestle {
@@ -120,7 +123,11 @@ double secondsPerRun(Plan& plan, Runtime& runtime, double windowSeconds) {
     runtime.synchronize();
   };
   window();
-  while (timed(window) < windowSeconds / 2) count *= 2;
+  const auto isTooShort = [&] {
+    const bool here = timed(window) < windowSeconds / 2;
+    return plan.isShared() ? Ranks::world().any("a benchmark", here) : here;
+  };
+  while (isTooShort()) count *= 2;
   std::vector<double> seconds(windows);
   for (double& each : seconds) each = timed(window) / static_cast<double>(count);
   return median(seconds);
@@ -133,7 +140,8 @@ Benchmark benchmark(Model& model, bool training, bool profile, double seconds) {
     if (training && !canTrain(model))
       throw InputError("timing a training step needs a loss and an optimizer; time inference instead");
     const std::unique_ptr<Samples> samples = randomSamples(model, training);
-    Loader loader(*samples, {.batchSize = samples->size()});
+    const LoaderOptions options{.batchSize = samples->size()};
+    Loader loader(*samples, training ? ownShare(options) : options);
     const Batch& batch = *loader.next();
     if (training) {
       for (Stepper stepper(model, samples->columns()); stepper.measures(); stepper.run(batch))
@@ -146,6 +154,11 @@ Benchmark benchmark(Model& model, bool training, bool profile, double seconds) {
   });
   result.stepSeconds = secondsPerRun(*plan, model.runner().runtime, seconds / windows);
   result.kernels = std::ssize(plan->schedule().tasks);
+  for (const Task& task : plan->schedule().tasks) {
+    if (!isCollective(task.call.op)) continue;
+    ++result.collectives;
+    result.exchangedBytes += std::max(task.call.inputs[0].bytes(), task.call.outputs[0].bytes());
+  }
   result.memoryBytes = std::max(result.memoryBytes, plan->memoryBytes());
   for (const Task& task : plan->schedule().tasks) result.onHost = result.onHost && task.context->isHost();
   if (profile) result.profile = medianProfile(*plan);

@@ -39,6 +39,9 @@ struct Benchmark {
   /// Planning, making kernels, and the first step.
   double setupSeconds = 0;
   int64_t kernels = 0;
+  /// Under a launcher: how many of them are collectives, and the bytes of the whole tensors in those.
+  int64_t collectives = 0;
+  int64_t exchangedBytes = 0;
   int64_t memoryBytes = 0;
   /// Whether every kernel ran on the host.
   bool onHost = true;

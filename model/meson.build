@@ -1,6 +1,7 @@
 sources += files(
   'adam.cpp',
   'batch.cpp',
+  'buckets.cpp',
   'channels.cpp',
   'checkpoint.cpp',
   'compatibility.cpp',
@@ -23,6 +24,7 @@ sources += files(
   'predict.cpp',
   'prune.cpp',
   'reference_layers.cpp',
+  'replicas.cpp',
   'rmsprop.cpp',
   'run_log.cpp',
   'runner.cpp',

@@ -87,7 +87,8 @@ int Model::compile(ExecutionMode /*mode*/) {
   }
   for (PropertyBase* property : std::initializer_list<PropertyBase*>{
            &loss, &engine, &precision, &seed, &deterministic, &recompute, &threads, &clipGradByNorm,
-           &inputLayers, &labelLayers, &tensorType, &lossScale, &lossScaleSteps}) {
+           &inputLayers, &labelLayers, &tensorType, &lossScale, &lossScaleSteps, &shardOptimizer,
+           &syncBatchNorm, &bucketMib}) {
     property->lock();
   }
   return 0;

@@ -8,7 +8,8 @@ namespace trestle {
 
 class RunLog {
  public:
-  explicit RunLog(const std::filesystem::path& folder) : file_(folder) {}
+  /// Only rank 0 writes.
+  explicit RunLog(const std::filesystem::path& folder);
 
   /// The callbacks, with logging added. The log must outlive them. A resumed run continues the folder's
   /// curves.
@@ -19,7 +20,7 @@ class RunLog {
  private:
   void add(const std::vector<StepStats>& steps);
 
-  EventFile file_;
+  std::optional<EventFile> file_;
   /// The last step logged.
   std::optional<int64_t> step_;
 };

@@ -1,5 +1,7 @@
 #include "model/runner.h"
 
+#include "engine/engine.h"
+#include "engine/ranks.h"
 #include "engine/variable.h"
 #include "formats/description_json.h"
 #include "model/fp8.h"
@@ -12,12 +14,20 @@ namespace {
 /// Enough for full and short batches of training, validation, testing and inference.
 constexpr size_t mostPlans = 12;
 
+/// By default, ranks that may run on the same cores divide them.
+int threadsFor(const ModelSettings& settings) {
+  const int sharers = Ranks::world().coreSharers();
+  if (settings.threads.has() || sharers == 1) return static_cast<int>(settings.threads.valueOr(0));
+  const int cores = Engine::Global().getRegisteredContext("cpu").createStream({})->workersFor(HUGE_VAL);
+  return std::max(cores / sharers, 1);
+}
+
 }  // namespace
 
 Runner::Runner(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSettings& settings)
     : network(layers, settings),
       state(network),
-      runtime({.threads = static_cast<int>(settings.threads.valueOr(0)),
+      runtime({.threads = threadsFor(settings),
                .tf32 = *settings.precision == "tf32",
                .deterministic = *settings.deterministic}) {}
 

@@ -1,5 +1,6 @@
 #include "model/saver.h"
 
+#include "engine/ranks.h"
 #include "formats/file.h"
 #include "model/checkpoint.h"
 #include "model/runner.h"
@@ -42,7 +43,7 @@ Saver::Saver(Model& model, std::vector<fs::path>& ownFiles) : model_(model), own
     const std::string ending = toLower((*key)->extension().string());
     if (ending != ".safetensors" && ending != ".bin")
       throw key->error("the name must end in .safetensors or .bin");
-    checkWritable(**key);
+    Ranks::world().onFirst("the check of a save path", [&] { checkWritable(**key); });
     if (key == &model.savePath && ending == ".bin") checkBinSuffices(model);
   }
   if (!model.saveBestPath.has()) return;
@@ -55,14 +56,16 @@ Saver::Saver(Model& model, std::vector<fs::path>& ownFiles) : model_(model), own
 
 void Saver::save(const Property<fs::path>& key) {
   if (!key.has()) return;
-  std::error_code ignored;
-  if (std::ranges::none_of(ownFiles_,
-                           [&](const fs::path& own) { return fs::equivalent(own, *key, ignored); })) {
+  Ranks::world().onFirst("a save", [&] {
+    std::error_code ignored;
+    if (std::ranges::any_of(ownFiles_,
+                            [&](const fs::path& own) { return fs::equivalent(own, *key, ignored); }))
+      return;
     // A run that was killed between its two saves finds its best result again, and the file already there.
     if (&key != &model_.saveBestPath || !*model_.continueTrain || !holdsBest(*key, model_.runner().best))
       setAside(*key);
     ownFiles_.push_back(*key);
-  }
+  });
   model_.save(*key);
   if (&key != &model_.savePath) return;
   const Runner& runner = model_.runner();

@@ -35,8 +35,9 @@ void Sums::addScores(Program& program, const Head& head, const Tensor& predictio
   const auto add = [&](Name name, const Tensor& terms) { addMean(program, name, terms, samples); };
   // A label of zeros, as pads a sequence, adds nothing to the loss and is not scored either.
   const Tensor present = map([](Scalar largest) { return largest > 0; }, max(t, {-1}));
-  add(labelled, present);
-  add(topHits, mapAs(present.type(), equal, argmax(p), argmax(t)) * present);
+  // These two are counts of rows, so that their ratio does not depend on how the samples were batched.
+  addMean(program, labelled, present, present.count());
+  addMean(program, topHits, mapAs(present.type(), equal, argmax(p), argmax(t)) * present, present.count());
   if (head.link == "softmax") return;
 
   const Tensor fractional = max(map([](Scalar t) { return 1 - maximum(equal(t, 0), equal(t, 1)); }, t), {-1});

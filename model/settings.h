@@ -43,6 +43,15 @@ class ModelSettings : public Configurable {
   Property<int64_t> threads{this, "threads", unset,
                             "For the cpu engine; by default the cores this process may use.",
                             kinds::integer(1, 1024)};
+  Property<bool> shardOptimizer{
+      this, "shard_optimizer", "false",
+      "Under mpirun or srun, each rank keeps only a share of the optimizer's state.", kinds::boolean()};
+  Property<bool> syncBatchNorm{this, "sync_batch_norm", unset,
+                               "With several ranks, batch norm uses the whole batch unless this is false.",
+                               kinds::boolean()};
+  Property<double> bucketMib{this, "bucket_mib", "16",
+                             "Ranks exchange gradients in buckets of up to this size.",
+                             kinds::number(0, 1024)};
   Property<double> clipGradByNorm{this, "clip_grad_by_norm", unset, "Overrides that key on every layer.",
                                   kinds::number(0)};
   Property<Path> savePath{this, "save_path", unset,

@@ -1,6 +1,8 @@
 #include "model/stepper.h"
 
+#include "engine/ranks.h"
 #include "model/fp8.h"
+#include "model/replicas.h"
 
 namespace trestle {
 namespace {
@@ -18,7 +20,7 @@ Stepper::Stepper(Model& model, std::vector<Column> columns, bool records, const 
     : runner_(model.runner()),
       optimizer_(*model.optimizer()),
       columns_(std::move(columns)),
-      records_(records),
+      records_(Ranks::world().any("the start of an epoch", records)),
       loss_(loss),
       batchesPerStep_(*model.accumulate),
       scheduleState_(readScheduleState(model)),
@@ -26,6 +28,8 @@ Stepper::Stepper(Model& model, std::vector<Column> columns, bool records, const 
       step_(runner_.read(runner_.network.step()).values<int64_t>()[0]),
       taken_(step_) {
   runner_.clear(*runner_.state.groupSamples);  // An error may have ended the last pass within a step.
+  if (loss != nullptr && Ranks::world().size() > 1)
+    throw InputError("training with a loss of the program's own, as GRPO does, runs on one rank only");
   if (fp8Size_ == 0) return;
   Variable& measured = measuredCount(runner_.state, runner_.network, fp8Size_);
   toMeasure_ = measuredBatches - std::llround(runner_.readNumber(measured));
@@ -35,8 +39,13 @@ Plan& Stepper::planFor(int64_t batchSize, bool updates) {
   Cached& cached = plans_[updates ? 1 : 0];
   StepKind kind{.accumulates = batchesPerStep_ > 1, .updates = updates, .records = records_, .loss = loss_};
   if (batchSize == fp8Size_) kind.fp8 = measures() ? StepKind::Fp8::measuring : StepKind::Fp8::on;
-  if (cached.batchSize != batchSize || cached.kind != kind || cached.plan->isOutdated())
-    cached = {&runner_.trainingPlan({batchSize, columns_}, optimizer_, kind), batchSize, kind};
+  if (cached.batchSize != batchSize || cached.kind != kind || cached.plan->isOutdated()) {
+    BatchType batch{batchSize, columns_};
+    if (Ranks::areLaunched()) batch.share = Share{Ranks::world().rank(), Ranks::world().size(), batchSize};
+    if (batch.share && runner_.state.orders.empty()) agreeOnLayouts(runner_, optimizer_, batch, loss_);
+    cached = {&runner_.trainingPlan(batch, optimizer_, kind), batchSize, kind};
+    scatterSlots(runner_);
+  }
   const HostScheduler* scheduler = optimizer_.hostScheduler();
   if (!updates || scheduler == nullptr) return *cached.plan;
 

@@ -6,6 +6,7 @@
 namespace trestle {
 
 /// For one pass over the data. Only its constructor and the functions that say so wait for the device.
+/// Under a launcher every rank has one, and gives it its share of each batch.
 class Stepper {
  public:
   /// `records` keeps each step's figures for takeHistory().

@@ -1,8 +1,10 @@
 // A training run: its epochs, and when it validates, saves and stops.
 #include "engine/engine.h"
+#include "engine/ranks.h"
 #include "model/datasets.h"
 #include "model/evaluation.h"
 #include "model/loss_scale.h"
+#include "model/replicas.h"
 #include "model/saver.h"
 #include "model/stepper.h"
 
@@ -68,7 +70,7 @@ struct Run {
 
   /// Returns false if the run was stopped, and saved, before the epoch's end.
   bool trainEpoch(EpochStats& stats) {
-    LoaderOptions options = loaderOptions(model, DatasetMode::train, true);
+    LoaderOptions options = ownShare(loaderOptions(model, DatasetMode::train, true));
     options.epoch = runner.epoch;
     options.sharesCores = Engine::Global().getRegisteredContext(runner.network.home()->engine).isHost();
     const int64_t size = samples.size();  // 0 if it is not known.
@@ -84,7 +86,12 @@ struct Run {
     while (const Batch* batch = loader.next()) {
       const bool stepped = stepper.run(*batch);
       if (tally.add(batch->size)) catchUp(stats, stepper, tally);
-      stopped = stepped && callbacks.stop && callbacks.stop();
+      // What any rank wants, all do.
+      enum Wish : uint8_t { stop = 1, report = 2 };
+      const uint64_t wishes = Ranks::world().unite(
+          "the end of a batch", (stepped && callbacks.stop && callbacks.stop() ? stop : 0) |
+                                    (Clock::now() - reported >= reportInterval ? report : 0));
+      stopped = (wishes & stop) != 0;
       if (stepped && !batch->last && (stopped || (saveSteps > 0 && stepper.step() % saveSteps == 0))) {
         catchUp(stats, stepper, tally);
         checkWeights();
@@ -92,7 +99,7 @@ struct Run {
         saver.save(model.savePath);
         if (stopped) return false;
       }
-      if (Clock::now() - reported < reportInterval) continue;
+      if ((wishes & report) == 0) continue;
       catchUp(stats, stepper, tally);
       if (callbacks.progress) callbacks.progress(stats, std::max<int64_t>(size - skipped, 0));
       reported = Clock::now();
@@ -104,6 +111,7 @@ struct Run {
 
   /// Waits for the device, takes over its figures and checks them.
   void catchUp(EpochStats& stats, Stepper& stepper, const Tally& tally) {
+    trustWeights(runner);
     stats.train = tally.soFar();
     stats.step = stepper.step();
     stats.learningRate = stepper.rate();
@@ -173,9 +181,12 @@ std::vector<EpochStats> Model::runEpochs(const std::vector<std::string>& propert
   const std::unique_ptr<Samples> samples = openTrainingSamples(*this);
   const std::unique_ptr<Samples> validation =
       hasSamples(*this, DatasetMode::valid) ? openSamples(*this, DatasetMode::valid) : nullptr;
+  agreeOnModel(*this);
+  agreeOnSamples(*samples, DatasetMode::train);
+  if (validation) agreeOnSamples(*validation, DatasetMode::valid);
   // An epoch is validated before it is saved, so a damaged file that was met only then would cost the epoch.
   if (validation && validation->isSlow() && savePath.has())
-    readThrough(*validation, loaderOptions(*this, DatasetMode::valid, false));
+    readThrough(*validation, ownShare(loaderOptions(*this, DatasetMode::valid, false)));
   startRun(validation.get());
   return Run{*this, callbacks, *samples, validation.get(), Saver(*this, ownFiles_)}.trainEpochs();
 }

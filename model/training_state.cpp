@@ -28,6 +28,21 @@ const std::shared_ptr<Variable>& TrainingState::slot(const Weight& weight, const
   return slot;
 }
 
+const std::shared_ptr<Variable>& TrainingState::shard(const Weight& weight, const std::string& name,
+                                                      int64_t length) {
+  const std::string fullName = fmt::format("a shard of {}:{}", weight.variable->name, name);
+  std::shared_ptr<Variable>& shard = entries_[fullName].variable;
+  if (shard) return shard;
+  const SiteScope scope(weight.variable->site);
+  shard = std::make_shared<Variable>(fullName, TensorType{weight.variable->type.dtype, {length}});
+  shards_.push_back({&weight, name, shard});
+  return shard;
+}
+
+void TrainingState::dropSlot(const Weight& weight, const std::string& name) {
+  entries_.erase(weight.variable->name + ":" + name);
+}
+
 const std::shared_ptr<Variable>& TrainingState::number(const std::string& owner, const std::string& name,
                                                        DType dtype, double first) {
   const std::string fullName = fmt::format("run:{}:{}", owner, name);

@@ -16,6 +16,16 @@ class TrainingState {
 
   /// An optimizer's state for one weight, named "layer:weight:slot". It starts as zeros.
   const std::shared_ptr<Variable>& slot(const Weight& weight, const std::string& name);
+  /// This rank's part of such state, which then stands for it; see model/buckets.h.
+  const std::shared_ptr<Variable>& shard(const Weight& weight, const std::string& name, int64_t length);
+  struct Shard {
+    const Weight* weight;
+    std::string name;
+    std::shared_ptr<Variable> variable;
+  };
+  const std::vector<Shard>& shards() const { return shards_; }
+  /// Frees a slot that has shards.
+  void dropSlot(const Weight& weight, const std::string& name);
   /// A number that belongs to the whole run, named "run:owner:name". It starts as `first`.
   const std::shared_ptr<Variable>& number(const std::string& owner, const std::string& name, DType dtype,
                                           double first);
@@ -40,6 +50,12 @@ class TrainingState {
   /// f32 [historyRows, historyColumns].
   std::shared_ptr<Variable> history;
 
+  // See model/replicas.h.
+  /// The order of the axes in which all ranks exchange each weight's gradient.
+  std::map<const Weight*, Dims> orders;
+  /// The version of each weight that needs no comparing.
+  std::map<const Weight*, uint64_t> trusted;
+
  private:
   struct Entry {
     std::shared_ptr<Variable> variable;
@@ -48,6 +64,7 @@ class TrainingState {
 
   std::shared_ptr<const Site> home_;
   std::map<std::string, Entry> entries_;
+  std::vector<Shard> shards_;
 };
 
 }  // namespace trestle

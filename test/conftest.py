@@ -13,6 +13,14 @@ PROGRAM = Path(os.environ.get("TRESTLE", SOURCE / "build" / "trestle")).resolve(
 BINDINGS = PROGRAM.parent / "bindings"
 sys.path.insert(0, str(BINDINGS / "python"))
 
+# mpirun must also work in a container with few cores. Its other transports only take time to rule out.
+os.environ |= {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_pml": "ob1",
+}
+
 
 class Command:
     """Runs the command in one folder."""

@@ -1,6 +1,8 @@
+#include "contexts/cuda/collectives.h"
 #include "contexts/cuda/rules.h"
 #include "contexts/cuda/stream.h"
 #include "graph/error.h"
+#include "graph/ops/collective.h"
 
 namespace trestle::cuda {
 namespace {
@@ -10,6 +12,8 @@ class CudaContext final : public Context {
   explicit CudaContext(int number) : device_(Device::open(number)) {
     check(cudaGetDeviceCount(&count_), "counting the GPUs");
     addRules(*this, device_.target);
+    const KernelRule collectives = collectiveRule(device_);
+    for (const Op* op : {&allReduceOp, &reduceScatterOp, &allGatherOp}) factory.add(*op, collectives);
   }
 
   std::string detail() const override {

@@ -1,5 +1,6 @@
 #include "contexts/cuda/device.h"
 
+#include "engine/ranks.h"
 #include "graph/error.h"
 
 namespace trestle::cuda {
@@ -39,8 +40,9 @@ DeviceScope::DeviceScope(const Device& device) noexcept : own_(device.number) {
   if (outer_ != own_) cudaSetDevice(own_);
 }
 
+// A thread starts on GPU 0. Going back there would have every rank of the host take memory on it.
 DeviceScope::~DeviceScope() {
-  if (outer_ != own_) cudaSetDevice(outer_);
+  if (outer_ != own_ && !Ranks::areLaunched()) cudaSetDevice(outer_);
 }
 
 void check(cudaError_t status, std::string_view action) {

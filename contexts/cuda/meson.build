@@ -43,6 +43,10 @@ if cpp.get_define('CUDART_VERSION', prefix: '#include <cuda_runtime_api.h>', arg
   error('enable-cuda=true needs CUDA 12.8 or later, and the toolkit in @0@ is older'.format(cuda_root))
 endif
 cuda = declare_dependency(compile_args: cuda_arguments, dependencies: cuda_libraries)
+nccl = cpp.find_library('nccl', dirs: [cuda_root / 'lib64', cuda_root / 'lib'], has_headers: 'nccl.h', header_args: cuda_arguments, required: false)
+if not nccl.found()
+  nccl = cpp.find_library('nccl', has_headers: 'nccl.h', header_args: cuda_arguments, required: get_option('mpi').enabled())
+endif
 
 # It only runs while a plan is made, and optimising it takes minutes.
 cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
@@ -52,7 +56,7 @@ cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
   gnu_symbol_visibility: 'hidden',
 )
 cuda_sources = files(
-  'attention.cpp', 'background.cpp', 'compiler.cpp', 'context.cpp', 'convolutions.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'products.cpp',
+  'attention.cpp', 'background.cpp', 'collectives.cpp', 'compiler.cpp', 'context.cpp', 'convolutions.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'products.cpp',
   'recurrence.cpp', 'replay.cpp', 'nonzero.cpp', 'rows.cpp', 'rules.cpp', 'sort.cpp', 'stream.cpp', 'stretch.cpp', 'patch_loop.cpp', 'tiled_convolution.cpp', 'tiled_product.cpp', 'tuning.cpp', 'unfolded.cpp', 'warpgroup_attention.cpp', 'winograd.cpp',
 )
 

@@ -1,5 +1,7 @@
 #include "contexts/cuda/replay.h"
 
+#include <set>
+
 #include "graph/error.h"
 
 #if CUDART_VERSION < 13000
@@ -99,18 +101,27 @@ class GraphReplay final : public Replay {
   void enqueue() {
     const std::vector<bool> critical = findCritical(launches_);
     std::vector<Nodes> ends;
-    for (const Launch& launch : launches_) {
+    const auto follow = [&](const auto& earlier) {
+      // A launch may add no node, as a collective of one rank does, and then ends where others do.
       Nodes awaited;
-
-      for (const int earlier : launch.after)
-        awaited.insert(awaited.end(), ends[earlier].begin(), ends[earlier].end());
+      for (const int number : earlier) {
+        std::ranges::copy_if(ends[number], std::back_inserter(awaited),
+                             [&](cudaGraphNode_t node) { return std::ranges::count(awaited, node) == 0; });
+      }
       check(cudaStreamUpdateCaptureDependencies(stream_.queue(), awaited.data(), nullptr, awaited.size(),
                                                 cudaStreamSetCaptureDependencies),
             "a capture");
+    };
+    std::set<int> leaves;
+    for (const Launch& launch : launches_) {
+      follow(launch.after);
       start(launch);
+      for (const int earlier : launch.after) leaves.erase(earlier);
+      leaves.insert(static_cast<int>(ends.size()));
       ends.push_back(lastNodes(stream_.queue()));
       if (critical[ends.size() - 1]) raisePriority(ends.back());
     }
+    follow(leaves);  // NCCL brings queues of its own into the capture, and they must have joined by its end.
   }
 
   CudaStream& stream_;

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "engine/planner/loops.h"
+#include "graph/ops/collective.h"
 
 namespace trestle {
 namespace {
@@ -94,6 +95,12 @@ std::vector<std::vector<int>> findDependencies(const Schedule& schedule, const A
       }
     }
   };
+  // Every rank must start its collectives in the same order.
+  for (int task = 0, last = -1; task < std::ssize(all); ++task) {
+    if (!isCollective(schedule.tasks[task].call.op)) continue;
+    if (last >= 0) all[task].insert(last);
+    last = task;
+  }
   std::vector<size_t> packed;
   for (size_t id = 0; id < schedule.buffers.size(); ++id) {
     order(uses.writers[id], uses.readers[id]);

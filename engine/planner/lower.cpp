@@ -7,6 +7,8 @@
 #include "engine/steps.h"
 #include "engine/variable.h"
 #include "graph/error.h"
+#include "graph/lists.h"
+#include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/iterate.h"
 #include "graph/ops/reduce.h"
@@ -173,6 +175,8 @@ class Lowering {
       values_[&node] = {lowerView(node)};
     } else if (node.op == &concatOp) {
       values_[&node] = {lowerConcat(node)};
+    } else if (isCollective(node.op)) {
+      values_[&node] = lowerCollective(node);
     } else if (node.op == &assignOp) {
       const Value own = allocate(contextOf(node), Operand::dense(node.types[0]));
       schedule.tasks.push_back(copyTask(moveTo(contextOf(node), valueOf(node.inputs[0])), own));
@@ -240,13 +244,33 @@ class Lowering {
               {target.place},
               {target.place},
               {node.site->layer}};
-    for (const int i : {1, 2}) {
-      Value value = moveTo(*task.context, valueOf(node.inputs[i]));
-      if (!satisfies(value.operand, Operand::dense(node.inputs[i].type()))) value = rowMajorCopyOf(value);
-      task.call.inputs.push_back(value.operand);
-      task.inputs.push_back(value.place);
-    }
+    for (const int i : {1, 2}) addRowMajorInput(task, valueOf(node.inputs[i]));
     return task;
+  }
+
+  void addRowMajorInput(Task& task, Value value) {
+    value = moveTo(*task.context, value);
+    if (!satisfies(value.operand, Operand::dense(value.operand.type()))) value = rowMajorCopyOf(value);
+    task.call.inputs.push_back(value.operand);
+    task.inputs.push_back(value.place);
+  }
+
+  /// See engine/planner/collectives.h. The tokens are the last operands.
+  std::vector<Value> lowerCollective(const Node& node) {
+    Task task{{node.op, node.attrs}, &contextOf(node), {}, {}, {layer_}};
+    for (const Tensor& input : node.inputs) addRowMajorInput(task, valueOf(input));
+    if (token_) {
+      task.call.inputs.push_back(token_->operand);
+      task.inputs.push_back(token_->place);
+    }
+    std::vector<Value> outputs;
+    for (const TensorType& type : joined(node.types, {{DType::u8, {}}})) {
+      token_ = outputs.emplace_back(allocate(*task.context, Operand::dense(type)));
+      task.call.outputs.push_back(token_->operand);
+      task.outputs.push_back(token_->place);
+    }
+    schedule.tasks.push_back(std::move(task));
+    return outputs;
   }
 
   /// The call with the layouts that its inputs have, before the context has its say.
@@ -310,6 +334,7 @@ class Lowering {
   std::set<const Variable*> updated_;
   /// The variable that a node's value goes into.
   std::map<const Node*, const Variable*> destinations_;
+  std::optional<Value> token_;
   std::string layer_;
 };
 

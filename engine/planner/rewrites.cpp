@@ -6,6 +6,7 @@
 #include "engine/engine.h"
 #include "engine/variable.h"
 #include "graph/error.h"
+#include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/scaled_matmul.h"
@@ -206,7 +207,7 @@ Program simplify(const Program& program) {
   std::unordered_map<std::string, Tensor> known;
   return rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
     const Node& node = first.node();
-    if (node.op == nullptr) return {};
+    if (node.op == nullptr || isCollective(node.op)) return {};
     Tensor built;
     if (node.op == &mapOp) {
       built = absorbCheapInputs(node, inputs);

@@ -5,6 +5,7 @@
 
 #include "engine/planner/bundles.h"
 #include "engine/planner/chains.h"
+#include "engine/planner/collectives.h"
 #include "engine/planner/copies.h"
 #include "engine/planner/legalize.h"
 #include "engine/planner/product_loops.h"
@@ -100,6 +101,7 @@ Schedules makeSchedules(const Program& program) {
   joinProductLoops(schedules.step, false);
   joinChains(schedules.step);
   joinOpeningMaps(schedules.step);
+  packCollectives(schedules.step);
   reuseInputs(schedules.step);
 
   fuse(schedules.prologue);

@@ -7,6 +7,7 @@
 #include "engine/planner/loops.h"
 #include "engine/planner/product_loops.h"
 #include "graph/ops/attention.h"
+#include "graph/ops/collective.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/recurrence.h"
@@ -125,7 +126,7 @@ class Shrinking {
     const int writer = uses_.writers[buffer][0];
     if (std::ranges::count(recipe.tasks, writer) > 0) return true;
     const Task& task = schedule_.tasks[writer];
-    if (task.call.op == &transferOp) return false;
+    if (task.call.op == &transferOp || isCollective(task.call.op)) return false;
     for (const Place& input : task.inputs) {
       const std::vector<int>& writers = uses_.writers[input.buffer];
       if (schedule_.buffers[input.buffer].variable && !writers.empty() && writers[0] < recipe.before)

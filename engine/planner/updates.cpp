@@ -6,6 +6,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "engine/planner/collectives.h"
 #include "engine/planner/loops.h"
 #include "engine/planner/product_loops.h"
 #include "graph/ops/index.h"
@@ -43,12 +44,19 @@ bool isSlight(const Schedule& schedule, const Task& task) {
 /// -1 is the very start.
 std::vector<int> findPlaces(const Schedule& schedule) {
   const Uses uses(schedule);
+  // An exchange between ranks gets until the next one starts, so that nothing waits for it sooner than need
+  // be.
+  std::vector<int> arrivals(schedule.tasks.size(), -1);
+  for (int task = static_cast<int>(arrivals.size()) - 1, next = -1; task >= 0; --task) {
+    if (overlaps(schedule.tasks[task].call)) arrivals[task] = std::exchange(next, task);
+  }
   std::vector<int> places;
   for (const Task& task : schedule.tasks) {
     const auto own = static_cast<int>(places.size());
     int place = -1;
     const auto follow = [&](const std::vector<int>& others) {
-      for (const int other : others) place = other < own ? std::max(place, places[other]) : place;
+      for (const int other : others)
+        place = other < own ? std::max({place, places[other], std::min(arrivals[other], own)}) : place;
     };
     for (const Place& input : task.inputs) follow(uses.writers[input.buffer]);
     for (const Place& output : task.outputs) follow(uses.readers[output.buffer]);

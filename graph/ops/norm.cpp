@@ -3,6 +3,7 @@
 #include "graph/ops/norm.h"
 
 #include "graph/error.h"
+#include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
@@ -17,6 +18,35 @@ Tensor inverseDeviation(const Tensor& variance, double epsilon) {
 }
 
 Scalar squaredDistance(Scalar x, Scalar centre) { return (x - centre) * (x - centre); }
+
+/// Only a pooled batch norm has one.
+std::optional<Share> shareIn(const Attrs& attrs) {
+  if (!attrs.has("share")) return std::nullopt;
+  const Dims& share = attrs.dims("share");
+  return Share{share[0], share[1], share[2]};
+}
+
+/// From each rank's mean and variance, those of the whole batch. Sums of squares would take as few exchanges,
+/// but would cancel.
+std::pair<Tensor, Tensor> pooled(const Tensor& centre, const Tensor& variance, const Share& share) {
+  const Tensor all = allGather(concat({reshape(centre, {1, -1}), reshape(variance, {1, -1})}), share.ranks);
+  const Tensor centres = slice(all, 1, 0, 1);
+  const auto weighted = [&](Scalar x) {
+    const auto count = [&](int64_t rank) {
+      return static_cast<double>(Share{rank, share.ranks, share.samples}.count()) /
+             static_cast<double>(share.samples);
+    };
+    const Scalar hasMore =
+        (indexAlong(-3) < static_cast<double>(share.samples % share.ranks)).to(centre.dtype());
+    return select(hasMore, x * count(0), x * count(share.ranks - 1));
+  };
+  const Tensor mean = sum(map(weighted, centres), {0});
+  const auto spread = [&](Scalar own, Scalar centre, Scalar mean) {
+    return weighted(own + squaredDistance(centre, mean));
+  };
+  return {reshape(mean, centre.shape()),
+          reshape(sum(map(spread, slice(all, 1, 1, 2), centres, mean), {0}), centre.shape())};
+}
 
 Tensors defineBatchNorm(const Tensors& in, const Attrs& attrs) {
   const Tensor& x = in[0];
@@ -33,9 +63,10 @@ Tensors defineBatchNorm(const Tensors& in, const Attrs& attrs) {
   const Tensor shifted = mapAs(wide(x), std::minus(), x, pivot);
   const Tensor first = mean(shifted, axes);
   const Tensor second = mean(shifted * shifted, axes);
-  const Tensor centre = first + pivot;
-  const Tensor variance =
+  Tensor centre = first + pivot;
+  Tensor variance =
       map([](Scalar first, Scalar second) { return maximum(second - first * first, 0); }, first, second);
+  if (const auto share = shareIn(attrs)) std::tie(centre, variance) = pooled(centre, variance, *share);
   return {normalize(x, centre, variance, in[1], in[2], attrs.real("epsilon")), centre, variance};
 }
 
@@ -64,10 +95,16 @@ Tensors defineNormGrad(const Tensors& in, const Attrs& attrs) {
   const Tensor dbeta = sumTo(dy, wide(gamma));
 
   // In batch norm the two means are the parameters' gradients, scaled, which saves two reductions.
-  const double share = 1 / static_cast<double>(reducedCount(x.shape(), axes));
+  double share = 1 / static_cast<double>(reducedCount(x.shape(), axes));
+  Tensors sums{dbeta, dgamma};
+  if (const auto own = shareIn(attrs)) {
+    sums = allReduce(sums, own->ranks);
+    // The sample that an idle rank runs must get no gradient.
+    share *= static_cast<double>(own->count()) / static_cast<double>(own->samples);
+  }
   const Tensor h = mapAs(wide(x), std::multiplies(), dy, gamma);
-  const Tensor meanH = gammaIsConstantOverAxes ? dbeta * gamma * share : mean(h, axes);
-  const Tensor meanHU = gammaIsConstantOverAxes ? dgamma * gamma * share : mean(timesU(h), axes);
+  const Tensor meanH = gammaIsConstantOverAxes ? sums[0] * gamma * share : mean(h, axes);
+  const Tensor meanHU = gammaIsConstantOverAxes ? sums[1] * gamma * share : mean(timesU(h), axes);
   const auto formula = [](Scalar dy, Scalar x, Scalar gamma, Scalar centre, Scalar scale, Scalar meanH,
                           Scalar slope) { return scale * (dy * gamma - meanH - (x - centre) * slope); };
   const Tensor dx = mapAs(x.type(), formula, dy, x, gamma, centre, scale, meanH, meanHU * scale);
@@ -84,12 +121,25 @@ Tensors gradientThrough(const Op& op, const Backward& b) {
   return apply(op, operands, b.attrs);
 }
 
+// Apart from batch_norm, for which an engine may have a kernel. They have one more attribute, `share`.
+const Op pooledBatchNormGradOp{.name = "pooled_batch_norm_grad", .definition = defineNormGrad<true>};
+const Op pooledBatchNormOp{
+    .name = "pooled_batch_norm",
+    .definition = defineBatchNorm,
+    .gradient = [](const Backward& b) { return gradientThrough(pooledBatchNormGradOp, b); },
+};
+
 Tensors applyNorm(const Op& op, const Tensors& in, Dims axes, double epsilon) {
   if (!isFloat(in[0].dtype()) || in[1].type() != in.back().type()) {
     throw InputError("{}: needs float x, and gamma and beta of one type", op.name);
   }
   for (int64_t& axis : axes) axis = checkAxis(op.name, in[0], axis);
-  return apply(op, in, {{"axes", axes}, {"epsilon", epsilon}});
+  const Attrs attrs{{"axes", axes}, {"epsilon", epsilon}};
+  const ShareScope* scope = ShareScope::current();
+  if (&op != &batchNormOp || scope == nullptr || !scope->poolsStatistics || !axes.contains(0))
+    return apply(op, in, attrs);
+  const auto& [rank, ranks, samples] = scope->share;
+  return apply(pooledBatchNormOp, in, attrs.with("share", Dims{rank, ranks, samples}));
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include "graph/ops/reduce.h"
 #include "graph/ops/softmax.h"
 #include "model/model.h"
-#include "model/runner.h"
+#include "model/replicas.h"
 #include "model/step.h"
 #include "test/contexts/cuda_plans.h"
 
@@ -98,21 +98,35 @@ TEST(CudaCompile, TheSmallMapsThatOpenAStepAreOneLaunch) {
   EXPECT_EQ(schedule.tasks[0].call.parts.size(), 2);
 }
 
-/// The training step of an INI file of the benchmarks.
-Schedule stepOf(const std::string& name, std::vector<std::string> settings = {}) {
+/// The training step of an INI file of the benchmarks; with `ranks`, that of the first.
+Schedule stepOf(const std::string& name, std::vector<std::string> settings = {}, int64_t ranks = 0) {
   settings.insert(settings.end(), {"model.engine=" + planningEngine(), "model.precision=bf16"});
   const std::unique_ptr<Model> model = createModel();
   model->loadFromConfig(fmt::format("{}/benchmarks/ini/{}.ini", TRESTLE_SOURCE_DIR, name), settings);
   Runner& runner = model->runner();
   const auto samples = createDataset("random", {fmt::format("samples={}", *model->batchSize)})
                            ->open(joined(runner.network.inputFields(), runner.network.labelFields()), 1);
-  return makeSchedules(trainingStep(runner.network, runner.state, *model->optimizer(),
-                                    {samples->size(), samples->columns()}, {}))
-      .step;
+  BatchType batch{samples->size(), samples->columns()};
+  if (ranks > 0) {
+    batch.share = Share{0, ranks, batch.size};
+    agreeOnLayouts(runner, *model->optimizer(), batch, nullptr);
+  }
+  return makeSchedules(trainingStep(runner.network, runner.state, *model->optimizer(), batch, {})).step;
 }
 
 int64_t callsTo(const Schedule& schedule, const Op& op) {
   return std::ranges::count(schedule.tasks, &op, [](const Task& task) { return task.call.op; });
+}
+
+TEST(CudaCompile, SharingABatchAddsLittleTraffic) {
+  const auto traffic = [](const Schedule& schedule) {
+    int64_t bytes = 0;
+    for (const Task& task : schedule.tasks) bytes += runsOnHost(task.call) ? 0 : bytesMoved(task.call);
+    return static_cast<double>(bytes);
+  };
+  // Copying the gradients into buckets, or passing over the logits again, would exceed these.
+  for (const auto& [name, most] : {std::pair("resnet18", 1.08), {"gpt2", 1.04}})
+    EXPECT_LT(traffic(stepOf(name, {}, 1)), most * traffic(stepOf(name))) << name;
 }
 
 TEST(CudaCompile, ATransformerCopiesNoGradientOfAttentionAndHoldsOneChunkOfLogits) {

@@ -8,7 +8,7 @@
 #include "contexts/ptx/operand.h"
 #include "contexts/ptx/routine.h"
 #include "engine/engine.h"
-#include "engine/planner/schedule.h"
+#include "engine/planner/collectives.h"
 #include "engine/plugin/call_view.h"
 #include "graph/error.h"
 #include "graph/ops/iterate.h"
@@ -43,7 +43,7 @@ std::map<std::string, std::set<std::string>> conformanceModules() {
       const Schedules schedules = makeSchedules(conformance::Instance(which, variant, "ptx_plans").program);
       for (const Schedule* schedule : {&schedules.step, &schedules.prologue}) {
         for (const Task& task : schedule->tasks) {
-          if (task.call.op == &iterateOp) continue;  // The executor runs these.
+          if (task.call.op == &iterateOp || runsOnHost(task.call)) continue;  // The executor runs these.
           const auto rule = std::ranges::find(ptx::rules(), task.call.op->name, &ptx::Rule::op);
           const ptx::Routine routine =
               rule->write(*CallView(task.call).get(), variant == conformance::Variant::f16);

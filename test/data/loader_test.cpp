@@ -7,6 +7,7 @@
 #include <random>
 
 #include "data/hash.h"
+#include "graph/share.h"
 #include "test/support/expect.h"
 
 namespace trestle::test {
@@ -54,6 +55,34 @@ Order epochOf(const Samples& samples, const LoaderOptions& options) {
   }
   EXPECT_EQ(loader.next(), nullptr);
   return order;
+}
+
+TEST(Loader, TheRanksSharesMakeUpEachBatch) {
+  std::mt19937 random(5);
+  const auto upTo = [&](int64_t most) { return std::uniform_int_distribution<int64_t>(1, most)(random); };
+  for (int trial = 0; trial < 200; ++trial) {
+    const Numbered samples(upTo(60), trial % 4 == 0 ? 40000 : 1);
+    LoaderOptions options{.batchSize = upTo(20), .shuffle = trial % 2 == 0, .firstBatch = upTo(4) - 1};
+    const Order expected = epochOf(samples, options);
+    options.ranks = upTo(7);
+    std::map<int, Order> batches;
+    for (options.rank = 0; options.rank < options.ranks; ++options.rank) {
+      Loader loader(samples, options);
+      for (int number = 0; const Batch* batch = loader.next(); ++number) {
+        const Share share{options.rank, options.ranks, batch->size};
+        const Order own = indicesIn({share.held(), batch->last, batch->columns}, 0);
+        ASSERT_EQ(batch->last, (number * options.batchSize) + batch->size == std::ssize(expected));
+        if (share.count() == 0) {
+          ASSERT_EQ(own, Order{batches[number][0]});
+        } else {
+          std::ranges::copy(own, std::back_inserter(batches[number]));
+        }
+      }
+    }
+    Order all;
+    for (const auto& entry : batches) std::ranges::copy(entry.second, std::back_inserter(all));
+    ASSERT_EQ(all, expected) << "trial " << trial;
+  }
 }
 
 TEST(Loader, DeliversEverySampleOnceWhateverTheBatching) {
