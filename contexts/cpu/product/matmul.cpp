@@ -108,7 +108,8 @@ class MatmulKernel final : public Kernel {
                   gemm_.b.rowStride(),
                   gemm_.b.columnStride(),
                   gemm_.n,
-                  keepsB_},
+                  keepsB_,
+                  finishing_.gelu},
                  workers_ > 1 ? 1 : threads),
         memory_(workspaceBytes, product_.workspaceBytes, workers_) {
     if (call.attrs.has("read") && gemm_.m > 1) {
@@ -122,8 +123,7 @@ class MatmulKernel final : public Kernel {
   }
 
   void run(const Launch& launch) override {
-    Finish finish = finishOf(finishing_.epilogue.value(), launch);
-    finish.gelu = finishing_.gelu;
+    const Finish finish = finishOf(finishing_.epilogue.value(), launch);
     parallel(workers_, [&](int worker) {
       Lookahead later;
       for (size_t i = 0; i < upcoming_.size(); ++i)

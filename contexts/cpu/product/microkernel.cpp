@@ -171,12 +171,6 @@ HWY_FLATTEN void applyGelu(float* first, const int64_t* starts, int64_t rows, in
   }
 }
 
-/// GELU needs too many registers to go with the sums, so it takes the block while that is in the cache.
-void multiplyAndFinish(const Block& block) {
-  multiply(block);
-  if (block.finish.gelu != 0) applyGelu(block.c, block.cRows, block.rows, block.columns, block.finish.gelu);
-}
-
 /// A square of vectors, of which `columns` by `depth` exist.
 HWY_INLINE void packSquare(float* to, int64_t width, const float* from, int64_t stride, int64_t columns,
                            int64_t depth) {
@@ -240,12 +234,10 @@ void sum(float* to, const float* from, int64_t parts, int64_t pitch, int64_t len
       total = hn::Add(total, load(from + (part * pitch) + i, length - i));
     store(finished(total, how, i, i, length - i), to + i, length - i);
   }
-  constexpr int64_t start = 0;
-  if (how.gelu != 0) applyGelu(to, &start, 1, length, how.gelu);
 }
 
 const Microkernel* table() {
-  static constexpr Microkernel all{lanes, panelWidth, multiplyAndFinish, pack, copyRuns, sum};
+  static constexpr Microkernel all{lanes, panelWidth, multiply<>, pack, copyRuns, sum, applyGelu};
   return &all;
 }
 

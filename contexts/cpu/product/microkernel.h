@@ -16,13 +16,10 @@ struct Finish {
   /// Laid out like the result.
   const float* addend = nullptr;
   bool relu = false;
-  /// If not 0, the result is this times the GELU of all that. Only Microkernel's functions do this.
-  float gelu = 0;
 
   /// For the part of the result that starts at this column and this many elements in.
   Finish at(int64_t column, int64_t offset) const {
-    return {bias != nullptr ? bias + column : nullptr, addend != nullptr ? addend + offset : nullptr, relu,
-            gelu};
+    return {bias != nullptr ? bias + column : nullptr, addend != nullptr ? addend + offset : nullptr, relu};
   }
 };
 
@@ -163,6 +160,8 @@ struct Microkernel {
   /// to = finish(the sum of `parts` arrays, `pitch` apart), for one row. `to` may be the first of them.
   void (*sum)(float* to, const float* from, int64_t parts, int64_t pitch, int64_t length,
               const Finish& finish);
+  /// Turns each row from first[starts[i]] on into `factor` times its GELU.
+  void (*gelu)(float* first, const int64_t* starts, int64_t rows, int64_t columns, float factor);
 };
 
 /// The best that this processor runs.

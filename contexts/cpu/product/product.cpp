@@ -194,9 +194,18 @@ void Product::run(const float* a, const float* b, float* c, const Finish& finish
   const int workers = workersFor(workers_, static_cast<double>(depthParts_ * rows_ * columns) / 2);
   parallel(workers, [&](int worker) {
     const Range rows = Range{0, rows_}.share(worker, workers);
-    for (int64_t start = rows.first * pitch; start < rows.last * pitch; start += pitch)
+    for (int64_t start = rows.first * pitch; start < rows.last * pitch; start += pitch) {
       kernel_.sum(c + start, partials + start, depthParts_, rows_ * pitch, columns, finish.at(0, start));
+      if (layout_.gelu != 0) kernel_.gelu(c, &start, 1, columns, layout_.gelu);
+    }
   });
+}
+
+/// GELU needs too many registers to go with the sums, so it takes the block while that is in the cache.
+void Product::multiply(const Block& block, bool isLast) const {
+  kernel_.multiply(block);
+  if (isLast && depthParts_ == 1 && layout_.gelu != 0)
+    kernel_.gelu(block.c, block.cRows, block.rows, block.columns, layout_.gelu);
 }
 
 void Product::runShare(const Operands& operands, const Share& share) const {
@@ -237,10 +246,11 @@ void Product::streamShare(const Operands& operands, const Share& share) const {
     layout_.aDepth.list(depth, aDepth);
     for (int64_t j = share.columns.first; j < share.columns.last; j += kernel_.panelWidth) {
       const int64_t corner = (share.rows.first * layout_.cPitch) + j;
-      kernel_.multiply({operands.a, aRows, aDepth, operands.b + (k * layout_.bDepthStride) + j,
-                        operands.c + corner, cRows_.data(), share.rows.size(), depth.size(),
-                        share.columns.piece(j, kernel_.panelWidth).size(), k > share.depth.first,
-                        finish.at(j, corner), nullptr, layout_.bDepthStride});
+      multiply(
+          {operands.a, aRows, aDepth, operands.b + (k * layout_.bDepthStride) + j, operands.c + corner,
+           cRows_.data(), share.rows.size(), depth.size(), share.columns.piece(j, kernel_.panelWidth).size(),
+           k > share.depth.first, finish.at(j, corner), nullptr, layout_.bDepthStride},
+          depth.last == share.depth.last);
     }
   }
 }
@@ -317,11 +327,12 @@ void Product::runBox(const Operands& operands, const Share& share, const Share& 
       ahead.urgent = regionOfA(operands.a, next.rows.piece(next.rows.first, rowStep), next.depth);
     for (int64_t j = box.columns.first; j < box.columns.last; j += kernel_.panelWidth) {
       const int64_t corner = (i * layout_.cPitch) + j;
-      kernel_.multiply({packsA_ ? strips : operands.a, packsA_ ? stripRows_.data() : aRows,
-                        packsA_ ? stripDepth_.data() : aDepth, panels + ((j - box.columns.first) * depth),
-                        operands.c + corner, cRows_.data(), rows.size(), depth,
-                        box.columns.piece(j, kernel_.panelWidth).size(), box.depth.first > share.depth.first,
-                        finish.at(j, corner), &ahead});
+      multiply({packsA_ ? strips : operands.a, packsA_ ? stripRows_.data() : aRows,
+                packsA_ ? stripDepth_.data() : aDepth, panels + ((j - box.columns.first) * depth),
+                operands.c + corner, cRows_.data(), rows.size(), depth,
+                box.columns.piece(j, kernel_.panelWidth).size(), box.depth.first > share.depth.first,
+                finish.at(j, corner), &ahead},
+               box.depth.last == share.depth.last);
     }
   }
 }

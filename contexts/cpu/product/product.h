@@ -51,6 +51,8 @@ class Product {
     int64_t cPitch = columns;
     /// Whether `keep` will be called.
     bool keepsB = false;
+    /// If not 0, c is this times the GELU of the finished sums.
+    float gelu = 0;
   };
 
   Product(const Layout& layout, int threads);
@@ -81,6 +83,7 @@ class Product {
   };
 
   void divide();
+  void multiply(const Block& block, bool isLast) const;
   void runShare(const Operands& operands, const Share& share) const;
   void streamShare(const Operands& operands, const Share& share) const;
   void runBox(const Operands& operands, const Share& share, const Share& box, const Share& next) const;
