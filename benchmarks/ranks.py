@@ -58,9 +58,7 @@ def time_pytorch(options: argparse.Namespace) -> None:
     if ranks > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group("gloo", options.meet_at.as_uri(), rank=rank, world_size=ranks)
-        model = torch.nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=True, broadcast_buffers=False
-        )
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     step = torch_peer.training_step(network, row, model, inputs, "eager")
     seconds = []
     for _ in range(5):
@@ -82,20 +80,25 @@ def pytorch_ms(options: argparse.Namespace, ranks: int) -> float:
         return float(Path(folder, "store.json").read_text())
 
 
-def compare_on_cpu(options: argparse.Namespace) -> bool:
+def one_round(options: argparse.Namespace) -> dict[str, float]:
     ranks = options.ranks
-    rows = {
+    return {
         "Trestle, one process": bench(options, 0)["step_ms"],
         f"Trestle, {ranks} ranks": bench(options, ranks)["step_ms"],
         f"Trestle, {ranks} ranks, sharded": bench(options, ranks, "shard_optimizer=true")["step_ms"],
         "PyTorch, one process": pytorch_ms(options, 1),
         f"PyTorch, {ranks} ranks": pytorch_ms(options, ranks),
     }
+
+
+def compare_on_cpu(options: argparse.Namespace) -> bool:
+    rounds = [one_round(options) for _ in range(options.rounds)]
+    rows = {name: statistics.median(times[name] for times in rounds) for name in rounds[0]}
     alone, shared, _, peer_alone, peer = rows.values()
     print(f"| {options.network} ({options.batch}) | Step, ms | Against its one process |\n|---|---|---|")
     for name, ms in rows.items():
         print(f"| {name} | {ms:.0f} | {(alone if name.startswith('Trestle') else peer_alone) / ms:.2f}x |")
-    return bool(alone / shared >= options.least * ranks and shared < peer)
+    return bool(alone / shared >= options.least * options.ranks and shared < peer)
 
 
 def estimate_for_gpus(options: argparse.Namespace) -> bool:
@@ -126,7 +129,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--batch", type=int, help="of all ranks together; by default the INI file's")
     parser.add_argument("--least", type=float, default=0.85)
-    parser.add_argument("--rounds", type=int, default=3, help="for the estimate")
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--program", type=Path, default=ROOT / "build/trestle")
     parser.add_argument("--meet-at", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
