@@ -42,17 +42,21 @@ int narrowed(int64_t count) {
   return static_cast<int>(count);
 }
 
+int sizeOf(MPI_Comm ranks) {
+  int size = 0;
+  check(MPI_Comm_size(ranks, &size));
+  return size;
+}
+
 void perform(const Exchange& exchange, MPI_Comm ranks) {
   const auto& [kind, dtype, from, to, count] = exchange;
   if (kind == Exchange::Kind::allGather) {
     const int bytes = narrowed(byteSize(dtype, count));
     check(MPI_Allgather(from, bytes, MPI_BYTE, to, bytes, MPI_BYTE, ranks));
   } else if (kind == Exchange::Kind::reduceScatter) {
-    int size = 0;
-    check(MPI_Comm_size(ranks, &size));
     // Open MPI 4 has no ring for the form with equal counts.
-    check(MPI_Reduce_scatter(from, to, std::vector(size, narrowed(count)).data(), summed(dtype), MPI_SUM,
-                             ranks));
+    check(MPI_Reduce_scatter(from, to, std::vector(sizeOf(ranks), narrowed(count)).data(), summed(dtype),
+                             MPI_SUM, ranks));
   } else {
     constexpr int64_t piece = int64_t{1} << 28;
     for (int64_t done = 0; done < count; done += piece) {
@@ -73,12 +77,8 @@ void undoDefaultBinding(int size) {
     sched_setaffinity(0, sizeof cores, &cores);
 }
 
-int countCoreSharers(MPI_Comm host) {
-  int size = 0;
-  check(MPI_Comm_size(host, &size));
-  cpu_set_t own{};
-  sched_getaffinity(0, sizeof own, &own);
-  std::vector<cpu_set_t> all(size);
+int countCoreSharers(MPI_Comm host, const cpu_set_t& own) {
+  std::vector<cpu_set_t> all(sizeOf(host));
   check(MPI_Allgather(&own, sizeof own, MPI_BYTE, all.data(), sizeof own, MPI_BYTE, host));
   int sharers = 0;
   for (cpu_set_t& other : all) {
@@ -105,19 +105,28 @@ class MpiTransport final : public Transport {
       check(MPI_Comm_set_errhandler(*lane, MPI_ERRORS_RETURN));
     }
     check(MPI_Comm_rank(foreground_, &rank));
-    check(MPI_Comm_size(foreground_, &size));
+    size = sizeOf(foreground_);
     undoDefaultBinding(size);
     MPI_Comm host = MPI_COMM_NULL;
     check(MPI_Comm_split_type(foreground_, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host));
     check(MPI_Comm_rank(host, &localRank));
-    coreSharers = countCoreSharers(host);
+    cpu_set_t cores{};
+    sched_getaffinity(0, sizeof cores, &cores);
+    coreSharers = countCoreSharers(host, cores);
+    // Within a host an exchange is all work and no waiting, so without a core for it a thread only
+    // interrupts.
+    overlaps_ = sizeOf(host) < size || CPU_COUNT(&cores) > coreSharers;
     check(MPI_Comm_free(&host));
-    std::thread([this] { serve(); }).detach();
+    if (overlaps_) std::thread([this] { serve(); }).detach();
   }
 
   void run(const Exchange& exchange) override { perform(exchange, foreground_); }
 
   uint64_t post(const Exchange& exchange) override {
+    if (!overlaps_) {
+      perform(exchange, background_);
+      return ++done_;
+    }
     const std::scoped_lock lock(mutex_);
     queue_.push_back(exchange);
     changed_.notify_all();
@@ -171,6 +180,7 @@ class MpiTransport final : public Transport {
 
   MPI_Comm foreground_ = MPI_COMM_NULL;
   MPI_Comm background_ = MPI_COMM_NULL;
+  bool overlaps_ = true;
   std::mutex mutex_;
   std::condition_variable changed_;
   /// Its first is running.
