@@ -103,6 +103,7 @@ class Parser {
         ->required();
 
     addPrune();
+    addQuantize();
 
     withJson(add("engines", engines, "List the engines, and whether each can be used here"));
 
@@ -190,25 +191,59 @@ class Parser {
     });
   }
 
+  /// A command that makes a model smaller, and compares it with the original.
+  CLI::App* withStages(const std::string& name, Action action, const std::string& help,
+                       std::vector<std::string>& spared) {
+    CLI::App* command = withWeights(withModel(name, action, help));
+    command->add_option("OUT", options_.converted, "A new .safetensors file")->type_name("")->required();
+    command->add_option("--spare", spared, "Leave this layer whole; repeatable")
+        ->type_name("LAYER")
+        ->allow_extra_args(false);
+    command->add_option("--seconds", options_.seconds, "Roughly how long to time each model for")
+        ->type_name("S")
+        ->check(CLI::Range(0.001, 3600.0));
+    return command;
+  }
+
   void addPrune() {
     PruneOptions& own = options_.prune;
-    CLI::App* command =
-        withWeights(withModel("prune", prune, "Remove channels or small weights, and fine-tune"));
-    command->add_option("OUT", options_.converted, "A new .safetensors file")->type_name("")->required();
+    CLI::App* command = withStages("prune", prune, "Remove channels or small weights, and fine-tune", own.spared);
     CLI::App* how = command->add_option_group("Method")->require_option(1, 2)->footer("");
     how->add_option("--channels", own.channels, "Remove this share of each layer's filters or units")
         ->type_name("SHARE");
     how->add_option("--magnitude", own.magnitude, "Set this share of the weights to zero, the smallest")
         ->type_name("SHARE");
-    command->add_option("--spare", own.spared, "Leave this layer whole; repeatable")
-        ->type_name("LAYER")
-        ->allow_extra_args(false);
     command->add_option("--epochs", own.epochs, "Of fine-tuning; by default the model's, and 0 for none")
         ->type_name("N")
         ->check(CLI::Range(0, INT32_MAX).description(""));
-    command->add_option("--seconds", options_.seconds, "Roughly how long to time each model for")
-        ->type_name("S")
-        ->check(CLI::Range(0.001, 3600.0));
+  }
+
+  void addQuantize() {
+    QuantizeOptions& own = options_.quantize;
+    CLI::App* command = withStages("quantize", quantize, "Store weights in 8 bits or fewer, and run on integers",
+                                   own.spared);
+    command
+        ->add_option("--type", own.types,
+                     "Of the weights: int8 (the default), uint8, fp8, int4, fp4, int2 or int1. Repeat it as "
+                     "LAYER=TYPE for an exception")
+        ->type_name("TYPE")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+    command
+        ->add_option("--activations", own.activations,
+                     "Of their inputs: uint8, int8, fp8 or none. By default uint8 for int8 and uint8 weights")
+        ->type_name("TYPE");
+    command->add_option("--per", own.per, "A scale for each tensor, each channel (the default), or so many weights")
+        ->type_name("WHAT");
+    command->add_option("--input", options_.inputs, "Samples to calibrate on, as for predict, not the training set")
+        ->type_name("FILE");
+    command->add_option("--samples", own.samples, "How many to calibrate on")
+        ->type_name("N")
+        ->capture_default_str()
+        ->check(CLI::Range(1, INT32_MAX).description(""));
+    command->add_option("--epochs", own.epochs, "Of quantisation-aware fine-tuning; by default none")
+        ->type_name("N")
+        ->check(CLI::Range(0, INT32_MAX).description(""));
   }
 
   void addGenerate() {

@@ -50,6 +50,15 @@ struct PruneOptions {
   std::vector<std::string> spared;
 };
 
+struct QuantizeOptions {
+  std::vector<std::string> types;
+  std::vector<std::string> spared;
+  std::string activations;
+  std::string per;
+  int64_t samples = 512;
+  int64_t epochs = 0;
+};
+
 /// The command line. Text that is empty was not given.
 struct Options {
   std::string program;
@@ -90,6 +99,7 @@ struct Options {
   GenerateOptions generate;
   ServeOptions serve;
   PruneOptions prune;
+  QuantizeOptions quantize;
 };
 
 void newModel(const Options& options);
@@ -101,6 +111,7 @@ void chat(const Options& options);
 void serve(const Options& options);
 void convertModel(const Options& options);
 void prune(const Options& options);
+void quantize(const Options& options);
 void summary(const Options& options);
 void bench(const Options& options);
 void engines(const Options& options);

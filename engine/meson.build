@@ -14,6 +14,8 @@ sources += files(
   'planner/copies.cpp',
   'planner/fold.cpp',
   'planner/fuse.cpp',
+  'planner/integers.cpp',
+  'planner/keep.cpp',
   'planner/legalize.cpp',
   'planner/linked.cpp',
   'planner/loops.cpp',

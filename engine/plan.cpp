@@ -56,7 +56,7 @@ void checkSize(std::string_view what, size_t number, size_t given, int64_t expec
 }  // namespace
 
 Plan::Plan(Runtime& runtime, const Program& program) : Plan(runtime, makeSchedules(program)) {
-  stored_ = storedVariables(program);
+  for (const auto& variable : storedVariables(program)) stored_.emplace_back(variable, variable->version);
 }
 
 Plan::Plan(Runtime& runtime, Schedules schedules) : Plan(runtime, std::move(schedules.step)) {
@@ -182,7 +182,7 @@ uint64_t Plan::variablesStamp() const {
 }
 
 bool Plan::isOutdated() const {
-  return std::ranges::any_of(stored_, [](const auto& variable) { return !variable->stored(); });
+  return std::ranges::any_of(stored_, [](const auto& entry) { return entry.first->version != entry.second; });
 }
 
 template <class Action>

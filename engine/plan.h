@@ -83,7 +83,8 @@ class Plan {
   /// The variables that the plan writes, and those that the prologue or Kernel::prepare reads.
   std::vector<Variable*> written_;
   std::vector<Variable*> watched_;
-  std::vector<std::shared_ptr<Variable>> stored_;
+  /// Each with its version at the time of planning.
+  std::vector<std::pair<std::shared_ptr<Variable>, uint64_t>> stored_;
   uint64_t boundGeneration_ = 0;
   uint64_t preparedStamp_ = 0;
 };

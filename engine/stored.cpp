@@ -63,6 +63,7 @@ const StoredWeight* weightBehind(const Tensor& x, bool transposed, const Replace
   const Node* node = &source.tensor.node();
   if (!replaced.contains(node->variable.get()) || x.rank() < 2) return nullptr;
   const StoredWeight& weight = *node->variable->stored();
+  if (weight.value) return nullptr;
   const int64_t columns = weight.matrices[0].columns();
   Dims shape = node->types[0].shape;
   const int64_t count = shape.count();
@@ -129,7 +130,7 @@ Program readStored(const Program& program) {
     const Node& node = first.node();
     if (replaced.contains(node.variable.get())) {
       const StoredWeight& weight = *node.variable->stored();
-      return {valueOf(weight.matrices, weight.transposed, first.shape())};
+      return {weight.value ? weight.value : valueOf(weight.matrices, weight.transposed, first.shape())};
     }
     // As a gradient passes back. Widened here, and not where the weight is first read, it is soon dropped.
     // Floats that lie as the weight does are met this way in every forward pass, so their cast is kept.

@@ -21,6 +21,8 @@ struct StoredWeight {
   bool transposed = false;
   /// The pieces as variables of the weight's engine.
   std::vector<StoredMatrix> matrices;
+  /// Instead of all that: the weight, as ops on other variables.
+  Tensor value;
 };
 
 /// Gives an f32 variable, a matrix in its last two axes, the value of these pieces. Plans that only read it

@@ -36,7 +36,7 @@ void Variable::borrow(std::shared_ptr<const std::byte> values) {
 }
 
 void Variable::setStored(std::shared_ptr<const StoredWeight> stored, Initializer initializer) {
-  if (strides || stored_) throw Error("{} is in use already, and cannot be stored", name);
+  if (strides) throw Error("{} is in use already, and cannot be stored", name);
   ++version;
   stored_ = std::move(stored);
   initializer_ = std::move(initializer);

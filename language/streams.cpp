@@ -40,7 +40,7 @@ int64_t batchFor(bool onHost, int64_t rows, int64_t most) {
 bool isQuantized(const Network& network) {
   return std::ranges::any_of(network.weights(), [](const Weight* weight) {
     const auto& stored = weight->variable->stored();
-    return stored && stored->pieces[0].quantization != Quantization::none;
+    return stored && !stored->value && stored->pieces[0].quantization != Quantization::none;
   });
 }
 

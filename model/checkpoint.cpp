@@ -10,6 +10,7 @@
 #include "formats/nntrainer_bin.h"
 #include "formats/safetensors.h"
 #include "layers/embedded.h"
+#include "model/coded_weight.h"
 #include "model/fp8.h"
 #include "model/runner.h"
 
@@ -21,6 +22,7 @@ namespace fs = std::filesystem;
 /// A file's contents, matched to the model but not yet applied.
 struct Loaded {
   std::vector<std::pair<Variable*, Array>> values;
+  std::vector<std::pair<const Weight*, CodedWeight>> codes;
   int64_t epoch = 0;
   int64_t position = 0;
   int64_t step = 0;
@@ -154,8 +156,15 @@ void saveSafetensors(Model& model, const fs::path& path) {
     file.metadata["best_epoch"] = std::to_string(runner.best.epoch);
     file.metadata["best_loss"] = fmt::format("{}", runner.best.loss);
   }
-  for (const Weight* weight : runner.network.weights())
-    file.tensors.push_back({weight->variable->name, runner.read(*weight->variable)});
+  for (const Weight* weight : runner.network.weights()) {
+    if (const CodedWeight* codes = runner.network.codesOf(*weight)) {
+      codes->addTo(file, weight->variable->name);
+      file.metadata["trestle_format"] = "3";
+    } else {
+      file.tensors.push_back({weight->variable->name, runner.read(*weight->variable)});
+    }
+  }
+  for (Variable* range : runner.network.ranges()) file.tensors.push_back({range->name, runner.read(*range)});
   for (Variable* slot : step > 0 ? trainingVariables(model) : std::vector<Variable*>{})
     file.tensors.push_back({slot->name, runner.read(*slot)});
   writeSafetensors(path, file);
@@ -214,6 +223,12 @@ bool fits(const Variable& variable, const Array& values) {
          (isFloat(variable.type.dtype) ? isFloat(values.dtype()) : values.dtype() == variable.type.dtype);
 }
 
+std::map<std::string, CodedWeight> codesIn(const Metadata& file, const fs::path& path) {
+  if (versionOf(file, path) < 3) return {};
+  const std::map<std::string, StoredTensor> tensors = mapSafetensors(path);
+  return namingFile(path, [&] { return findCodedWeights(tensors); });
+}
+
 Loaded loadSafetensors(Model& model, const fs::path& path) {
   auto [tensors, file] = readSafetensors(path);
   Loaded loaded{.profile = profileIn(file, path, model.runner().network, true)};
@@ -234,10 +249,18 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
     loaded.values.emplace_back(&variable, std::move(found.mapped()));
     return true;
   };
+  std::map<std::string, CodedWeight> codes = codesIn(file, path);
   std::vector<std::string> missing;
   for (const Weight* weight : model.runner().network.weights()) {
-    if (!match(*weight->variable)) missing.push_back(weight->variable->name);
+    const Variable& variable = *weight->variable;
+    if (const auto own = codes.extract(variable.name)) {
+      if (own.mapped().shape != variable.type.shape) checkFits(variable, own.mapped().values(), path.string());
+      loaded.codes.emplace_back(weight, own.mapped());
+    } else if (!match(*weight->variable)) {
+      missing.push_back(variable.name);
+    }
   }
+  for (Variable* range : model.runner().network.ranges()) match(*range);
   // Which units a model has is known only once a step has been planned.
   const std::string unit = fmt::format("run:{}:", fp8Owner);
   for (const auto& [name, array] : arrays) {
@@ -250,6 +273,7 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
   for (const auto& entry : arrays) {
     if (isWeightName(entry.first)) unused.push_back(entry.first);
   }
+  for (const auto& entry : codes) unused.push_back(entry.first);
   if (!missing.empty()) {
     throw InputError("{} lacks these weights: {}{}", path.string(), join(missing),
                      unused.empty() ? "" : "; it has these instead: " + join(unused));
@@ -291,7 +315,9 @@ void loadCheckpoint(Model& model, const fs::path& path, bool asBin) {
   const Loaded loaded = asBin ? loadBin(model, path) : loadSafetensors(model, path);
   Runner& runner = model.runner();
   runner.restart();
+  for (Variable* range : runner.network.ranges()) runner.clear(*range);
   for (const auto& [variable, values] : loaded.values) runner.write(*variable, values);
+  for (const auto& [weight, codes] : loaded.codes) runner.write(*weight, codes);
   runner.write(runner.network.step(), Array({}, std::vector{loaded.step}));
   runner.epoch = loaded.epoch;
   runner.position = loaded.position;
@@ -311,7 +337,8 @@ LoadReport loadMatching(Model& model, const fs::path& path) {
     runner.restart();
     return {.matched = model.weightNames()};
   }
-  const TensorFile file = readSafetensors(path);
+  TensorFile file = readSafetensors(path);
+  for (const auto& [name, codes] : codesIn(file.metadata, path)) file.tensors.push_back({name, codes.values()});
   DataProfile profile = profileIn(file.metadata, path, runner.network, false);
   std::map<std::string, const Array*> arrays;
   for (const auto& [name, array] : file.tensors) arrays[name] = &array;
@@ -339,6 +366,10 @@ LoadReport loadMatching(Model& model, const fs::path& path) {
   if (!frozen.empty()) warn(fmt::format("these weights are neither loaded nor trained: {}", join(frozen)));
 
   for (const std::string& name : report.matched) model.setWeight(name, *arrays[name]);
+  for (Variable* range : runner.network.ranges()) {
+    const bool matches = arrays.contains(range->name) && fits(*range, *arrays[range->name]);
+    matches ? runner.write(*range, *arrays[range->name]) : runner.clear(*range);
+  }
   runner.restart();
   runner.lacksOptimizerState = false;
   // The names of the classes belong to the old head, and hold only if it is whole and still comes last.

@@ -8,8 +8,8 @@ namespace trestle {
 struct Best;
 
 /// Raised whenever an older release could misread a file. Every earlier version must still load, and a file
-/// has the lowest version that says all it holds: 2 if its inputs are normalised.
-constexpr int checkpointVersion = 2;
+/// has the lowest version that says all it holds: 2 if its inputs are normalised, 3 if it has codes.
+constexpr int checkpointVersion = 3;
 
 void saveCheckpoint(Model& model, const std::filesystem::path& path, bool asBin);
 /// Checks the whole file before it changes anything.

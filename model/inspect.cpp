@@ -39,7 +39,7 @@ std::unique_ptr<Samples> randomSamples(Model& model, bool training) {
 Plan& planFor(Model& model, const Samples& samples, bool training) {
   const BatchType batch{samples.size(), samples.columns()};
   return training ? Stepper(model, batch.columns).planFor(batch.size, true)
-                  : model.runner().inferencePlan(batch);
+                  : model.runner().timingPlan(batch);
 }
 
 std::vector<Plan::Timing> medianProfile(Plan& plan) {

@@ -88,7 +88,7 @@ int Model::compile(ExecutionMode /*mode*/) {
   for (PropertyBase* property : std::initializer_list<PropertyBase*>{
            &loss, &engine, &precision, &seed, &deterministic, &recompute, &threads, &clipGradByNorm,
            &inputLayers, &labelLayers, &tensorType, &lossScale, &lossScaleSteps, &shardOptimizer,
-           &syncBatchNorm, &bucketMib}) {
+           &syncBatchNorm, &bucketMib, &quantizeWeights, &quantizeActivations, &quantizePer}) {
     property->lock();
   }
   return 0;
@@ -105,7 +105,10 @@ int Model::reinitialize() {
     const Array values = runner_->read(*weights[i]->variable);
     checkFits(variable, values, "with the new input shapes");
     fresh->write(variable, values);
+    if (const CodedWeight* codes = runner_->network.codesOf(*weights[i]))
+      fresh->write(*fresh->network.weights()[i], *codes);
   }
+  fresh->copyRanges(*runner_);
   fresh->profile = runner_->profile;
   runner_ = std::move(fresh);
   sequences_ = {};

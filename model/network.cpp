@@ -11,6 +11,7 @@
 #include "layers/decoding.h"
 #include "layers/initializer.h"
 #include "layers/run_layer.h"
+#include "model/quantizer.h"
 
 namespace trestle {
 namespace {
@@ -40,7 +41,10 @@ class Network::LayerPass final : public Pass {
     return trace_.decoding->bystanders.contains(*layer.name) ? nullptr : trace_.decoding;
   }
   int64_t batchSize() const override { return trace_.inputs.at(0).size(0); }
-  Tensor weight(const WeightSpec& spec) override { return network_.declare(layer_, spec).variable->tensor(); }
+  Tensor weight(const WeightSpec& spec) override {
+    const Weight& own = network_.declare(layer_, spec);
+    return network_.quantizer_ ? network_.quantizer_->weight(own, trace_) : own.variable->tensor();
+  }
 
   void update(const Tensor& weight, const std::function<Tensor(const Tensor&)>& change) override {
     const std::shared_ptr<Variable>& variable = weight.node().variable;
@@ -104,6 +108,21 @@ Network::Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelS
   findHeads();
   for (const Head& head : heads_)
     loss(first, head, placeholder({DType::f32, first.outputs[head.layer][0].shape()}));
+  quantizer_ = Quantizer::create(*this, first);
+  if (quantizer_) quantizer_->declareRanges(trace(inputs, true), trace(inputs, false));
+}
+
+Network::~Network() = default;
+
+const CodedWeight* Network::codesOf(const Weight& weight) const {
+  return quantizer_ ? quantizer_->codesOf(weight) : nullptr;
+}
+
+std::vector<Variable*> Network::ranges() const {
+  std::vector<Variable*> ranges;
+  if (!quantizer_) return ranges;
+  for (const auto& entry : quantizer_->ranges()) ranges.push_back(entry.second.get());
+  return ranges;
 }
 
 void Network::placeLayers() {

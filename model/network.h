@@ -9,6 +9,9 @@
 
 namespace trestle {
 
+class Quantizer;
+struct CodedWeight;
+
 struct Weight {
   WeightSpec spec;
   /// Named "layer:weight".
@@ -48,7 +51,7 @@ class Network {
   Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSettings& settings);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
-  ~Network() = default;
+  ~Network();
 
   /// `inputs` are f32, as inputFields() lists them.
   Trace trace(const Tensors& inputs, bool training, const Tensor& firstSample = {},
@@ -78,6 +81,12 @@ class Network {
   int ownerOfWeights(int layer) const;
   /// In the order of a .bin file.
   const std::vector<const Weight*>& weights() const { return fileOrder_; }
+  /// Null unless the model has quantize_ keys. A trace has its weights rounded, but not yet its activations.
+  Quantizer* quantizer() const { return quantizer_.get(); }
+  /// Null unless the weight is held as codes alone.
+  const CodedWeight* codesOf(const Weight& weight) const;
+  /// The ranges of the activations that are rounded.
+  std::vector<Variable*> ranges() const;
   /// i64: the number of steps taken.
   Variable& step() const { return *step_; }
   /// i64 that steps set if an id is out of range; null if no layer takes ids.
@@ -108,6 +117,7 @@ class Network {
   std::shared_ptr<Variable> step_;
   std::shared_ptr<Variable> badIds_;
   std::map<int, int64_t> idCounts_;
+  std::unique_ptr<Quantizer> quantizer_;
   bool declaring_ = true;
 };
 

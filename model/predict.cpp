@@ -128,6 +128,10 @@ std::vector<Guess> Prediction::likeliest(int64_t sample, int64_t count) const {
   return guesses;
 }
 
+std::unique_ptr<Samples> openInputs(Model& model, const std::vector<fs::path>& files) {
+  return openFiles(files, namedFields(model, profileOf(model, true), false));
+}
+
 Predictions predict(Model& model, const std::vector<fs::path>& files) {
   const DataProfile profile = profileOf(model, true);
   const std::unique_ptr<Samples> samples = openFiles(files, namedFields(model, profile, false));

@@ -35,6 +35,8 @@ struct Predictions {
 /// Takes any number of PNG, JPEG or BMP images, or one table (.csv, .tsv or .txt), or a .npy array for each
 /// input.
 Predictions predict(Model& model, const std::vector<std::filesystem::path>& files);
+/// The samples that it takes from them.
+std::unique_ptr<Samples> openInputs(Model& model, const std::vector<std::filesystem::path>& files);
 
 struct Confusion {
   std::vector<std::string> classes;

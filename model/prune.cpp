@@ -4,6 +4,7 @@
 
 #include "engine/variable.h"
 #include "model/channels.h"
+#include "model/draft.h"
 #include "model/runner.h"
 #include "model/surgery.h"
 
@@ -14,13 +15,9 @@ namespace {
 std::vector<int> checkRequest(Model& model, double share, const std::vector<std::string>& spared) {
   if (std::isnan(share) || share < 0 || share >= 1)
     throw InputError("the share to prune is {}; it must be from 0 to below 1", share);
-  model.exchangeWeights();
-  if (!model.runner().weightsAreFinite()) throw InputError("the model has weights that are not finite");
+  model.compile();
   std::vector<std::string> names;
-  for (const auto& layer : model.layers()) {
-    layer->checkRegistered();
-    names.push_back(layer->getName());
-  }
+  for (const auto& layer : model.layers()) names.push_back(layer->getName());
   std::vector<int> numbers;
   for (const std::string& name : spared) {
     const auto found = std::ranges::find(names, toLower(name));
@@ -29,36 +26,6 @@ std::vector<int> checkRequest(Model& model, double share, const std::vector<std:
   }
   return numbers;
 }
-
-/// A model like another, whose layers and weights can be changed before it is built.
-class Draft {
- public:
-  explicit Draft(Model& model) : model_(model), sections_(model.description()) {
-    std::erase_if(sections_.front().settings, [](const Setting& setting) {
-      return setting.key.starts_with("save_") || setting.key == "continue_train";
-    });
-    for (const Weight* weight : model.runner().network.weights())
-      values[weight] = model.runner().read(*weight->variable);
-  }
-
-  Section& section(int layer) { return sections_[sections_.size() - model_.layers().size() + layer]; }
-
-  std::unique_ptr<Model> build() {
-    std::unique_ptr<Model> made = createModel();
-    made->apply(sections_);
-    for (const DatasetMode mode : {DatasetMode::train, DatasetMode::valid, DatasetMode::test})
-      made->setDataset(mode, model_.dataset(mode));
-    for (const auto& [weight, array] : values) made->setWeight(weight->variable->name, array);
-    made->runner().profile = model_.runner().profile;
-    return made;
-  }
-
-  std::map<const Weight*, Array> values;
-
- private:
-  Model& model_;
-  Description sections_;
-};
 
 /// Adds each slice's sum of squares, over the mean of those, so that every weight has an equal say.
 void addImportance(const Channels::Cut& cut, const Array& array, std::vector<double>& importance) {

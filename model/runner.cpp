@@ -6,6 +6,7 @@
 #include "formats/description_json.h"
 #include "model/fp8.h"
 #include "model/loss_scale.h"
+#include "model/quantizer.h"
 #include "tensor/evaluate.h"
 
 namespace trestle {
@@ -45,10 +46,16 @@ Plan& Runner::plan(std::string key, const BatchType& batch, const std::function<
 }
 
 Plan& Runner::inferencePlan(const BatchType& batch) {
+  checkCalibrated();
+  return timingPlan(batch);
+}
+
+Plan& Runner::timingPlan(const BatchType& batch) {
   return plan("infer", batch, [&] { return inferenceStep(network, batch); });
 }
 
 Plan& Runner::evaluationPlan(const BatchType& batch) {
+  checkCalibrated();
   return plan("evaluate", batch, [&] { return evaluationStep(network, state, batch); });
 }
 
@@ -69,6 +76,28 @@ bool Runner::weightsAreFinite() {
   return fetch(check, 0, {DType::f32, {}}).values<float>()[0] == 0;
 }
 
+bool Runner::isCalibrated() {
+  const std::vector<Variable*> ranges = network.ranges();
+  uint64_t stamp = 0;
+  for (const Variable* range : ranges) stamp += range->version;
+  const auto isMeasured = [&](Variable* range) { return read(*range).toVector()[Quantizer::isMeasured] != 0; };
+  if (stamp != calibratedStamp_ && std::ranges::all_of(ranges, isMeasured)) calibratedStamp_ = stamp;
+  return stamp == calibratedStamp_;
+}
+
+void Runner::checkCalibrated() {
+  if (isCalibrated()) return;
+  throw network.settings().quantizeActivations.error(
+      "these weights came with no ranges for the activations; measure them with 'trestle quantize', or train");
+}
+
+void Runner::copyRanges(Runner& from) {
+  for (Variable* range : from.network.ranges()) {
+    if (network.quantizer() != nullptr && network.quantizer()->ranges().contains(range->name))
+      write(*network.quantizer()->ranges().at(range->name), from.read(*range));
+  }
+}
+
 void Runner::checkIds() {
   if (network.badIds() == nullptr) return;
   const int64_t flag = read(*network.badIds()).values<int64_t>()[0];
@@ -80,6 +109,10 @@ void Runner::checkIds() {
 Array Runner::read(Variable& variable) { return trestle::read(runtime, variable); }
 double Runner::readNumber(Variable& variable) { return read(variable).toVector<double>().at(0); }
 void Runner::write(Variable& variable, const Array& values) { trestle::write(runtime, variable, values); }
+void Runner::write(const Weight& weight, const CodedWeight& codes) {
+  if (network.quantizer() == nullptr || !network.quantizer()->hold(weight, codes))
+    write(*weight.variable, codes.values());
+}
 void Runner::clear(Variable& variable) { write(variable, Array(variable.type.dtype, variable.type.shape)); }
 
 void Runner::restart() {

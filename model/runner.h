@@ -24,16 +24,25 @@ class Runner {
 
   /// Each is valid until the next is asked for.
   Plan& inferencePlan(const BatchType& batch);
+  /// The same, even for a model that is not calibrated, whose outputs then mean nothing.
+  Plan& timingPlan(const BatchType& batch);
   Plan& evaluationPlan(const BatchType& batch);
   Plan& trainingPlan(const BatchType& batch, const Optimizer& optimizer, const StepKind& kind = {});
 
   bool weightsAreFinite();
+  /// Whether every activation that is rounded has a range. Plans for inference need that.
+  bool isCalibrated();
+  void checkCalibrated();
+  /// Those that have the same name there.
+  void copyRanges(Runner& from);
   /// Throws if a step since the last call has met an id that is out of range.
   void checkIds();
   /// These wait for the device.
   Array read(Variable& variable);
   double readNumber(Variable& variable);
   void write(Variable& variable, const Array& values);
+  /// The weight is held as those codes if it can be, and otherwise gets their values.
+  void write(const Weight& weight, const CodedWeight& codes);
   void clear(Variable& variable);
   /// Back to epoch 0, step 0 and no optimizer state. The weights stay.
   void restart();
@@ -53,6 +62,8 @@ class Runner {
  private:
   Plan& plan(std::string key, const BatchType& batch, const std::function<Program()>& build);
 
+  /// The sum of the ranges' versions when they were last found to be measured.
+  uint64_t calibratedStamp_ = 0;
   /// The most recently used comes first.
   std::list<std::pair<std::string, std::unique_ptr<Plan>>> plans_;
 };

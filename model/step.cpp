@@ -9,6 +9,7 @@
 #include "model/buckets.h"
 #include "model/fp8.h"
 #include "model/loss_scale.h"
+#include "model/quantizer.h"
 #include "model/surgery.h"
 #include "model/update.h"
 
@@ -17,6 +18,7 @@ namespace {
 
 Trace infer(Program& program, Network& network, const BatchType& batch) {
   Trace trace = network.trace(receiveInputs(program, network, batch, false), false);
+  if (network.quantizer() != nullptr) network.quantizer()->roundActivations(trace);
   for (const auto& entry : trace.updates) program.updates.push_back(entry.second);
   return trace;
 }
@@ -164,6 +166,7 @@ struct TrainingBatch {
   Tensor forward() {
     const Tensor first = firstSample();
     Trace trace = network.trace(receiveInputs(program, network, batch, true, first), true, first);
+    if (network.quantizer() != nullptr) network.quantizer()->roundActivations(trace);
     const Objective objective =
         kind.loss != nullptr ? measureOwn(trace) : measure(program, network, batch, trace);
     if (!rows && network.heads()[0].loss->countsRows())

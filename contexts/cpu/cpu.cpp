@@ -14,9 +14,11 @@
 #include "graph/ops/attention.h"
 #include "graph/ops/biased_attention.h"
 #include "graph/ops/cached_attention.h"
+#include "graph/ops/codes.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
+#include "graph/ops/integer.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/pool.h"
 #include "graph/ops/quantized.h"
@@ -82,6 +84,9 @@ class CpuContext final : public Context {
     factory.add(productLoopOp, productLoopRule());
     factory.add(storedProductOp, storedProductRule());
     factory.add(dequantizeOp, dequantizeRule());
+    factory.add(quantizeLinearOp, quantizeRule());
+    factory.add(integerConv2dOp, integerConvolutionRule());
+    factory.add(integerMaxPoolOp, integerPoolingRule());
     factory.add(chainOp, chainRule(*this));
     for (const Op* op : {&attentionOp, &attentionGradOp, &biasedAttentionOp})
       factory.add(*op, attentionRule());

@@ -14,6 +14,9 @@ KernelRule matmulRule();
 KernelRule productLoopRule();
 KernelRule storedProductRule();
 KernelRule dequantizeRule();
+KernelRule quantizeRule();
+KernelRule integerConvolutionRule();
+KernelRule integerPoolingRule();
 /// For an f64 call that matmulRule has claimed.
 std::unique_ptr<Kernel> createDoubleMatmul(const Call& call, int threads);
 /// For the convolution and both of its gradients, with or without groups.

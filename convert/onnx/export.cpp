@@ -2,7 +2,7 @@
 // differ are written as what they are: a multiple of the batch size, plus a constant.
 #include "convert/onnx/onnx.h"
 #include "convert/onnx/writer.h"
-#include "engine/planner/rewrites.h"
+#include "convert/onnx/writer_codes.h"
 #include "engine/variable.h"
 #include "graph/ops/shape.h"
 #include "model/datasets.h"
@@ -29,7 +29,7 @@ Graph traced(Model& model, const BatchType& batch, const Writer::VariableReader&
   Network& network = model.runner().network;
   Program program = inferenceStep(network, batch);
   program.updates.clear();
-  program = foldScales(program);
+  program = withConstantCodes(program);
 
   Writer out(read);
   for (size_t i = 0; const Field& field : network.inputFields()) {
@@ -147,6 +147,8 @@ std::optional<Graph> withOpenBatch(const std::vector<Graph>& graphs) {
 void saveOnnx(Model& model, const std::filesystem::path& path) {
   model.exchangeWeights();
   Runner& runner = model.runner();
+  runner.checkCalibrated();
+  runner.runtime.synchronize();
   std::vector<Column> columns;
   for (const Field& field : runner.network.inputFields())
     columns.push_back(Column::of(field, Column::Encoding::plain));

@@ -6,6 +6,7 @@
 #include "convert/onnx/ops/ops.h"
 #include "convert/onnx/patterns.h"
 #include "engine/variable.h"
+#include "graph/ops/codes.h"
 #include "tensor/evaluate.h"
 
 namespace trestle::onnx {
@@ -17,7 +18,7 @@ constexpr int64_t mostFolded = int64_t{1} << 16;
 /// Whether that output holds elements of the op's operand, and not sizes, positions or a type that it chose.
 bool keepsType(std::string_view type, size_t output) {
   static const std::set<std::string_view> others{"ArgMax", "ArgMin", "Cast",    "CastLike", "EyeLike",
-                                                 "If",     "Loop",   "NonZero", "OneHot",   "QuantizeLinear",
+                                                 "If",     "Loop",   "NonZero", "OneHot",   "QuantizeLinear", "QLinearConv", "QLinearMatMul",
                                                  "Scan",   "Shape",  "Size"};
   return !others.contains(type) && (output == 0 || type == "Split");
 }
@@ -153,8 +154,11 @@ const Constant& Importer::valuesOf(const Tensor& x) {
 
 Tensor Importer::folded(const Tensor& x) {
   if (x.node().inputs.empty() || x.count() > mostFolded || !isFixed(x)) return x;
-  const auto isLarge = [](const Tensor& first) { return first.count() > mostFolded; };
-  if (std::ranges::any_of(sortedNodes({x}), isLarge)) return x;
+  // Codes stay codes, for the integer kernels.
+  const auto stays = [](const Tensor& first) {
+    return first.count() > mostFolded || (first.rank() > 1 && Coded::in(first));
+  };
+  if (std::ranges::any_of(sortedNodes({x}), stays)) return x;
   const Constant values = valuesOf(x);
   if (!repeatsItsFirstSlice(values)) return constant(values);
   // The first axis is mostly the batch. Kept once, the constant is the same for any batch size, so an export

@@ -28,10 +28,15 @@ Tensor typed(Importer& importer, const Port& port, const Tensor& x) {
   return importer.as(x, element);
 }
 
-void startFrom(const Tensor& weight, const Constant& values) {
+void startFrom(const Tensor& weight, const Constant& values, const CodedWeight* codes) {
+  if (weight.node().op != nullptr) return;  // It is rounded, which it is not the first time.
   const std::shared_ptr<Variable>& variable = weight.node().variable;
   if (!variable) throw InputError("must be in a model; onnx::run takes a graph on its own");
   if (variable->version > 1 || variable->strides) return;  // It has been traced, written or run.
+  if (codes != nullptr) {
+    variable->setStored(nullptr, [codes = *codes](std::byte* to) { std::ranges::copy(codes.values().bytes(), to); });
+    return;
+  }
   variable->setStored(nullptr, [values](std::byte* to) {
     const Constant floats =
         values.type.dtype == DType::f32 ? values : Constant::of(values.array().to(DType::f32));
@@ -61,7 +66,18 @@ GraphLayer::Contents GraphLayer::readStored() const {
     return tensors.at(name);
   };
   std::map<const std::byte*, std::string> names;
+  const std::map<std::string, CodedWeight> all = namingFile(*path_, [&] { return findCodedWeights(tensors); });
+  std::map<std::string, CodedWeight> codes;
   const auto readWeight = [&](const std::string& name, int64_t offset, int64_t bytes) {
+    if (const auto own = all.find(*storedAs_ + ":" + name); own != all.end()) {
+      if (bytes != byteSize(DType::f32, own->second.shape.count())) throw InputError("its weight has another size");
+      codes.emplace(name, own->second);
+      // Pages that are never touched take no memory.
+      const std::shared_ptr<const std::byte> zeros(static_cast<std::byte*>(std::calloc(bytes, 1)), std::free);
+      if (!zeros) throw std::bad_alloc();
+      names[zeros.get()] = name;
+      return zeros;
+    }
     const StoredTensor& weight = find(*storedAs_ + ":" + name);
     if (offset != 0 || std::ssize(weight.bytes) != bytes) throw InputError("its weight has another size");
     names[weight.bytes.data()] = name;
@@ -71,6 +87,7 @@ GraphLayer::Contents GraphLayer::readStored() const {
     const StoredTensor& structure = find(structureName(*storedAs_));
     return parse(structure.bytes, structure.file, readWeight);
   })};
+  stored.codes = std::move(codes);
   for (const auto& [name, constant] : stored.document.graph.constants) {
     if (names.contains(constant.data.get())) stored.weights[name] = names[constant.data.get()];
   }
@@ -125,7 +142,7 @@ GraphLayer::Weights GraphLayer::weightsFor(Pass& pass) const {
         .hasGradient = !contents().statistics.contains(name),
         .frozen = std::ranges::any_of(prefixes, matches),
     });
-    startFrom(weight, values);
+    startFrom(weight, values, contents().codes.contains(plain) ? &contents().codes.at(plain) : nullptr);
     weights[name] = reshape(weight, shape);
   }
   if (!unmatched.empty()) {

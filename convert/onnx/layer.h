@@ -6,6 +6,7 @@
 #include "convert/onnx/document.h"
 #include "layers/embedded.h"
 #include "layers/layer.h"
+#include "model/coded_weight.h"
 
 namespace trestle::onnx {
 
@@ -27,6 +28,8 @@ class GraphLayer final : public Layer, public Embedded {
     /// From the constants that are weights to their names as such.
     std::map<std::string, std::string> weights;
     std::set<std::string> statistics;
+    /// By their names as weights: those that a checkpoint has quantised. Their constants hold zeros.
+    std::map<std::string, CodedWeight> codes;
   };
   using Weights = std::map<std::string, Tensor>;
   using Names = std::vector<std::string>;

@@ -1,6 +1,7 @@
 #include "convert/onnx/writer.h"
 
 #include "convert/onnx/ops/ops.h"
+#include "convert/onnx/writer_codes.h"
 #include "engine/variable.h"
 #include "graph/lists.h"
 #include "graph/ops/conv.h"
@@ -17,7 +18,7 @@ Writer::Attributes windowAttributes(const Node& node) {
   Writer::Attributes attributes{{"kernel_shape", listOf(window.size)},
                                 {"strides", listOf(window.stride)},
                                 {"pads", listOf(window.padBefore + window.padAfter)}};
-  if (withoutGroups(node.op) != nullptr)
+  if (!node.op->name.ends_with("pool"))
     attributes.insert({{"dilations", listOf(window.dilation)}, {"group", groupsOf(node.attrs)}});
   return attributes;
 }
@@ -46,6 +47,12 @@ Names transposedConvolution(Writer& out, const Node& node) {
   Writer::Attributes attributes = windowAttributes(node);
   attributes["output_padding"] = unreached;
   return {out.add("ConvTranspose", operands(out, node), attributes)};
+}
+
+Names codes(Writer& out, const Node& node) { return {writeCodes(out, node)}; }
+
+Names maxPooled(Writer& out, const Node& node) {
+  return {out.add("MaxPool", operands(out, node), windowAttributes(node))};
 }
 
 Names product(Writer& out, const Node& node) {
@@ -155,6 +162,7 @@ Translation translationOf(const Node& node) {
        [](Writer& out, const Node& n) -> Names {
          return {out.add("AveragePool", operands(out, n), windowAttributes(n))};
        }},
+      {"biased_conv2d", convolution},
       {"concat",
        [](Writer& out, const Node& n) -> Names {
          Names parts;
@@ -168,21 +176,21 @@ Translation translationOf(const Node& node) {
          return {out.add("CumSum", {out.nameOf(n.inputs[0]), out.integer(n.attrs.integer("axis"))},
                          {{"reverse", n.attrs.integer("reverse")}})};
        }},
+      {"dequantize_linear", codes},
       {"gather", gathered},
       {"grouped_conv2d", convolution},
       {"grouped_conv2d_grad_input", transposedConvolution},
+      {"integer_max_pool", maxPooled},
       {"iterate", loop},
       {"layer_norm", layerNormalized},
       {"map", [](Writer& out, const Node& n) -> Names { return {writeMap(out, n)}; }},
       {"matmul", product},
-      {"max_pool",
-       [](Writer& out, const Node& n) -> Names {
-         return {out.add("MaxPool", operands(out, n), windowAttributes(n))};
-       }},
+      {"max_pool", maxPooled},
       {"permute",
        [](Writer& out, const Node& n) -> Names {
          return {out.add("Transpose", operands(out, n), {{"perm", listOf(n.attrs.dims("axes"))}})};
        }},
+      {"quantize_linear", codes},
       {"reduce", reduction},
       {"scatter_add", scattered},
       {"slice",

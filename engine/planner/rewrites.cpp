@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "engine/engine.h"
+#include "engine/planner/keep.h"
 #include "engine/variable.h"
 #include "graph/error.h"
 #include "graph/ops/collective.h"
@@ -72,19 +73,29 @@ const Variable* variableBehind(const Tensor& x) {
   return node->variable.get();
 }
 
-std::shared_ptr<Variable> derivedFrom(const Tensor& x, const TensorType& type) {
-  return std::make_shared<Variable>("a value derived from " + variableBehind(x)->name, type);
+std::shared_ptr<Variable> derivedFrom(const Variable& source, const TensorType& type) {
+  return std::make_shared<Variable>("a value derived from " + source.name, type);
 }
 
-/// For a cast of a matrix: one variable for all plans, since a generator has many and products take any
-/// layout.
-std::shared_ptr<Variable> sharedCopy(const Tensor& x, const TensorType& type) {
-  std::string key = SiteScope::current()->engine + toString(type);
-  const Node* node = &x.node();
-  for (; node->op != nullptr; node = &node->inputs[0].node())
-    key += fmt::format(" {} {} {}", node->op->name, toString(node->attrs), toString(node->types[0]));
-  std::shared_ptr<Variable> copy = node->variable->copies[key].lock();
-  if (!copy) node->variable->copies[key] = copy = derivedFrom(x, type);
+/// One variable for all the plans that derive this value, since a generator has many.
+std::shared_ptr<Variable> sharedCopy(const Tensor& value) {
+  std::string key;
+  std::unordered_map<const Node*, size_t> numbers;
+  Variable* source = nullptr;
+  for (const Tensor& first : sortedNodes({value})) {
+    const Node& node = first.node();
+    numbers.emplace(&node, numbers.size());
+    if (node.variable && (source == nullptr || node.variable->type.bytes() > source->type.bytes()))
+      source = node.variable.get();
+    key += fmt::format(";{} {} {} {} {}", static_cast<const void*>(node.op),
+                       static_cast<const void*>(node.variable.get()), node.site->engine, toString(node.attrs),
+                       toString(first.type()));
+    for (const Tensor& input : node.inputs) key += fmt::format(" {}.{}", numbers[&input.node()], input.index());
+  }
+  if (source == nullptr) return std::make_shared<Variable>("a constant", value.type());
+  std::erase_if(source->copies, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<Variable> copy = source->copies[key].lock();
+  if (!copy) source->copies[key] = copy = derivedFrom(*source, value.type());
   return copy;
 }
 
@@ -191,6 +202,7 @@ Program expandDeclined(Program program) {
     program = rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
       const Node& node = first.node();
       if (node.op == nullptr || node.op->definition == nullptr || isClaimed(node)) return {};
+      if (node.op == &keepOp && !program.borrowed) return {};
       expanded = true;
       Tensors outputs = node.op->definition(inputs, node.attrs);
       if (!std::ranges::equal(outputs, node.types, {}, &Tensor::type)) {
@@ -230,10 +242,25 @@ Hoisted hoistVariableWork(const Program& program) {
   // For each new variable that stands for unchanging work, that work in terms of the program's variables.
   std::map<const Variable*, Tensor> sources;
   std::vector<std::pair<const Variable*, std::shared_ptr<Variable>>> casts;
+  const auto fromSources = [&](const Tensors& tensors) {
+    return rewrite(tensors, [&](const Tensor& x, const Tensors&) {
+      const auto source = sources.find(x.node().variable.get());
+      return source != sources.end() ? Tensors{source->second} : Tensors{};
+    });
+  };
+  const auto hoist = [&](const std::shared_ptr<Variable>& kept, const Tensor& value) {
+    if (sources.emplace(kept.get(), value).second) hoisted.prologue.updates.push_back({kept, value});
+    return Tensors{kept->tensor()};
+  };
+  const std::unordered_set<const Node*> fixed = fixedNodes(program);
   hoisted.step = rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
     const Node& node = first.node();
+    if (node.op == &keepOp) {
+      if (!fixed.contains(&node)) return inputs;
+      const Tensor value = fromSources(inputs)[0];
+      return hoist(sharedCopy(value), value);
+    }
     if (node.op != &mapOp) return {};
-    Tensors operands;
     bool changes = false;
     bool fullSized = false;
     for (const Tensor& input : inputs) {
@@ -241,25 +268,21 @@ Hoisted hoistVariableWork(const Program& program) {
       if (variable == nullptr) return {};
       changes = changes || updated.contains(variable);
       fullSized = fullSized || input.count() == first.count();
-      operands.push_back(rewrite({input}, [&](const Tensor& x, const Tensors&) {
-        return x.node().op == nullptr && sources.contains(variable) ? Tensors{sources.at(variable)}
-                                                                    : Tensors{};
-      })[0]);
     }
     const bool narrows =
         isCast(node) && inputs[0].node().variable && first.type().bytes() < inputs[0].type().bytes();
     if (!fullSized || (changes && !narrows)) return {};
 
+    const Tensor value = makeNode(mapOp, fromSources(inputs), node.attrs, node.types)[0];
+    // Products take a matrix in any layout, so plans can share it.
     const auto kept = !changes && isCast(node) && squeeze(first.shape()).size() == 2
-                          ? sharedCopy(inputs[0], first.type())
-                          : derivedFrom(inputs[0], first.type());
-    const Tensor value = makeNode(mapOp, operands, node.attrs, node.types)[0];
-    if (sources.emplace(kept.get(), value).second) hoisted.prologue.updates.push_back({kept, value});
+                          ? sharedCopy(value)
+                          : derivedFrom(*variableBehind(inputs[0]), first.type());
     if (changes) {
       updated.insert(kept.get());
       casts.emplace_back(inputs[0].node().variable.get(), kept);
     }
-    return {kept->tensor()};
+    return hoist(kept, value);
   });
 
   std::map<const Variable*, Tensor> newValues;

@@ -7,6 +7,7 @@
 #include "engine/planner/chains.h"
 #include "engine/planner/collectives.h"
 #include "engine/planner/copies.h"
+#include "engine/planner/integers.h"
 #include "engine/planner/legalize.h"
 #include "engine/planner/product_loops.h"
 #include "engine/planner/rewrites.h"
@@ -81,8 +82,8 @@ Value Value::advanced(int64_t elements) const {
 Schedules makeSchedules(const Program& program) {
   checkUpdates(program);
   const SiteScope recording(Site{});
-  const Program expanded =
-      legalize(expandDeclined(pruneOutputs(storeNarrowed(readStored(freezeValues(program))))));
+  const Program stored = useIntegers(storeNarrowed(readStored(freezeValues(program))));
+  const Program expanded = legalize(expandDeclined(pruneOutputs(stored)));
   const Program simple = simplify(foldScales(splitSparseUpdates(expanded)));
   const Hoisted hoisted = program.borrowed ? Hoisted{simple} : hoistVariableWork(simple);
   // The step goes first: its kernels should pick the layouts of the variables that both use.

@@ -1,6 +1,7 @@
 // Direct convolution: matrix products that read the image's windows in place.
 #include "contexts/cpu/product/convolution.h"
 
+#include "contexts/cpu/product/frame.h"
 #include "contexts/cpu/rules.h"
 #include "graph/ops/conv.h"
 
@@ -14,44 +15,6 @@ bool readsPlanes(const Call& call) {
   return (call.op == &conv2dOp || call.op == &conv2dGradFilterOp) && x.shape[1] > 1 &&
          x.shape[1] <= fewChannels && x.isDense(allAxes(4));
 }
-
-/// The image with its padding written out, so that no window needs a test.
-struct Frame {
-  explicit Frame(const Convolution& conv, bool hasPlanes = false)
-      : conv(conv),
-        planes(hasPlanes ? conv.channels : 1),
-        pixel(conv.channels / planes),
-        height(conv.image[2] + conv.window.padBefore[0] + conv.window.padAfter[0]),
-        pitch((conv.image[3] + conv.window.padBefore[1] + conv.window.padAfter[1]) * pixel),
-        line(conv.image[3] * pixel),
-        size(planes * height * pitch),
-        corner(dot(conv.window.padBefore, {pitch, pixel})) {}
-
-  bool isPadded() const { return height * pitch != conv.image[2] * line; }
-  /// Each window's first element, and from there each element of a window that the first group reads.
-  Walk windows() const {
-    return {{conv.batch, conv.result[2], conv.result[3]},
-            {size, conv.window.stride[0] * pitch, conv.window.stride[1] * pixel}};
-  }
-  Walk taps() const {
-    const Window& window = conv.window;
-    if (window.dilation[1] == 1 && conv.groups == 1 && planes == 1)
-      return {{window.size[0], window.size[1] * pixel}, {window.dilation[0] * pitch, 1}};
-    return {{window.size[0], window.size[1], conv.channels / conv.groups},
-            {window.dilation[0] * pitch, window.dilation[1] * pixel, planes > 1 ? height * pitch : 1}};
-  }
-
-  Convolution conv;
-  /// One of the two holds the channels, and the other is 1.
-  int64_t planes;
-  int64_t pixel;
-  int64_t height;
-  /// In elements: a row with and without its padding, a padded image, and where the image starts in it.
-  int64_t pitch;
-  int64_t line;
-  int64_t size;
-  int64_t corner;
-};
 
 /// With few filters most lanes of a vector would be idle. Neighbouring results can then be taken as one pixel
 /// with `factor` times the filters, which are shifted copies of the real ones in a wider window.
@@ -125,7 +88,7 @@ class WindowProductKernel final : public Kernel {
   void run(const Launch& launch) override {
     const auto* x = static_cast<const float*>(launch.inputs[0]);
     if (frame_.isPadded()) {
-      parallel(workers_, [&](int worker) { pad(padded_.in(launch.workspace), x, worker); });
+      parallel(workers_, [&](int worker) { frame_.pad(padded_.in(launch.workspace), x, 0.0F, worker, workers_); });
       x = padded_.in(launch.workspace);
     }
     const auto* right = static_cast<const float*>(launch.inputs[1]);
@@ -158,22 +121,6 @@ class WindowProductKernel final : public Kernel {
  private:
   bool keepsFilter() const {
     return isForward_ && isSteady_ && bundling_.factor == 1 && frame_.conv.groups == 1;
-  }
-
-  void pad(float* padded, const float* x, int worker) const {
-    const Convolution& conv = frame_.conv;
-    const Range rows = Range{0, conv.batch * frame_.planes * frame_.height}.share(worker, workers_);
-    const int64_t left = conv.window.padBefore[1] * frame_.pixel;
-    for (int64_t row = rows.first; row < rows.last; ++row) {
-      float* const to = padded + (row * frame_.pitch);
-      float* done = to;
-      const int64_t source = (row % frame_.height) - conv.window.padBefore[0];
-      if (source >= 0 && source < conv.image[2]) {
-        const float* from = x + (((row / frame_.height * conv.image[2]) + source) * frame_.line);
-        done = std::copy_n(from, frame_.line, std::fill_n(to, left, 0.0F));
-      }
-      std::fill(done, to + frame_.pitch, 0.0F);
-    }
   }
 
   Bundling bundling_;

@@ -1,0 +1,252 @@
+#include "contexts/cpu/integer/microkernel.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "contexts/cpu/integer/microkernel.cpp"
+#include <hwy/foreach_target.h>
+
+#include "contexts/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace trestle::cpu::HWY_NAMESPACE {
+namespace {
+
+using Conv = IntegerConv2d;
+constexpr hn::ScalableTag<int32_t> words;
+constexpr hn::ScalableTag<uint32_t> unsignedWords;
+constexpr hn::Rebind<uint8_t, hn::ScalableTag<int32_t>> narrow;
+using Words = hn::Vec<hn::ScalableTag<int32_t>>;
+
+constexpr int mostVectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
+constexpr int mostRows = HWY_TARGET == HWY_AVX3 ? 6 : 4;
+constexpr int64_t panelWidth = mostVectors * lanes;
+
+/// In each lane, adds the products of four unsigned codes with four signed weights.
+HWY_INLINE Words addProducts(Words sums, Words codes, Words weights) {
+#if HWY_TARGET == HWY_AVX3
+  // The target is compiled without VNNI; codeKernel checks for it.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(codes.raw), "v"(weights.raw));
+#elif HWY_TARGET == HWY_AVX2
+  // In 16 bits, even and odd bytes apart: the instruction for bytes would saturate.
+  const __m256i even = _mm256_madd_epi16(_mm256_and_si256(codes.raw, _mm256_set1_epi16(255)),
+                                         _mm256_srai_epi16(_mm256_slli_epi16(weights.raw, 8), 8));
+  const __m256i odd = _mm256_madd_epi16(_mm256_srli_epi16(codes.raw, 8), _mm256_srai_epi16(weights.raw, 8));
+  sums = hn::Add(sums, hn::Add(Words{even}, Words{odd}));
+#else
+  TRESTLE_UNROLL
+  for (int bit = 0; bit < 32; bit += 8) {
+    const Words code = hn::And(hn::ShiftRightSame(codes, bit), hn::Set(words, 255));
+    sums = hn::Add(sums, hn::Mul(code, hn::ShiftRight<24>(hn::ShiftLeftSame(weights, 24 - bit))));
+  }
+#endif
+  return sums;
+}
+
+HWY_INLINE Words loadCodes(const uint8_t* from, int64_t count = lanes) {
+  if (count >= lanes) return hn::PromoteTo(words, hn::LoadU(narrow, from));
+  uint8_t part[lanes] = {};
+  std::copy_n(from, count, part);
+  return hn::PromoteTo(words, hn::LoadU(narrow, part));
+}
+
+/// The values must be from 0 to 255.
+HWY_INLINE void storeCodes(Vector values, uint8_t* to, int64_t count) {
+  uint8_t part[lanes];
+  hn::StoreU(hn::U8FromU32(hn::BitCast(unsignedWords, hn::NearestInt(values))), narrow, count >= lanes ? to : part);
+  if (count < lanes) std::copy_n(part, count, to);
+}
+
+HWY_INLINE Vector clamped(Vector x, Vector low, Vector high) { return hn::Min(hn::Max(x, low), high); }
+
+/// The sums of a few rows, on their way from the registers to the result.
+struct Tile {
+  Words sums[mostRows][mostVectors];
+  int64_t first;
+  int64_t rows;
+};
+
+/// One vector of columns, of which `count` exist.
+template <bool rounds>
+HWY_INLINE void finishColumns(const CodeBlock& block, const Tile& tile, int64_t v, int64_t count) {
+  const CodeFinish& f = block.finish;
+  const int64_t column = v * lanes;
+  const Vector scale = load(f.scale + column, count);
+  const Vector shift = load(f.shift + column, count);
+  const Words start =
+      hn::Mul(hn::LoadU(words, f.weightSums + column), hn::Set(words, static_cast<int32_t>(f.numbers[Conv::xZero])));
+  // Stores of bytes may alias anything, so all that the loop needs is read before it.
+  const auto [xZero, innerLow, innerHigh, innerScale, innerShift, addendScale, low, high] = f.numbers;
+  const auto [addendCodes, addendFloats, codes, values, pitch, rowSums, first, rows] = std::tuple(
+      f.addendCodes, f.addendFloats, f.codes, f.floats, f.pitch, block.rowSums, tile.first, tile.rows);
+  for (int64_t i = 0, at = (first * pitch) + column; i < rows; ++i, at += pitch) {
+    Words sum = hn::Sub(tile.sums[i][v], start);
+    if (HWY_UNLIKELY(rowSums != nullptr))
+      sum = hn::Sub(sum, hn::Mul(hn::LoadU(words, f.weightZeros + column), hn::Set(words, rowSums[first + i])));
+    Vector y = hn::MulAdd(hn::ConvertTo(floats, sum), scale, shift);
+    if constexpr (rounds)
+      y = hn::MulAdd(hn::Round(clamped(y, splat(innerLow), splat(innerHigh))), splat(innerScale), splat(innerShift));
+    if (addendCodes != nullptr) {
+      y = hn::MulAdd(hn::ConvertTo(floats, loadCodes(addendCodes + at, count)), splat(addendScale), y);
+    } else if (addendFloats != nullptr) {
+      y = hn::MulAdd(load(addendFloats + at, count), splat(addendScale), y);
+    }
+    const Vector limited = clamped(y, splat(low), splat(high));
+    if (codes != nullptr) {
+      storeCodes(limited, codes + at, count);
+    } else {
+      store(hn::IfThenElse(hn::Eq(y, y), limited, y), values + at, count);  // NOLINT(misc-redundant-*): a NaN.
+    }
+  }
+}
+
+template <bool rounds>
+HWY_NOINLINE void finishAs(const CodeBlock& block, const Tile& tile) {
+  const int64_t whole = block.columns / lanes;
+  for (int64_t v = 0; v < whole; ++v) finishColumns<rounds>(block, tile, v, lanes);
+  if (block.columns % lanes != 0) finishColumns<rounds>(block, tile, whole, block.columns % lanes);
+}
+
+HWY_INLINE void finish(const CodeBlock& block, const Tile& tile) {
+  (block.finish.rounds ? finishAs<true> : finishAs<false>)(block, tile);
+}
+
+/// Each step also fetches from `next`, which moves on by `pace`.
+template <int height, int vectors>
+HWY_NOINLINE void sumTile(const CodeBlock& block, Tile& tile, const int8_t* next, int64_t pace) {
+  if constexpr (height > 1) {
+    if (tile.rows < height) return sumTile<height - 1, vectors>(block, tile, next, pace);
+  }
+  Words sums[height][vectors];
+  const uint8_t* a[height];
+  TRESTLE_UNROLL
+  for (int i = 0; i < height; ++i) {
+    a[i] = block.a + block.aRows[tile.first + i];
+    TRESTLE_UNROLL
+    for (int v = 0; v < vectors; ++v) sums[i][v] = hn::Zero(words);
+  }
+  const auto* b = reinterpret_cast<const int32_t*>(block.b);
+  const int64_t* step = block.aSteps;
+  const int64_t* const end = step + block.steps;
+  do {
+    __builtin_prefetch(next, 0, 2);
+    next += pace;
+    Words weights[vectors];
+    TRESTLE_UNROLL
+    for (int v = 0; v < vectors; ++v) weights[v] = hn::Load(words, b + (v * lanes));
+    TRESTLE_UNROLL
+    for (int i = 0; i < height; ++i) {
+      int32_t four = 0;
+      std::memcpy(&four, a[i] + *step, sizeof four);
+      const Words codes = hn::Set(words, four);
+      TRESTLE_UNROLL
+      for (int v = 0; v < vectors; ++v) sums[i][v] = addProducts(sums[i][v], codes, weights[v]);
+    }
+    b += vectors * lanes;
+  } while (++step != end);
+  TRESTLE_UNROLL
+  for (int i = 0; i < height; ++i) {
+    TRESTLE_UNROLL
+    for (int v = 0; v < vectors; ++v) tile.sums[i][v] = sums[i][v];
+  }
+}
+
+/// The last tiles are a row lower, where otherwise one very low tile would wait for its weights.
+HWY_INLINE int64_t heightFor(int64_t left) {
+  return left > mostRows * (mostRows - 1) ? mostRows : divideUp(left, divideUp(left, mostRows));
+}
+
+template <int vectors = mostVectors>
+void multiply(const CodeBlock& block) {
+  if constexpr (vectors > 1) {
+    if (block.columns <= (vectors - 1) * lanes) return multiply<vectors - 1>(block);
+  }
+  const int64_t pace = std::min(cacheLine, divideUp(vectors * lanes * stepCodes, divideUp(block.rows, mostRows)));
+  const int8_t* next = block.next;
+  Tile tile;  // NOLINT(*-member-init)
+  for (tile.first = 0; tile.first < block.rows; tile.first += tile.rows, next += pace * block.steps) {
+    tile.rows = heightFor(block.rows - tile.first);
+    sumTile<mostRows, vectors>(block, tile, next, pace);
+    finish(block, tile);
+  }
+}
+
+void sumRows(const CodeBlock& block, int32_t* sums) {
+  Tile tile;  // NOLINT(*-member-init)
+  for (tile.first = 0; tile.first < block.rows; tile.first += tile.rows) {
+    tile.rows = heightFor(block.rows - tile.first);
+    sumTile<mostRows, 1>(block, tile, block.b, 0);
+    for (int64_t i = 0; i < tile.rows; ++i) sums[tile.first + i] = hn::GetLane(tile.sums[i][0]);
+  }
+}
+
+void depthwise(const CodeBlock& block) {
+  const int64_t width = roundUp(block.columns, lanes);
+  Tile tile;  // NOLINT(*-member-init)
+  for (tile.first = 0; tile.first < block.rows; tile.first += tile.rows) {
+    tile.rows = std::min<int64_t>(mostRows, block.rows - tile.first);
+    const uint8_t* a[mostRows];
+    TRESTLE_UNROLL
+    for (int i = 0; i < mostRows; ++i) a[i] = block.a + block.aRows[tile.first + std::min<int64_t>(i, tile.rows - 1)];
+    for (int64_t column = 0; column < width; column += lanes) {
+      Words sums[mostRows];
+      TRESTLE_UNROLL
+      for (Words& sum : sums) sum = hn::Zero(words);
+      for (int64_t k = 0; k < block.steps; ++k) {
+        const Words weights = hn::Load(words, reinterpret_cast<const int32_t*>(block.b) + (k * width) + column);
+        TRESTLE_UNROLL
+        for (int i = 0; i < mostRows; ++i)
+          sums[i] = hn::Add(sums[i], hn::Mul(loadCodes(a[i] + block.aSteps[k] + column), weights));
+      }
+      TRESTLE_UNROLL
+      for (int i = 0; i < mostRows; ++i) tile.sums[i][column / lanes] = sums[i];
+    }
+    finish(block, tile);
+  }
+}
+
+/// Each length of vector takes what the wider ones have left.
+template <int64_t width = lanes * sizeof(float)>
+void largest(uint8_t* to, const uint8_t* from, const int64_t* taps, int64_t tapCount, int64_t length) {
+  constexpr hn::CappedTag<uint8_t, width> bytes;
+  constexpr int64_t count = hn::MaxLanes(bytes);
+  int64_t j = 0;
+  for (; j + count <= length; j += count) {
+    auto best = hn::Zero(bytes);
+    for (int64_t k = 0; k < tapCount; ++k) best = hn::Max(best, hn::LoadU(bytes, from + taps[k] + j));
+    hn::StoreU(best, bytes, to + j);
+  }
+  if constexpr (count > 1) {
+    if (j < length) largest<count / 2>(to + j, from + j, taps, tapCount, length - j);
+  }
+}
+
+void quantize(uint8_t* to, const float* from, int64_t count, float scale, float zero) {
+  for (int64_t i = 0; i < count; i += lanes) {
+    const Vector steps = hn::Round(hn::Div(load(from + i, count - i), splat(scale)));
+    storeCodes(clamped(hn::Add(steps, splat(zero)), splat(0), splat(255)), to + i, count - i);
+  }
+}
+
+const CodeKernel* table() {
+  static constexpr CodeKernel all{lanes, panelWidth, multiply<>, sumRows, depthwise, largest<>, quantize};
+  return &all;
+}
+
+}  // namespace
+}  // namespace trestle::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace trestle::cpu {
+
+HWY_EXPORT(table);
+
+const CodeKernel& codeKernel() {
+#if HWY_TARGETS & HWY_AVX2
+  // The first processors with AVX-512 have no VNNI.
+  if ((hwy::SupportedTargets() & HWY_AVX2) != 0 && !__builtin_cpu_supports("avx512vnni")) return *N_AVX2::table();
+#endif
+  return *HWY_DYNAMIC_DISPATCH(table)();
+}
+
+}  // namespace trestle::cpu
+#endif
