@@ -207,7 +207,8 @@ class Parser {
 
   void addPrune() {
     PruneOptions& own = options_.prune;
-    CLI::App* command = withStages("prune", prune, "Remove channels or small weights, and fine-tune", own.spared);
+    CLI::App* command =
+        withStages("prune", prune, "Remove channels or small weights, and fine-tune", own.spared);
     CLI::App* how = command->add_option_group("Method")->require_option(1, 2)->footer("");
     how->add_option("--channels", own.channels, "Remove this share of each layer's filters or units")
         ->type_name("SHARE");
@@ -220,8 +221,8 @@ class Parser {
 
   void addQuantize() {
     QuantizeOptions& own = options_.quantize;
-    CLI::App* command = withStages("quantize", quantize, "Store weights in 8 bits or fewer, and run on integers",
-                                   own.spared);
+    CLI::App* command =
+        withStages("quantize", quantize, "Store weights in 8 bits or fewer, and run on integers", own.spared);
     command
         ->add_option("--type", own.types,
                      "Of the weights: int8 (the default), uint8, fp8, int4, fp4, int2 or int1. Repeat it as "
@@ -233,9 +234,13 @@ class Parser {
         ->add_option("--activations", own.activations,
                      "Of their inputs: uint8, int8, fp8 or none. By default uint8 for int8 and uint8 weights")
         ->type_name("TYPE");
-    command->add_option("--per", own.per, "A scale for each tensor, each channel (the default), or so many weights")
+    command
+        ->add_option("--per", own.per,
+                     "A scale for each tensor, each channel (the default), or so many weights")
         ->type_name("WHAT");
-    command->add_option("--input", options_.inputs, "Samples to calibrate on, as for predict, not the training set")
+    command
+        ->add_option("--input", options_.inputs,
+                     "Samples to calibrate on, as for predict, not the training set")
         ->type_name("FILE");
     command->add_option("--samples", own.samples, "How many to calibrate on")
         ->type_name("N")

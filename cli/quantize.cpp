@@ -66,7 +66,8 @@ void quantize(const Options& options) {
   } else if (!rounding->runner().isCalibrated()) {
     if (!hasSamples(*model, DatasetMode::train)) {
       throw InputError(
-          "rounding activations needs samples to measure them on: give --input or a [train_set], or round only the "
+          "rounding activations needs samples to measure them on: give --input or a [train_set], or round "
+          "only the "
           "weights with --activations none");
     }
     calibrate(*rounding, own.samples);
@@ -74,7 +75,8 @@ void quantize(const Options& options) {
 
   std::unique_ptr<Model> packed = packWeights(*rounding);
   std::vector stages{measure("original", *model, options)};
-  const std::vector<Array> originals = given && !stages[0].score ? infer(*model, *given) : std::vector<Array>{};
+  const std::vector<Array> originals =
+      given && !stages[0].score ? infer(*model, *given) : std::vector<Array>{};
   if (!originals.empty()) stages[0].distance = 0;
   const auto addStage = [&](const std::string& name) {
     Stage& stage = stages.emplace_back(measure(name, *packed, options));

@@ -46,8 +46,8 @@ Stage measure(const std::string& name, Model& model, const Options& options) {
 
 void checkResult(const std::string& command, const Options& options) {
   if (!toLower(options.converted).ends_with(".safetensors"))
-    throw InputError("{}: {} writes a .safetensors checkpoint, which convert takes further", options.converted,
-                     command);
+    throw InputError("{}: {} writes a .safetensors checkpoint, which convert takes further",
+                     options.converted, command);
   checkNewFile(options.converted);
 }
 

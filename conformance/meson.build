@@ -1,1 +1,1 @@
-sources += files('attention_cases.cpp', 'case.cpp', 'engine_check.cpp', 'layer_cases.cpp', 'loop_cases.cpp', 'product_cases.cpp', 'quantized_cases.cpp', 'recurrence_cases.cpp', 'scan_cases.cpp', 'sort_cases.cpp', 'tensor_cases.cpp')
+sources += files('attention_cases.cpp', 'case.cpp', 'engine_check.cpp', 'integer_cases.cpp', 'layer_cases.cpp', 'loop_cases.cpp', 'product_cases.cpp', 'quantized_cases.cpp', 'recurrence_cases.cpp', 'scan_cases.cpp', 'sort_cases.cpp', 'tensor_cases.cpp')

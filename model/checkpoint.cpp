@@ -254,7 +254,8 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
   for (const Weight* weight : model.runner().network.weights()) {
     const Variable& variable = *weight->variable;
     if (const auto own = codes.extract(variable.name)) {
-      if (own.mapped().shape != variable.type.shape) checkFits(variable, own.mapped().values(), path.string());
+      if (own.mapped().shape != variable.type.shape)
+        checkFits(variable, own.mapped().values(), path.string());
       loaded.codes.emplace_back(weight, own.mapped());
     } else if (!match(*weight->variable)) {
       missing.push_back(variable.name);
@@ -338,7 +339,8 @@ LoadReport loadMatching(Model& model, const fs::path& path) {
     return {.matched = model.weightNames()};
   }
   TensorFile file = readSafetensors(path);
-  for (const auto& [name, codes] : codesIn(file.metadata, path)) file.tensors.push_back({name, codes.values()});
+  for (const auto& [name, codes] : codesIn(file.metadata, path))
+    file.tensors.push_back({name, codes.values()});
   DataProfile profile = profileIn(file.metadata, path, runner.network, false);
   std::map<std::string, const Array*> arrays;
   for (const auto& [name, array] : file.tensors) arrays[name] = &array;

@@ -37,7 +37,8 @@ struct Seen {
     std::array ends{low, high};
     for (const int side : {1, 0, 1}) {
       std::array next = ends;
-      for (next[side] *= 0.97; errorOf(next[0], next[1], steps) < errorOf(ends[0], ends[1], steps); next[side] *= 0.97)
+      for (next[side] *= 0.97; errorOf(next[0], next[1], steps) < errorOf(ends[0], ends[1], steps);
+           next[side] *= 0.97)
         ends = next;
     }
     std::tie(low, high) = std::pair(ends[0], ends[1]);
@@ -51,7 +52,8 @@ struct Seen {
 
 class Calibration {
  public:
-  Calibration(Model& model, const Samples& samples, int64_t most) : model_(model), samples_(samples), most_(most) {}
+  Calibration(Model& model, const Samples& samples, int64_t most)
+      : model_(model), samples_(samples), most_(most) {}
 
   void findEnds() {
     const auto ends = [](const Tensor& x, const Seen&) {
@@ -98,8 +100,8 @@ class Calibration {
       if (!plan || batch->size != program.inputs[0].size(0)) {
         const SiteScope home(runner.network.home());
         program = {};
-        const Trace trace =
-            runner.network.trace(receiveInputs(program, runner.network, {batch->size, columns}, false), false);
+        const Trace trace = runner.network.trace(
+            receiveInputs(program, runner.network, {batch->size, columns}, false), false);
         for (const auto& entry : trace.updates) program.updates.push_back(entry.second);
         points = runner.network.quantizer()->points(trace);
         for (const auto& [name, x] : points) {
@@ -146,7 +148,9 @@ void calibrate(Model& model, const Samples& samples, int64_t most) {
   }
 }
 
-void calibrate(Model& model, int64_t most) { calibrate(model, *openSamples(model, DatasetMode::train), most); }
+void calibrate(Model& model, int64_t most) {
+  calibrate(model, *openSamples(model, DatasetMode::train), most);
+}
 
 std::unique_ptr<Model> packWeights(Model& model) {
   const Quantizer* quantizer = model.runner().network.quantizer();
@@ -159,7 +163,8 @@ std::unique_ptr<Model> packWeights(Model& model) {
   }
   if (draft.codes.empty()) {
     throw InputError(
-        "the model has no weight to quantise: quantize_weights must name a type, and there must be an fp32 matrix, "
+        "the model has no weight to quantise: quantize_weights must name a type, and there must be an fp32 "
+        "matrix, "
         "filter or table");
   }
   return draft.build();

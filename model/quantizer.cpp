@@ -38,7 +38,8 @@ Tensors rootsOf(Trace trace) {
 struct Source {
   explicit Source(const Tensor& operand) {
     const Node* node = &operand.node();
-    for (; node->op != nullptr && (node->op->view != nullptr || isCast(*node)); node = &node->inputs[0].node()) {
+    for (; node->op != nullptr && (node->op->view != nullptr || isCast(*node));
+         node = &node->inputs[0].node()) {
       if (node->op->view != nullptr) views.insert(views.begin(), node);
     }
     variable = (node->op == &straightThroughOp ? node->inputs[0].node() : *node).variable.get();
@@ -47,8 +48,8 @@ struct Source {
   /// The weight's axis that is this one of the operand.
   std::optional<int> axisFor(int wanted) const {
     for (int own = 0; own < variable->type.shape.size(); ++own) {
-      std::optional<int> axis = own;
-      for (const Node* view : views) axis = axis ? axisAfter(*view, *axis) : std::nullopt;
+      int axis = own;
+      for (const Node* view : views) axis = axis < 0 ? axis : axisAfter(*view, axis).value_or(-1);
       if (axis == wanted && variable->type.shape[own] > 1) return own;
     }
     return std::nullopt;
@@ -69,7 +70,8 @@ std::map<const Variable*, Use> findUses(const Trace& trace) {
   std::map<const Variable*, Use> uses;
   for (const Tensor& first : sortedNodes(rootsOf(trace))) {
     const Node& node = first.node();
-    if (node.op == nullptr || node.op == &mapOp || node.op->view != nullptr || node.op->name.ends_with("norm"))
+    if (node.op == nullptr || node.op == &mapOp || node.op->view != nullptr ||
+        node.op->name.ends_with("norm"))
       continue;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const Source source(node.inputs[i]);
@@ -129,7 +131,8 @@ class Choices {
       const std::string name = item.substr(0, sign);
       std::vector<std::string> known;
       for (const std::string& weight : names_) {
-        const std::string part = name.find(':') == std::string::npos ? weight.substr(0, weight.find(':')) : weight;
+        const std::string part =
+            name.find(':') == std::string::npos ? weight.substr(0, weight.find(':')) : weight;
         if (std::ranges::count(known, part) == 0) known.push_back(part);
       }
       throw key_.error(fmt::format("'{}' has no matrix, filter or table; {}", name, suggest(name, known)));
@@ -163,7 +166,8 @@ Tensor nextRange(const Tensor& range, const Ends& ends) {
     const Scalar blended = select(isMeasured, (momentum * old) + ((1 - momentum) * seen), seen);
     return select(equal(indexAlong(-1), Quantizer::isMeasured), 1, blended);
   };
-  return mapAs(range.type(), formula, range, partOf(range, Quantizer::isMeasured), ends.low, ends.high).detach();
+  return mapAs(range.type(), formula, range, partOf(range, Quantizer::isMeasured), ends.low, ends.high)
+      .detach();
 }
 
 }  // namespace
@@ -179,20 +183,22 @@ std::unique_ptr<Quantizer> Quantizer::create(const Network& network, const Trace
   for (const Weight* weight : network.weights()) {
     const auto use = uses.find(weight->variable.get());
     // An adapter is small, and learns what the rounding of its weight has lost.
-    if (use == uses.end() || !weight->spec.hasGradient || weight->spec.name.find("lora_") != std::string::npos)
+    if (use == uses.end() || !weight->spec.hasGradient ||
+        weight->spec.name.find("lora_") != std::string::npos)
       continue;
     const CodeFormat* format = choices.formatFor(weight->variable->name);
     if (format == nullptr) continue;
     const auto [axis, isOfProduct] = use->second;
     const int64_t groups = groupsFor(weight->spec.shape, axis, *settings.quantizePer);
-    made->weights_[use->first] = {
-        .coding = {format, groups > 1 ? axis.value_or(0) : 0, groups},
-        .suitsIntegers = isOfProduct && !isFloat(format->dtype) && made->activations_ && !isFloat(made->dtype()) &&
-                         groups <= (axis ? weight->spec.shape[*axis] : 1)};
+    made->weights_[use->first] = {.coding = {format, groups > 1 ? axis.value_or(0) : 0, groups},
+                                  .suitsIntegers = isOfProduct && !isFloat(format->dtype) &&
+                                                   made->activations_ && !isFloat(made->dtype()) &&
+                                                   groups <= (axis ? weight->spec.shape[*axis] : 1)};
   }
   choices.checkUsed();
   if (made->weights_.empty() && made->activations_)
-    throw settings.quantizeActivations.error("only the inputs of quantised weights are; set quantize_weights too");
+    throw settings.quantizeActivations.error(
+        "only the inputs of quantised weights are; set quantize_weights too");
   return made;
 }
 
@@ -201,7 +207,8 @@ void Quantizer::declareRanges(const Trace& training, const Trace& inference) {
   for (const Point& point : findReaders(training).points) names.insert(point.range);
   for (const auto& [name, x] : findReaders(inference).points) {
     const SiteScope scope(x.node().site);
-    if (names.contains(name)) ranges_.emplace(name, std::make_shared<Variable>(name, TensorType{DType::f32, {3}}));
+    if (names.contains(name))
+      ranges_.emplace(name, std::make_shared<Variable>(name, TensorType{DType::f32, {3}}));
   }
 }
 
@@ -234,7 +241,8 @@ Quantizer::Readers Quantizer::findReaders(const Trace& trace) const {
     rounded.insert(node.inputs[0].id());
     const Node* source = &node.inputs[0].node();
     while (isClamp(*source)) source = &source->inputs[0].node();
-    if (isSum(*source) && readers.inputs.try_emplace(source, 2).second) sums.emplace_back(weight->name, source);
+    if (isSum(*source) && readers.inputs.try_emplace(source, 2).second)
+      sums.emplace_back(weight->name, source);
   }
   // A residual sum that is about to be rounded adds codes too, so no floats are stored for it.
   for (const auto& [weight, sum] : sums) {
@@ -297,7 +305,8 @@ const Coding* Quantizer::codingOf(const Weight& weight) const {
 const CodedWeight* Quantizer::codesOf(const Weight& weight) const {
   const auto found = weights_.find(weight.variable.get());
   const auto& stored = weight.variable->stored();
-  return found != weights_.end() && found->second.held && stored && stored->value ? &*found->second.held : nullptr;
+  return found != weights_.end() && found->second.held && stored && stored->value ? &*found->second.held
+                                                                                  : nullptr;
 }
 
 bool Quantizer::hold(const Weight& weight, const CodedWeight& codes) {

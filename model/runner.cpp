@@ -80,7 +80,9 @@ bool Runner::isCalibrated() {
   const std::vector<Variable*> ranges = network.ranges();
   uint64_t stamp = 0;
   for (const Variable* range : ranges) stamp += range->version;
-  const auto isMeasured = [&](Variable* range) { return read(*range).toVector()[Quantizer::isMeasured] != 0; };
+  const auto isMeasured = [&](Variable* range) {
+    return read(*range).toVector()[Quantizer::isMeasured] != 0;
+  };
   if (stamp != calibratedStamp_ && std::ranges::all_of(ranges, isMeasured)) calibratedStamp_ = stamp;
   return stamp == calibratedStamp_;
 }
@@ -88,7 +90,8 @@ bool Runner::isCalibrated() {
 void Runner::checkCalibrated() {
   if (isCalibrated()) return;
   throw network.settings().quantizeActivations.error(
-      "these weights came with no ranges for the activations; measure them with 'trestle quantize', or train");
+      "these weights came with no ranges for the activations; measure them with 'trestle quantize', or "
+      "train");
 }
 
 void Runner::copyRanges(Runner& from) {

@@ -8,12 +8,13 @@ Kind<std::string> ModelSettings::weightTypeKind() {
   std::vector<std::string> names{"none"};
   for (const CodeFormat& format : codeFormats()) names.emplace_back(format.name);
   const Kind<std::string> type = kinds::oneOf(names);
-  return {type.expected, [type](const Setting& setting) -> std::optional<std::string> {
-            std::vector<std::string> parts = split(toLower(setting.value), '=');
-            if (parts.empty() || parts.size() > 2 || parts[0].empty() || !type.parse({setting.key, parts.back()}))
-              return std::nullopt;
-            return join(parts, "=");
-          }};
+  return {
+      type.expected, [type](const Setting& setting) -> std::optional<std::string> {
+        std::vector<std::string> parts = split(toLower(setting.value), '=');
+        if (parts.empty() || parts.size() > 2 || parts[0].empty() || !type.parse({setting.key, parts.back()}))
+          return std::nullopt;
+        return join(parts, "=");
+      }};
 }
 
 Kind<std::string> ModelSettings::groupKind() {

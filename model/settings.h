@@ -33,15 +33,16 @@ class ModelSettings : public Configurable {
   Property<std::string> precision{this, "precision", "fp32",
                                   "Of matrix products and convolutions. Weights and sums stay fp32.",
                                   kinds::oneOf({"fp32", "tf32", "bf16", "fp16", "fp8"})};
-  Property<Names> quantizeWeights{this, "quantize_weights", "none",
-                                  "Rounds matrices, filters and tables to this type, in training too. LAYER=TYPE "
-                                  "after it is an exception.",
-                                  kinds::listOf(weightTypeKind())};
+  Property<Names> quantizeWeights{
+      this, "quantize_weights", "none",
+      "Rounds matrices, filters and tables to this type, in training too. LAYER=TYPE "
+      "after it is an exception.",
+      kinds::listOf(weightTypeKind())};
   Property<std::string> quantizeActivations{this, "quantize_activations", "none",
                                             "Rounds the inputs of products with those weights to this type.",
                                             kinds::oneOf({"none", "uint8", "int8", "fp8"})};
-  Property<std::string> quantizePer{this, "quantize_per", "channel", "What has a scale of its own in those weights.",
-                                    groupKind()};
+  Property<std::string> quantizePer{this, "quantize_per", "channel",
+                                    "What has a scale of its own in those weights.", groupKind()};
   Property<int64_t> seed{this, "seed", "0", "Fixes the first weights, the shuffling and the dropout masks.",
                          kinds::integer(0)};
   Property<bool> deterministic{this, "deterministic", "false",

@@ -17,9 +17,9 @@ constexpr int64_t mostFolded = int64_t{1} << 16;
 
 /// Whether that output holds elements of the op's operand, and not sizes, positions or a type that it chose.
 bool keepsType(std::string_view type, size_t output) {
-  static const std::set<std::string_view> others{"ArgMax", "ArgMin", "Cast",    "CastLike", "EyeLike",
-                                                 "If",     "Loop",   "NonZero", "OneHot",   "QuantizeLinear", "QLinearConv", "QLinearMatMul",
-                                                 "Scan",   "Shape",  "Size"};
+  static const std::set<std::string_view> others{
+      "ArgMax", "ArgMin",         "Cast",        "CastLike",      "EyeLike", "If",    "Loop", "NonZero",
+      "OneHot", "QuantizeLinear", "QLinearConv", "QLinearMatMul", "Scan",    "Shape", "Size"};
   return !others.contains(type) && (output == 0 || type == "Split");
 }
 

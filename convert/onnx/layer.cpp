@@ -34,7 +34,8 @@ void startFrom(const Tensor& weight, const Constant& values, const CodedWeight* 
   if (!variable) throw InputError("must be in a model; onnx::run takes a graph on its own");
   if (variable->version > 1 || variable->strides) return;  // It has been traced, written or run.
   if (codes != nullptr) {
-    variable->setStored(nullptr, [codes = *codes](std::byte* to) { std::ranges::copy(codes.values().bytes(), to); });
+    variable->setStored(nullptr,
+                        [codes = *codes](std::byte* to) { std::ranges::copy(codes.values().bytes(), to); });
     return;
   }
   variable->setStored(nullptr, [values](std::byte* to) {
@@ -66,11 +67,13 @@ GraphLayer::Contents GraphLayer::readStored() const {
     return tensors.at(name);
   };
   std::map<const std::byte*, std::string> names;
-  const std::map<std::string, CodedWeight> all = namingFile(*path_, [&] { return findCodedWeights(tensors); });
+  const std::map<std::string, CodedWeight> all =
+      namingFile(*path_, [&] { return findCodedWeights(tensors); });
   std::map<std::string, CodedWeight> codes;
   const auto readWeight = [&](const std::string& name, int64_t offset, int64_t bytes) {
     if (const auto own = all.find(*storedAs_ + ":" + name); own != all.end()) {
-      if (bytes != byteSize(DType::f32, own->second.shape.count())) throw InputError("its weight has another size");
+      if (bytes != byteSize(DType::f32, own->second.shape.count()))
+        throw InputError("its weight has another size");
       codes.emplace(name, own->second);
       // Pages that are never touched take no memory.
       const std::shared_ptr<const std::byte> zeros(static_cast<std::byte*>(std::calloc(bytes, 1)), std::free);

@@ -19,7 +19,8 @@ namespace {
 const Op biasedConv2dOp{.name = "biased_conv2d"};
 
 Tensor constantOf(const Tensor& x, std::string_view role) {
-  const auto variable = std::make_shared<Variable>(fmt::format("{}/{}", SiteScope::current()->layer, role), x.type());
+  const auto variable =
+      std::make_shared<Variable>(fmt::format("{}/{}", SiteScope::current()->layer, role), x.type());
   variable->borrow(Constant::of(std::move(evaluate({x})[0])).data);
   return variable->tensor();
 }
@@ -36,12 +37,14 @@ Coded regraded(const Coded& weights, const Term& least) {
   const DType dtype = weights.codes.dtype();
   const Tensor zero = cast(weights.grid.zero, DType::f32);
   const Grid grid{maximum(abs(weights.grid.scale), least),
-                  where(weights.grid.scale < 0, minimum((dtype == DType::u8 ? 255 : 0) - zero, codeRange(dtype).second), zero)};
+                  where(weights.grid.scale < 0,
+                        minimum((dtype == DType::u8 ? 255 : 0) - zero, codeRange(dtype).second), zero)};
   return {quantizeLinear(dequantizeLinear(weights), grid, dtype), grid};
 }
 
 Tensor constantWeights(const Coded& weights) {
-  return dequantizeLinear({constantOf(weights.codes, "codes"), constantOf(weights.grid, weights.codes.dtype())});
+  return dequantizeLinear(
+      {constantOf(weights.codes, "codes"), constantOf(weights.grid, weights.codes.dtype())});
 }
 
 class Freezing {
@@ -54,7 +57,8 @@ class Freezing {
       const DType dtype = (node.op == &quantizeLinearOp ? first : inputs[0]).dtype();
       // Weights wait for their readers.
       if (isFixed(first) || !isFixed(node.inputs[1]) || !isFixed(node.inputs[2])) return {};
-      if (isFloat(dtype)) throw InputError("fp8 activations cannot be exported; quantise them to uint8, or not at all");
+      if (isFloat(dtype))
+        throw InputError("fp8 activations cannot be exported; quantise them to uint8, or not at all");
       Grid& grid = grids_[{node.inputs[1].id(), node.inputs[2].id()}];
       if (!grid.scale) grid = constantOf({node.inputs[1], node.inputs[2]}, dtype);
       return makeNode(*node.op, {inputs[0], grid.scale, grid.zero}, node.attrs, node.types);
@@ -72,12 +76,15 @@ class Freezing {
 
   std::optional<Coded> weightsIn(const Tensor& x) const {
     const std::optional<Coded> coded = isFixed(x) ? Coded::in(x) : std::nullopt;
-    return coded && (coded->codes.dtype() == DType::i8 || coded->codes.dtype() == DType::u8) ? coded : std::nullopt;
+    return coded && (coded->codes.dtype() == DType::i8 || coded->codes.dtype() == DType::u8) ? coded
+                                                                                             : std::nullopt;
   }
 
   /// With two axes up to the product, since nothing may come between the two.
   static Tensor asMatrix(const Coded& weights) {
-    const auto lastTwo = [](const Tensor& x) { return reshape(x, x.shape().slice(std::max(x.rank() - 2, 0), x.rank())); };
+    const auto lastTwo = [](const Tensor& x) {
+      return reshape(x, x.shape().slice(std::max(x.rank() - 2, 0), x.rank()));
+    };
     const Coded matrix{lastTwo(weights.codes), {lastTwo(weights.grid.scale), lastTwo(weights.grid.zero)}};
     return reshape(dequantizeLinear(matrix), weights.codes.shape());
   }
@@ -101,7 +108,8 @@ class Freezing {
     const Coded filter = regraded(*weights, maximum(abs(bias) / unit * 0x1p-30, leastScale));
     const Tensor step = reshape(filter.grid.scale * unit, {-1});
     const Coded sums{cast(round(reshape(bias, {-1}) / step), DType::i32), {step, full({DType::f32, {}}, 0)}};
-    return makeNode(biasedConv2dOp, {inputs[0].node().inputs[0], dequantizeLinear(filter), dequantizeLinear(sums)},
+    return makeNode(biasedConv2dOp,
+                    {inputs[0].node().inputs[0], dequantizeLinear(filter), dequantizeLinear(sums)},
                     conv.attrs, conv.types)[0];
   }
 
@@ -118,14 +126,15 @@ Program withConstantCodes(const Program& program) {
   });
   const Program folded = foldScales(dequantizeLate(bare));
   Freezing freezing(folded);
-  const Program placed =
-      rewrite(folded, [&](const Tensor& first, const Tensors& inputs) { return freezing.visit(first, inputs); });
+  const Program placed = rewrite(
+      folded, [&](const Tensor& first, const Tensors& inputs) { return freezing.visit(first, inputs); });
   const std::unordered_set<const Node*> fixed = fixedNodes(placed);
   return rewrite(placed, [&](const Tensor& first, const Tensors&) -> Tensors {
     const std::optional<Coded> weights = fixed.contains(&first.node()) ? Coded::in(first) : std::nullopt;
     if (!weights) return {};
     const Grid& grid = weights->grid;
-    if (isFloat(weights->codes.dtype()) || squeeze(broadcastShapes(grid.scale.shape(), grid.zero.shape())).size() > 1)
+    if (isFloat(weights->codes.dtype()) ||
+        squeeze(broadcastShapes(grid.scale.shape(), grid.zero.shape())).size() > 1)
       return {constantOf(first, "weights")};
     return {constantWeights(weights->codes.dtype() == DType::i32 ? *weights : regraded(*weights, 0x1p-100))};
   });

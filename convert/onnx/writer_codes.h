@@ -6,8 +6,9 @@
 
 namespace trestle::onnx {
 
-/// Folds scales into weights, as the planner does. It gives what runtimes look for when they choose integer kernels: codes, scales and zero points as constants,
-/// and each convolution with its batch norm folded in and an int32 bias.
+/// Folds scales into weights, as the planner does. It gives what runtimes look for when they choose integer
+/// kernels: codes, scales and zero points as constants, and each convolution with its batch norm folded in
+/// and an int32 bias.
 Program withConstantCodes(const Program& program);
 
 /// A quantize_linear or a dequantize_linear.

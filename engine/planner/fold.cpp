@@ -88,7 +88,8 @@ class Folding {
         &contextOf(moving->node()) != &contextOf(node))
       return std::nullopt;
     const auto number = moving - node.inputs.begin();
-    const bool isAlone = std::all_of(moving + 1, node.inputs.end(), [&](const Tensor& x) { return isFixed(x); });
+    const bool isAlone =
+        std::all_of(moving + 1, node.inputs.end(), [&](const Tensor& x) { return isFixed(x); });
     const std::optional<Affine> affine = isAlone ? chain->second.affine.then(node, number) : std::nullopt;
     if (!affine) return std::nullopt;
     const Chain longer{chain->second.product, *affine};
@@ -100,8 +101,8 @@ class Folding {
     if (const std::optional<Coded> coded = Coded::in(weights))
       return dequantizeLinear({coded->codes, {coded->grid.scale * scale, coded->grid.zero}});
     // From before any cast, so that the weights are rounded once.
-    return mapAs(weights.type(), std::multiplies(), isCast(weights.node()) ? weights.node().inputs[0] : weights,
-                 scale);
+    return mapAs(weights.type(), std::multiplies(),
+                 isCast(weights.node()) ? weights.node().inputs[0] : weights, scale);
   }
 
   static Tensor folded(const Chain& chain) {
@@ -127,10 +128,13 @@ std::optional<Affine> Affine::then(const Node& map, size_t number) const {
   const TensorType& channels = scale.type();
   Tensors operands = map.inputs;
   operands[number] = shift;
-  const auto fits = [&](const Tensor& x) { return broadcastShapes(x.shape(), channels.shape) == channels.shape; };
+  const auto fits = [&](const Tensor& x) {
+    return broadcastShapes(x.shape(), channels.shape) == channels.shape;
+  };
   const Expr& body = map.attrs.expr("body");
   const Form form = formOf(body, static_cast<int64_t>(number));
-  if (!std::ranges::all_of(operands, fits) || (form != Form::shifted && form != Form::scaled)) return std::nullopt;
+  if (!std::ranges::all_of(operands, fits) || (form != Form::shifted && form != Form::scaled))
+    return std::nullopt;
 
   const auto value = [&](const Scalars& values) {
     return ExprBuilder::current().splice(body, values)[body.results[0]];

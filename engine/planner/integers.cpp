@@ -41,11 +41,11 @@ Tensor following(const Node& view, const Tensor& parameter) {
 bool isSame(const Tensor& a, const Tensor& b, int depth = 4) {
   const Node& x = a.node();
   const Node& y = b.node();
-  return a.id() == b.id() ||
-         (depth > 0 && x.op != nullptr && x.op == y.op && a.index() == b.index() && x.types == y.types &&
-          toString(x.attrs) == toString(y.attrs) &&
-          std::ranges::equal(x.inputs, y.inputs,
-                             [&](const Tensor& p, const Tensor& q) { return isSame(p, q, depth - 1); }));
+  return a.id() == b.id() || (depth > 0 && x.op != nullptr && x.op == y.op && a.index() == b.index() &&
+                              x.types == y.types && toString(x.attrs) == toString(y.attrs) &&
+                              std::ranges::equal(x.inputs, y.inputs, [&](const Tensor& p, const Tensor& q) {
+                                return isSame(p, q, depth - 1);
+                              }));
 }
 
 /// Kernels take unsigned codes. Signed ones are made as those and then shifted, which a product undoes.
@@ -130,7 +130,8 @@ class Integers {
 
   Tensors visit(const Tensor& first, const Tensors& inputs) {
     const Node& node = first.node();
-    if (node.op == nullptr || fixed_.contains(&node) || !contextOf(node).factory.has(integerConv2dOp)) return {};
+    if (node.op == nullptr || fixed_.contains(&node) || !contextOf(node).factory.has(integerConv2dOp))
+      return {};
     if (channelAxisOfWeights(node)) return leave(node, start(node, inputs));
     if (node.op == &quantizeLinearOp && isBytes(first) && isSingle({inputs[1], inputs[2]})) {
       const Tensor codes = quantize(node, inputs);
@@ -154,7 +155,8 @@ class Integers {
   std::optional<Open> take(const Node& reader, size_t input) const {
     const Tensor& x = reader.inputs[input];
     const auto found = open_.find(&x.node());
-    if (found == open_.end() || x.index() != 0 || &contextOf(x.node()) != &contextOf(reader)) return std::nullopt;
+    if (found == open_.end() || x.index() != 0 || &contextOf(x.node()) != &contextOf(reader))
+      return std::nullopt;
     return found->second;
   }
 
@@ -176,7 +178,8 @@ class Integers {
     const int64_t filters = shape[isMatrix ? -1 : 1];
     const Dims own = Dims::filled(codes.rank(), 1).with(isMatrix ? -1 : 0, filters);
     const std::optional<Coded> x = bytesIn(inputs[0]);
-    if (!x || broadcastShapes(broadcastShapes(weights->grid.scale.shape(), weights->grid.zero.shape()), own) != own)
+    if (!x ||
+        broadcastShapes(broadcastShapes(weights->grid.scale.shape(), weights->grid.zero.shape()), own) != own)
       return std::nullopt;
 
     const Dims channels = Dims::filled(shape.size(), 1).with(isMatrix ? -1 : 1, filters);
@@ -266,7 +269,8 @@ Program dequantizeLate(const Program& program) {
   std::unordered_set<const Node*> withTaps;
   const Tensors roots = rootsOf(program);
   Tensors read = roots;
-  for (const Tensor& first : sortedNodes(roots)) std::ranges::copy(first.node().inputs, std::back_inserter(read));
+  for (const Tensor& first : sortedNodes(roots))
+    std::ranges::copy(first.node().inputs, std::back_inserter(read));
   for (const Tensor& x : read) {
     if (x.index() > 0) withTaps.insert(&x.node());
   }
@@ -281,7 +285,8 @@ Program dequantizeLate(const Program& program) {
       return moved.scale && moved.zero ? Tensors{dequantizeLinear({onCodes(node, codes), moved})} : Tensors{};
     }
     if (!isBytes(codes) || !isSingle(grid)) return {};
-    if (node.op == &maxPoolOp && !withTaps.contains(&node)) return {dequantizeLinear({onCodes(node, codes), grid})};
+    if (node.op == &maxPoolOp && !withTaps.contains(&node))
+      return {dequantizeLinear({onCodes(node, codes), grid})};
     const bool undoes = node.op == &quantizeLinearOp && first.dtype() == codes.dtype() &&
                         isSame(inputs[1], grid.scale) && isSame(inputs[2], grid.zero);
     return undoes ? Tensors{codes} : Tensors{};
@@ -293,7 +298,8 @@ Program useIntegers(const Program& program) {
   if (program.borrowed || std::ranges::none_of(sortedNodes(rootsOf(program)), isCoded)) return program;
   const Program late = dequantizeLate(program);
   Integers integers(late);
-  return rewrite(late, [&](const Tensor& first, const Tensors& inputs) { return integers.visit(first, inputs); });
+  return rewrite(late,
+                 [&](const Tensor& first, const Tensors& inputs) { return integers.visit(first, inputs); });
 }
 
 bool isSum(const Node& node) {

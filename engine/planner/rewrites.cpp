@@ -90,7 +90,8 @@ std::shared_ptr<Variable> sharedCopy(const Tensor& value) {
     key += fmt::format(";{} {} {} {} {}", static_cast<const void*>(node.op),
                        static_cast<const void*>(node.variable.get()), node.site->engine, toString(node.attrs),
                        toString(first.type()));
-    for (const Tensor& input : node.inputs) key += fmt::format(" {}.{}", numbers[&input.node()], input.index());
+    for (const Tensor& input : node.inputs)
+      key += fmt::format(" {}.{}", numbers[&input.node()], input.index());
   }
   if (source == nullptr) return std::make_shared<Variable>("a constant", value.type());
   std::erase_if(source->copies, [](const auto& entry) { return entry.second.expired(); });

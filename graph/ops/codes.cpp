@@ -65,14 +65,15 @@ std::pair<double, double> codeRange(DType dtype) {
 Grid gridFor(const Tensor& low, const Tensor& high, DType dtype) {
   const auto range = codeRange(dtype);
   const auto step = [&](Scalar low, Scalar high) {
-    const Scalar wanted = isFloat(dtype) ? maximum(-low, high) / range.second
-                                         : (maximum(high, 0) - minimum(low, 0)) / (range.second - range.first);
+    const Scalar wanted = isFloat(dtype)
+                              ? maximum(-low, high) / range.second
+                              : (maximum(high, 0) - minimum(low, 0)) / (range.second - range.first);
     return maximum(wanted, leastScale);
   };
   const Tensor scale = map(step, low, high);
   if (isFloat(dtype)) return {scale, full({DType::f32, {}}, 0)};
-  return {scale,
-          map([&](Scalar low, Scalar scale) { return range.first - round(minimum(low, 0) / scale); }, low, scale)};
+  return {scale, map([&](Scalar low, Scalar scale) { return range.first - round(minimum(low, 0) / scale); },
+                     low, scale)};
 }
 
 Tensor fakeQuantize(const Tensor& x, const Grid& grid, DType dtype) {

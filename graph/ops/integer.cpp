@@ -15,9 +15,9 @@ Tensors defineConvolution(const Tensors& in, const Attrs& attrs) {
   const SiteScope scope(exact);
   Tensors operands;
   for (int64_t i = 0; i < Conv::numberCount; ++i) operands.push_back(slice(in[Conv::numbers], 0, i, i + 1));
-  const Tensor sums =
-      conv2d(in[Conv::x] - operands[Conv::xZero], in[Conv::filter] - permute(in[Conv::filterZero], {1, 0, 2, 3}),
-             Window::from(attrs), groupsOf(attrs));
+  const Tensor sums = conv2d(in[Conv::x] - operands[Conv::xZero],
+                             in[Conv::filter] - permute(in[Conv::filterZero], {1, 0, 2, 3}),
+                             Window::from(attrs), groupsOf(attrs));
   const bool adds = in.size() > Conv::addend;
   operands.insert(operands.end(), {sums, in[Conv::scale], in[Conv::shift], adds ? in[Conv::addend] : sums});
   const auto dtype = static_cast<DType>(attrs.integer("dtype"));

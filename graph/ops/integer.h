@@ -28,7 +28,17 @@ struct IntegerConv2d {
     /// Optional: f32 or u8, of the result's shape.
     addend,
   };
-  enum Number : uint8_t { xZero, innerLow, innerHigh, innerScale, innerShift, addendScale, low, high, numberCount };
+  enum Number : uint8_t {
+    xZero,
+    innerLow,
+    innerHigh,
+    innerScale,
+    innerShift,
+    addendScale,
+    low,
+    high,
+    numberCount
+  };
 };
 
 /// As max_pool, for i8 or u8, and with no taps.

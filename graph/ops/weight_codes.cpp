@@ -38,7 +38,9 @@ Tensor bestScale(const Tensor& rows, const CodeFormat& format) {
     return lost * lost;
   };
   const Tensor errors = sum(map(error, rows, scales), {2});
-  const auto chosen = [](Scalar scale, Scalar error, Scalar least) { return select(error > least, 0, scale); };
+  const auto chosen = [](Scalar scale, Scalar error, Scalar least) {
+    return select(error > least, 0, scale);
+  };
   return reshape(max(map(chosen, scales, errors, min(errors, {0})), {0}), column);
 }
 

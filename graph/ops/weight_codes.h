@@ -9,7 +9,8 @@ namespace trestle {
 struct CodeFormat {
   std::string_view name;
   int bits;
-  /// What holds a code in memory. Below 8 bits the codes are small integers, so that integer kernels run them.
+  /// What holds a code in memory. Below 8 bits the codes are small integers, so that integer kernels run
+  /// them.
   DType dtype;
   /// The code for so many steps of the scale. Null for a grid with a zero point.
   Scalar (*nearest)(Scalar steps) = nullptr;

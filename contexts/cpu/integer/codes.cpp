@@ -9,14 +9,15 @@ namespace {
 class QuantizeKernel final : public Kernel {
  public:
   QuantizeKernel(const Call& call, int threads)
-      : count_(call.outputs[0].shape.count()), workers_(workersFor(threads, static_cast<double>(count_) / 2)) {}
+      : count_(call.outputs[0].shape.count()),
+        workers_(workersFor(threads, static_cast<double>(count_) / 2)) {}
 
   void run(const Launch& launch) override {
     const auto floats = [&](int input) { return static_cast<const float*>(launch.inputs[input]); };
     parallel(workers_, [&](int worker) {
       const Range own = Range{0, count_}.share(worker, workers_, cacheLine);
-      kernel_.quantize(static_cast<uint8_t*>(launch.outputs[0]) + own.first, floats(0) + own.first, own.size(),
-                       *floats(1), *floats(2));
+      kernel_.quantize(static_cast<uint8_t*>(launch.outputs[0]) + own.first, floats(0) + own.first,
+                       own.size(), *floats(1), *floats(2));
     });
   }
 
@@ -55,8 +56,8 @@ class PoolKernel final : public Kernel {
     const int64_t channels = image_[1];
     const int64_t pitch = image_[3] * channels;
     const Range rows = inside(0, line % result_[2]);
-    const uint8_t* x =
-        static_cast<const uint8_t*>(launch.inputs[0]) + (((line / result_[2] * image_[2]) + rows.first) * pitch);
+    const uint8_t* x = static_cast<const uint8_t*>(launch.inputs[0]) +
+                       (((line / result_[2] * image_[2]) + rows.first) * pitch);
     uint8_t* y = static_cast<uint8_t*>(launch.outputs[0]) + (line * result_[3] * channels);
     // Column by column, so that a narrower window has the first few.
     for (int64_t k = 0; k < rows.size() * window_.size[1]; ++k)
@@ -80,12 +81,12 @@ class PoolKernel final : public Kernel {
 KernelRule quantizeRule() {
   const auto claim = [](Call& call) {
     const auto isFloats = [](const Operand& input) { return input.dtype == DType::f32; };
-    return call.outputs[0].dtype == DType::u8 &&
-           std::ranges::all_of(call.inputs, isFloats) &&
+    return call.outputs[0].dtype == DType::u8 && std::ranges::all_of(call.inputs, isFloats) &&
            call.inputs[1].shape.count() * call.inputs[2].shape.count() == 1 && followFirstInput(call);
   };
-  return {claim,
-          [](const Call& call, Stream& stream) { return std::make_unique<QuantizeKernel>(call, threadsOf(stream)); }};
+  return {claim, [](const Call& call, Stream& stream) {
+            return std::make_unique<QuantizeKernel>(call, threadsOf(stream));
+          }};
 }
 
 KernelRule integerPoolingRule() {
@@ -94,8 +95,9 @@ KernelRule integerPoolingRule() {
     call.outputs[0].require(channelsLast);
     return call.inputs[0].dtype == DType::u8;
   };
-  return {claim,
-          [](const Call& call, Stream& stream) { return std::make_unique<PoolKernel>(call, threadsOf(stream)); }};
+  return {claim, [](const Call& call, Stream& stream) {
+            return std::make_unique<PoolKernel>(call, threadsOf(stream));
+          }};
 }
 
 }  // namespace trestle::cpu

@@ -19,7 +19,8 @@ class IntegerKernel final : public Kernel {
       : frame_(Convolution({&conv2dOp, call.attrs, {call.inputs[Conv::x]}, call.outputs})),
         filter_(call.inputs[Conv::filter]),
         isSteady_(filter_.steady && call.inputs[Conv::filterZero].steady),
-        isDepthwise_(conv().groups > 1 && conv().groups == conv().channels && conv().groups == conv().filters),
+        isDepthwise_(conv().groups > 1 && conv().groups == conv().channels &&
+                     conv().groups == conv().filters),
         rounds_(call.attrs.integer("rounds") != 0),
         givesCodes_(call.outputs[0].dtype == DType::u8),
         windows_(frame_.windows().merged()),
@@ -43,7 +44,8 @@ class IntegerKernel final : public Kernel {
       const auto zero = static_cast<uint8_t>(floatsOf(launch, Conv::numbers)[Conv::xZero]);
       const int workers =
           workersFor(rowParts_ * columnParts_, static_cast<double>(conv().batch * frame_.size) / 8);
-      parallel(workers, [&](int worker) { frame_.pad(padded_.in(launch.workspace), x, zero, worker, workers); });
+      parallel(workers,
+               [&](int worker) { frame_.pad(padded_.in(launch.workspace), x, zero, worker, workers); });
       x = padded_.in(launch.workspace);
     }
     parallel(rowParts_ * columnParts_, [&](int worker) { runShare(launch, x, worker); });
@@ -108,7 +110,8 @@ class IntegerKernel final : public Kernel {
     // A band's windows stay in the second-level cache while every panel meets them.
     constexpr int64_t bandBytes = 256 << 10;
     const int64_t rowBytes = (conv().batch * frame_.size / rows_) + conv().filters;
-    bandRows_ = evenLength(divideUp(rows_, rowParts_), std::clamp<int64_t>(bandBytes / rowBytes, 96, 1024), 6);
+    bandRows_ =
+        evenLength(divideUp(rows_, rowParts_), std::clamp<int64_t>(bandBytes / rowBytes, 96, 1024), 6);
   }
 
   void pack(const Launch& launch) {
@@ -135,7 +138,8 @@ class IntegerKernel final : public Kernel {
     for (const Panel& panel : panels_) {
       const std::vector<int64_t> to = placesFor(panel.columns.size());
       for (int64_t f = panel.columns.first; f < panel.columns.last; ++f) {
-        const uint8_t* codes = static_cast<const uint8_t*>(launch.inputs[Conv::filter]) + (f * filter_.strides[0]);
+        const uint8_t* codes =
+            static_cast<const uint8_t*>(launch.inputs[Conv::filter]) + (f * filter_.strides[0]);
         int8_t* const column = weights() + panel.offset + ((f - panel.columns.first) * stepCodes);
         const int32_t zero = static_cast<int32_t>(floatsOf(launch, Conv::filterZero)[f]) - lift;
         int32_t sum = 0;
@@ -164,7 +168,8 @@ class IntegerKernel final : public Kernel {
                       .pitch = conv().filters};
     std::copy_n(floatsOf(launch, Conv::numbers), Conv::numberCount, finish.numbers.begin());
     const int64_t corner = (row * conv().filters) + column;
-    if (addend_ == DType::u8) finish.addendCodes = static_cast<const uint8_t*>(launch.inputs[Conv::addend]) + corner;
+    if (addend_ == DType::u8)
+      finish.addendCodes = static_cast<const uint8_t*>(launch.inputs[Conv::addend]) + corner;
     if (addend_ == DType::f32) finish.addendFloats = floatsOf(launch, Conv::addend) + corner;
     if (givesCodes_) {
       finish.codes = static_cast<uint8_t*>(launch.outputs[0]) + corner;
@@ -242,8 +247,9 @@ bool claim(Call& call) {
 }  // namespace
 
 KernelRule integerConvolutionRule() {
-  return {claim,
-          [](const Call& call, Stream& stream) { return std::make_unique<IntegerKernel>(call, threadsOf(stream)); }};
+  return {claim, [](const Call& call, Stream& stream) {
+            return std::make_unique<IntegerKernel>(call, threadsOf(stream));
+          }};
 }
 
 }  // namespace trestle::cpu

@@ -51,7 +51,8 @@ HWY_INLINE Words loadCodes(const uint8_t* from, int64_t count = lanes) {
 /// The values must be from 0 to 255.
 HWY_INLINE void storeCodes(Vector values, uint8_t* to, int64_t count) {
   uint8_t part[lanes];
-  hn::StoreU(hn::U8FromU32(hn::BitCast(unsignedWords, hn::NearestInt(values))), narrow, count >= lanes ? to : part);
+  hn::StoreU(hn::U8FromU32(hn::BitCast(unsignedWords, hn::NearestInt(values))), narrow,
+             count >= lanes ? to : part);
   if (count < lanes) std::copy_n(part, count, to);
 }
 
@@ -71,8 +72,8 @@ HWY_INLINE void finishColumns(const CodeBlock& block, const Tile& tile, int64_t 
   const int64_t column = v * lanes;
   const Vector scale = load(f.scale + column, count);
   const Vector shift = load(f.shift + column, count);
-  const Words start =
-      hn::Mul(hn::LoadU(words, f.weightSums + column), hn::Set(words, static_cast<int32_t>(f.numbers[Conv::xZero])));
+  const Words start = hn::Mul(hn::LoadU(words, f.weightSums + column),
+                              hn::Set(words, static_cast<int32_t>(f.numbers[Conv::xZero])));
   // Stores of bytes may alias anything, so all that the loop needs is read before it.
   const auto [xZero, innerLow, innerHigh, innerScale, innerShift, addendScale, low, high] = f.numbers;
   const auto [addendCodes, addendFloats, codes, values, pitch, rowSums, first, rows] = std::tuple(
@@ -80,10 +81,12 @@ HWY_INLINE void finishColumns(const CodeBlock& block, const Tile& tile, int64_t 
   for (int64_t i = 0, at = (first * pitch) + column; i < rows; ++i, at += pitch) {
     Words sum = hn::Sub(tile.sums[i][v], start);
     if (HWY_UNLIKELY(rowSums != nullptr))
-      sum = hn::Sub(sum, hn::Mul(hn::LoadU(words, f.weightZeros + column), hn::Set(words, rowSums[first + i])));
+      sum =
+          hn::Sub(sum, hn::Mul(hn::LoadU(words, f.weightZeros + column), hn::Set(words, rowSums[first + i])));
     Vector y = hn::MulAdd(hn::ConvertTo(floats, sum), scale, shift);
     if constexpr (rounds)
-      y = hn::MulAdd(hn::Round(clamped(y, splat(innerLow), splat(innerHigh))), splat(innerScale), splat(innerShift));
+      y = hn::MulAdd(hn::Round(clamped(y, splat(innerLow), splat(innerHigh))), splat(innerScale),
+                     splat(innerShift));
     if (addendCodes != nullptr) {
       y = hn::MulAdd(hn::ConvertTo(floats, loadCodes(addendCodes + at, count)), splat(addendScale), y);
     } else if (addendFloats != nullptr) {
@@ -93,7 +96,8 @@ HWY_INLINE void finishColumns(const CodeBlock& block, const Tile& tile, int64_t 
     if (codes != nullptr) {
       storeCodes(limited, codes + at, count);
     } else {
-      store(hn::IfThenElse(hn::Eq(y, y), limited, y), values + at, count);  // NOLINT(misc-redundant-*): a NaN.
+      store(hn::IfThenElse(hn::Eq(y, y), limited, y), values + at,
+            count);  // NOLINT(misc-redundant-*): a NaN.
     }
   }
 }
@@ -159,7 +163,8 @@ void multiply(const CodeBlock& block) {
   if constexpr (vectors > 1) {
     if (block.columns <= (vectors - 1) * lanes) return multiply<vectors - 1>(block);
   }
-  const int64_t pace = std::min(cacheLine, divideUp(vectors * lanes * stepCodes, divideUp(block.rows, mostRows)));
+  const int64_t pace =
+      std::min(cacheLine, divideUp(vectors * lanes * stepCodes, divideUp(block.rows, mostRows)));
   const int8_t* next = block.next;
   Tile tile;  // NOLINT(*-member-init)
   for (tile.first = 0; tile.first < block.rows; tile.first += tile.rows, next += pace * block.steps) {
@@ -185,13 +190,15 @@ void depthwise(const CodeBlock& block) {
     tile.rows = std::min<int64_t>(mostRows, block.rows - tile.first);
     const uint8_t* a[mostRows];
     TRESTLE_UNROLL
-    for (int i = 0; i < mostRows; ++i) a[i] = block.a + block.aRows[tile.first + std::min<int64_t>(i, tile.rows - 1)];
+    for (int i = 0; i < mostRows; ++i)
+      a[i] = block.a + block.aRows[tile.first + std::min<int64_t>(i, tile.rows - 1)];
     for (int64_t column = 0; column < width; column += lanes) {
       Words sums[mostRows];
       TRESTLE_UNROLL
       for (Words& sum : sums) sum = hn::Zero(words);
       for (int64_t k = 0; k < block.steps; ++k) {
-        const Words weights = hn::Load(words, reinterpret_cast<const int32_t*>(block.b) + (k * width) + column);
+        const Words weights =
+            hn::Load(words, reinterpret_cast<const int32_t*>(block.b) + (k * width) + column);
         TRESTLE_UNROLL
         for (int i = 0; i < mostRows; ++i)
           sums[i] = hn::Add(sums[i], hn::Mul(loadCodes(a[i] + block.aSteps[k] + column), weights));
@@ -243,7 +250,8 @@ HWY_EXPORT(table);
 const CodeKernel& codeKernel() {
 #if HWY_TARGETS & HWY_AVX2
   // The first processors with AVX-512 have no VNNI.
-  if ((hwy::SupportedTargets() & HWY_AVX2) != 0 && !__builtin_cpu_supports("avx512vnni")) return *N_AVX2::table();
+  if ((hwy::SupportedTargets() & HWY_AVX2) != 0 && !__builtin_cpu_supports("avx512vnni"))
+    return *N_AVX2::table();
 #endif
   return *HWY_DYNAMIC_DISPATCH(table)();
 }

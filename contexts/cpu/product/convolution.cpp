@@ -88,7 +88,8 @@ class WindowProductKernel final : public Kernel {
   void run(const Launch& launch) override {
     const auto* x = static_cast<const float*>(launch.inputs[0]);
     if (frame_.isPadded()) {
-      parallel(workers_, [&](int worker) { frame_.pad(padded_.in(launch.workspace), x, 0.0F, worker, workers_); });
+      parallel(workers_,
+               [&](int worker) { frame_.pad(padded_.in(launch.workspace), x, 0.0F, worker, workers_); });
       x = padded_.in(launch.workspace);
     }
     const auto* right = static_cast<const float*>(launch.inputs[1]);

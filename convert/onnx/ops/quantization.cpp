@@ -1,4 +1,5 @@
-// Casts, and quantisation. Bytes on a fixed grid keep their ops, among which the planner finds integer products.
+// Casts, and quantisation. Bytes on a fixed grid keep their ops, among which the planner finds integer
+// products.
 #include "convert/onnx/ops/ops.h"
 #include "graph/ops/codes.h"
 #include "graph/ops/matmul.h"
@@ -58,7 +59,8 @@ Tensor toCodes(Importer& importer, const Tensor& x, const Grid& grid, const Elem
 }
 
 Tensor fromCodes(Importer& importer, const Tensor& codes, const Grid& grid) {
-  if (isBytes(importer.elementOf(codes)) && isPlain(importer, grid.scale)) return dequantizeLinear({codes, grid});
+  if (isBytes(importer.elementOf(codes)) && isPlain(importer, grid.scale))
+    return dequantizeLinear({codes, grid});
   return (cast(codes, DType::f32) - grid.zero) * grid.scale;
 }
 
@@ -66,7 +68,8 @@ Tensors quantize(const Call& c) {
   const int64_t stated = c.integer("output_dtype", 0);
   const ElementType& element =
       c.has(2) ? c.importer.elementOf(c[2]) : elementType(stated != 0 ? stated : elementType(DType::u8).code);
-  if (!isFloat(element.dtype)) return {toCodes(c.importer, c[0], {parameter(c, 1), parameter(c, 2)}, element)};
+  if (!isFloat(element.dtype))
+    return {toCodes(c.importer, c[0], {parameter(c, 1), parameter(c, 2)}, element)};
   const Tensor shifted = (cast(c[0], DType::f32) / parameter(c, 1)) + parameter(c, 2);
   return {c.importer.as(c.flag("saturate", true) ? saturated(shifted, element) : shifted, element)};
 }
@@ -87,7 +90,8 @@ Tensors quantizeByRange(const Call& c) {
   return {quantized(c.importer, x / scale, zero, byte), scale, cast(zero, DType::u8)};
 }
 
-/// A scale or a zero point of a product's operand: one number, one for each place along the axis, or as it is.
+/// A scale or a zero point of a product's operand: one number, one for each place along the axis, or as it
+/// is.
 Tensor parameterOf(const Call& c, size_t operand, size_t input, int axis) {
   if (!c.has(input)) return full({DType::f32, {}}, 0);
   const Tensor values = cast(c[input], DType::f32);
@@ -104,7 +108,8 @@ Site exactSite() {
 
 /// An operand of MatMulInteger or ConvInteger, less its zero point.
 Tensor centred(const Call& c, size_t operand, int axis) {
-  return fromCodes(c.importer, c[operand], {full({DType::f32, {}}, 1), parameterOf(c, operand, operand + 2, axis)});
+  return fromCodes(c.importer, c[operand],
+                   {full({DType::f32, {}}, 1), parameterOf(c, operand, operand + 2, axis)});
 }
 
 /// In f32, a sum of this many products of bytes is exact.
