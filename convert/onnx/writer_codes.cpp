@@ -64,11 +64,15 @@ class Freezing {
       return makeNode(*node.op, {inputs[0], grid.scale, grid.zero}, node.attrs, node.types);
     }
     if (const Tensor biased = node.op == &mapOp ? withBias(node, inputs) : Tensor()) return {biased};
-    if (node.op == &matmulOp && channelAxisOfWeights(node)) {
-      if (const std::optional<Coded> weights = weightsIn(node.inputs[1]))
-        return makeNode(matmulOp, {inputs[0], asMatrix(*weights)}, {}, node.types);
-    }
-    return {};
+    if (!channelAxisOfWeights(node) || !isFixed(node.inputs[1])) return {};
+    const Tensor& given = inputs[1];
+    if (const std::optional<Coded> weights = weightsIn(node.inputs[1]); weights && node.op == &matmulOp)
+      return makeNode(matmulOp, {inputs[0], asMatrix(*weights)}, {}, node.types);
+    // Floats that a scale was folded into. Tools take only a constant for a weight.
+    const auto isCoded = [](const Tensor& x) { return Coded::in(x).has_value(); };
+    if (given.node().op != &mapOp || isCast(given.node()) || std::ranges::any_of(sortedNodes({given}), isCoded))
+      return {};
+    return makeNode(*node.op, {inputs[0], constantOf(given, "weights")}, node.attrs, node.types);
   }
 
  private:

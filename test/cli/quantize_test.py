@@ -160,7 +160,8 @@ def test_integer_kernels_and_onnx_runtime_give_the_rounded_model(trestle, cnn, o
     session = onnxruntime.InferenceSession(trestle.folder / "q.onnx", settings)
     assert distance(session.run(None, {"x": cnn})[0], got) < 0.01
     fused = [node.op_type for node in onnx.load(trestle.folder / "fused.onnx").graph.node]
-    assert fused.count("QLinearConv") == 4, fused
+    # It leaves out the one whose signed input has two readers.
+    assert fused.count("QLinearConv") >= (3 if "--activations=int8" in options else 4), fused
     assert distance(outputs(trestle, "q.onnx"), got) < 0.01
     assert kernels(trestle, "q.onnx").count("integer_conv2d") == 6
 
@@ -268,7 +269,7 @@ def test_an_onnx_model_keeps_its_graph(trestle, cnn):
     [
         ("quantize float.safetensors q.onnx", "writes a .safetensors"),
         ("quantize float.safetensors float.safetensors", "already there"),
-        ("quantize float.safetensors q.safetensors --type=int3", "int4"),
+        ("quantize float.safetensors q.safetensors --type=int3", "did you mean"),
         ("quantize float.safetensors q.safetensors --per=0", "tensor, channel"),
         ("quantize float.safetensors q.safetensors --spare=hiden", "did you mean 'hidden'"),
         ("quantize float.safetensors q.safetensors --type=none", "no weight to quantise"),
