@@ -9,6 +9,7 @@
 #include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
+#include "graph/ops/matmul.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
 
@@ -232,8 +233,14 @@ Quantizer::Readers Quantizer::findReaders(const Trace& trace) const {
   if (!activations_) return readers;
   std::vector<std::pair<std::string, const Node*>> sums;
   std::set<std::pair<uint64_t, int>> rounded;
+  /// Sums that a convolution reads, with its filter's name.
+  std::map<std::pair<uint64_t, int>, std::string> chained;
   for (const Tensor& first : sortedNodes(rootsOf(trace))) {
     const Node& node = first.node();
+    for (size_t i = 0; i < node.inputs.size() && isSum(node); ++i) {
+      if (chained.contains(node.inputs[i].id()))
+        sums.emplace_back(chained[node.inputs[i].id()] + ":next_", &node);
+    }
     const Variable* weight = channelAxisOfWeights(node) ? Source(node.inputs[1]).variable : nullptr;
     if (!weights_.contains(weight)) continue;
     readers.points.push_back({weight->name + ":input_range", node.inputs[0]});
@@ -241,14 +248,17 @@ Quantizer::Readers Quantizer::findReaders(const Trace& trace) const {
     rounded.insert(node.inputs[0].id());
     const Node* source = &node.inputs[0].node();
     while (isClamp(*source)) source = &source->inputs[0].node();
-    if (isSum(*source) && readers.inputs.try_emplace(source, 2).second)
-      sums.emplace_back(weight->name, source);
+    if (!isSum(*source)) continue;
+    sums.emplace_back(weight->name + ":", source);
+    if (node.op != &matmulOp) chained.try_emplace(node.inputs[0].id(), weight->name);
   }
-  // A residual sum that is about to be rounded adds codes too, so no floats are stored for it.
-  for (const auto& [weight, sum] : sums) {
+  // A residual sum adds codes, so that no floats are stored for it, if its result is rounded anyway or it
+  // goes on from one whose result is.
+  for (const auto& [stem, sum] : sums) {
+    readers.inputs[sum] = 2;
     for (const int i : {0, 1}) {
       if (rounded.insert(sum->inputs[i].id()).second)
-        readers.points.push_back({weight + (i == 0 ? ":left_range" : ":right_range"), sum->inputs[i]});
+        readers.points.push_back({stem + (i == 0 ? "left_range" : "right_range"), sum->inputs[i]});
     }
   }
   return readers;

@@ -70,7 +70,8 @@ class Freezing {
       return makeNode(matmulOp, {inputs[0], asMatrix(*weights)}, {}, node.types);
     // Floats that a scale was folded into. Tools take only a constant for a weight.
     const auto isCoded = [](const Tensor& x) { return Coded::in(x).has_value(); };
-    if (given.node().op != &mapOp || isCast(given.node()) || std::ranges::any_of(sortedNodes({given}), isCoded))
+    if (given.node().op != &mapOp || isCast(given.node()) ||
+        std::ranges::any_of(sortedNodes({given}), isCoded))
       return {};
     return makeNode(*node.op, {inputs[0], constantOf(given, "weights")}, node.attrs, node.types);
   }

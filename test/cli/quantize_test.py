@@ -138,7 +138,8 @@ def test_scales_are_for_tensors_channels_or_blocks_with_exceptions(trestle, cnn)
 
 
 @pytest.mark.parametrize(
-    "options", ["--type=int8", "--type=uint8 --activations=int8 --per=tensor", "--type=fp4 --activations=uint8"]
+    "options",
+    ["--type=int8", "--type=uint8 --activations=int8 --per=tensor", "--type=fp4 --activations=uint8"],
 )
 def test_integer_kernels_and_onnx_runtime_give_the_rounded_model(trestle, cnn, options):
     onnx = pytest.importorskip("onnx")
@@ -152,7 +153,9 @@ def test_integer_kernels_and_onnx_runtime_give_the_rounded_model(trestle, cnn, o
 
     trestle.run("convert", "q.safetensors", "q.onnx")
     onnx.checker.check_model(trestle.folder / "q.onnx", full_check=True)
-    assert (trestle.folder / "q.onnx").stat().st_size < (trestle.folder / "float.safetensors").stat().st_size / 2
+    assert (trestle.folder / "q.onnx").stat().st_size < (
+        trestle.folder / "float.safetensors"
+    ).stat().st_size / 2
     settings = onnxruntime.SessionOptions()
     settings.add_session_config_entry("session.x64quantprecision", "1")
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -172,13 +175,17 @@ def test_every_engine_runs_and_trains_it(trestle, cnn, engine):
     quantize(trestle, "--type=int4", "--activations=uint8", "--type=hidden=fp8")
     got = outputs(trestle, "q.safetensors", f"--engine={engine}")
     assert distance(got, outputs(trestle, "q.safetensors")) < 5e-3
-    losses = [trestle.json("train", "q.safetensors", f"--engine={name}")[0]["loss"] for name in (engine, "cpu")]
+    losses = [
+        trestle.json("train", "q.safetensors", f"--engine={name}")[0]["loss"] for name in (engine, "cpu")
+    ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-2)
 
 
 def test_calibration_leaves_out_a_rare_value_only_where_that_pays(trestle):
     x = np.random.default_rng(0).laplace(size=(16, 50000)).astype("f")
-    write_model(trestle, "fc fully_connected input_shape=50000 unit=2 trainable=false\nb fully_connected unit=2", x, 2)
+    write_model(
+        trestle, "fc fully_connected input_shape=50000 unit=2 trainable=false\nb fully_connected unit=2", x, 2
+    )
     stages = quantize(trestle, "--input=x.npy")
     assert stages[0]["distance"] == 0 < stages[1]["distance"] < 0.04
 
@@ -193,7 +200,9 @@ def test_calibration_leaves_out_a_rare_value_only_where_that_pays(trestle):
 
 def test_training_matches_pytorchs_fake_quantisation(trestle):
     torch = pytest.importorskip("torch")
-    x = write_model(trestle, "a fully_connected input_shape=12 unit=9 activation=relu\nb fully_connected unit=3", (12,), 3)
+    x = write_model(
+        trestle, "a fully_connected input_shape=12 unit=9 activation=relu\nb fully_connected unit=3", (12,), 3
+    )
     keys = ["model.quantize_weights=int8", "model.quantize_activations=uint8", "train_set.shuffle=false"]
     options = ["--weights=float.safetensors", "--save=qat.safetensors", *(f"--set={key}" for key in keys)]
     trestle.run("train", "m.ini", *options)
@@ -255,7 +264,9 @@ def test_an_onnx_model_keeps_its_graph(trestle, cnn):
     stages = quantize(trestle, "--input=x.npy", source="m.onnx")
     expected = outputs(trestle, "m.onnx")
     (trestle.folder / "m.onnx").unlink()
-    assert distance(outputs(trestle, "q.safetensors"), expected) == pytest.approx(stages[1]["distance"], rel=1e-3)
+    assert distance(outputs(trestle, "q.safetensors"), expected) == pytest.approx(
+        stages[1]["distance"], rel=1e-3
+    )
     assert stages[1]["distance"] < 0.04
     assert kernels(trestle, "q.safetensors").count("integer_conv2d") == 6
     trestle.run("convert", "q.safetensors", "again.safetensors")

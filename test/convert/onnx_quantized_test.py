@@ -71,7 +71,10 @@ class Builder:
         rows = self.add("Reshape", self.add("Transpose", x, perm=[0, 2, 3, 1]), np.array([0, -1, width]))
         y = self.add("Add", self.add("MatMul", rows, self.weights((width, 7), 1)), self.bias(7))
         port = onnx.helper.make_tensor_value_info
-        ports = [port("x", onnx.TensorProto.FLOAT, ["n", *shape[1:]])], [port(y, onnx.TensorProto.FLOAT, None)]
+        ports = (
+            [port("x", onnx.TensorProto.FLOAT, ["n", *shape[1:]])],
+            [port(y, onnx.TensorProto.FLOAT, None)],
+        )
         graph = onnx.helper.make_graph(self.nodes, "g", *ports, self.constants)
         model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 19)], ir_version=9)
         return model, self.random.normal(size=shape).astype("f")
@@ -123,7 +126,8 @@ def test_what_onnx_runtime_has_quantised(trestle, form):
     graph = onnx.helper.make_graph(builder.nodes, "g", *ports, builder.constants)
     files = trestle.folder / "float.onnx", trestle.folder / "m.onnx"
     onnx.save(
-        onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=9), files[0]
+        onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=9),
+        files[0],
     )
     x = normal(size=(4, 3, 8, 8)).astype("f")
     batches = iter([{"x": x}])

@@ -10,7 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace trestle::cpu::HWY_NAMESPACE {
 namespace {
 
-using Conv = IntegerConv2d;
 constexpr hn::ScalableTag<int32_t> words;
 constexpr hn::ScalableTag<uint32_t> unsignedWords;
 constexpr hn::Rebind<uint8_t, hn::ScalableTag<int32_t>> narrow;
@@ -48,10 +47,10 @@ HWY_INLINE Words loadCodes(const uint8_t* from, int64_t count = lanes) {
   return hn::PromoteTo(words, hn::LoadU(narrow, part));
 }
 
-/// The values must be from 0 to 255.
+/// The values must be from 0 to 255. Adding 2^23 rounds one, and leaves it in the lowest byte.
 HWY_INLINE void storeCodes(Vector values, uint8_t* to, int64_t count) {
   uint8_t part[lanes];
-  hn::StoreU(hn::U8FromU32(hn::BitCast(unsignedWords, hn::NearestInt(values))), narrow,
+  hn::StoreU(hn::TruncateTo(narrow, hn::BitCast(unsignedWords, hn::Add(values, splat(0x1p23F)))), narrow,
              count >= lanes ? to : part);
   if (count < lanes) std::copy_n(part, count, to);
 }
@@ -65,52 +64,80 @@ struct Tile {
   int64_t rows;
 };
 
-/// One vector of columns, of which `count` exist.
-template <bool rounds>
-HWY_INLINE void finishColumns(const CodeBlock& block, const Tile& tile, int64_t v, int64_t count) {
-  const CodeFinish& f = block.finish;
-  const int64_t column = v * lanes;
-  const Vector scale = load(f.scale + column, count);
-  const Vector shift = load(f.shift + column, count);
-  const Words start = hn::Mul(hn::LoadU(words, f.weightSums + column),
-                              hn::Set(words, static_cast<int32_t>(f.numbers[Conv::xZero])));
-  // Stores of bytes may alias anything, so all that the loop needs is read before it.
+/// Which parts of the formula there are.
+struct Form {
+  static Form of(const CodeBlock& block) {
+    const CodeFinish& f = block.finish;
+    return {f.codes != nullptr, f.addendCodes != nullptr, f.rounds, f.addendFloats != nullptr,
+            block.rowSums != nullptr};
+  }
+  bool operator==(const Form&) const = default;
+
+  bool givesCodes = false;
+  bool addsCodes = false;
+  bool rounds = false;
+  bool addsFloats = false;
+  bool hasZeros = false;
+};
+
+HWY_INLINE void finishTile(const CodeBlock& block, const Tile& tile, Form form, int64_t columns) {
+  // Stores of bytes may alias anything, so all that the loops need is read before them.
+  const CodeFinish f = block.finish;
   const auto [xZero, innerLow, innerHigh, innerScale, innerShift, addendScale, low, high] = f.numbers;
-  const auto [addendCodes, addendFloats, codes, values, pitch, rowSums, first, rows] = std::tuple(
-      f.addendCodes, f.addendFloats, f.codes, f.floats, f.pitch, block.rowSums, tile.first, tile.rows);
-  for (int64_t i = 0, at = (first * pitch) + column; i < rows; ++i, at += pitch) {
-    Words sum = hn::Sub(tile.sums[i][v], start);
-    if (HWY_UNLIKELY(rowSums != nullptr))
-      sum =
-          hn::Sub(sum, hn::Mul(hn::LoadU(words, f.weightZeros + column), hn::Set(words, rowSums[first + i])));
-    Vector y = hn::MulAdd(hn::ConvertTo(floats, sum), scale, shift);
-    if constexpr (rounds)
-      y = hn::MulAdd(hn::Round(clamped(y, splat(innerLow), splat(innerHigh))), splat(innerScale),
-                     splat(innerShift));
-    if (addendCodes != nullptr) {
-      y = hn::MulAdd(hn::ConvertTo(floats, loadCodes(addendCodes + at, count)), splat(addendScale), y);
-    } else if (addendFloats != nullptr) {
-      y = hn::MulAdd(load(addendFloats + at, count), splat(addendScale), y);
-    }
-    const Vector limited = clamped(y, splat(low), splat(high));
-    if (codes != nullptr) {
-      storeCodes(limited, codes + at, count);
-    } else {
-      store(hn::IfThenElse(hn::Eq(y, y), limited, y), values + at,
-            count);  // NOLINT(misc-redundant-*): a NaN.
+  const int64_t first = tile.first;
+  const int64_t rows = tile.rows;
+  for (int64_t column = 0; column < columns; column += lanes) {
+    const int64_t count = columns % lanes == 0 ? lanes : columns - column;
+    const Vector scale = load(f.scale + column, count);
+    const Vector shift = load(f.shift + column, count);
+    const Words start =
+        hn::Mul(hn::LoadU(words, f.weightSums + column), hn::Set(words, static_cast<int32_t>(xZero)));
+    int64_t at = (first * f.pitch) + column;
+    TRESTLE_UNROLL
+    for (int i = 0; i < mostRows; ++i, at += f.pitch) {
+      if (i >= rows) break;
+      Words sum = hn::Sub(tile.sums[i][static_cast<size_t>(column) / lanes], start);
+      if (form.hasZeros)
+        sum = hn::Sub(
+            sum, hn::Mul(hn::LoadU(words, f.weightZeros + column), hn::Set(words, block.rowSums[first + i])));
+      Vector y = hn::MulAdd(hn::ConvertTo(floats, sum), scale, shift);
+      if (form.rounds)
+        y = hn::MulAdd(hn::Round(clamped(y, splat(innerLow), splat(innerHigh))), splat(innerScale),
+                       splat(innerShift));
+      if (form.addsCodes)
+        y = hn::MulAdd(hn::ConvertTo(floats, loadCodes(f.addendCodes + at, count)), splat(addendScale), y);
+      if (form.addsFloats) y = hn::MulAdd(load(f.addendFloats + at, count), splat(addendScale), y);
+      const Vector limited = clamped(y, splat(low), splat(high));
+      if (form.givesCodes) {
+        storeCodes(limited, f.codes + at, count);
+      } else {
+        store(hn::IfThenElse(hn::IsNaN(y), y, limited), f.floats + at, count);
+      }
     }
   }
 }
 
-template <bool rounds>
-HWY_NOINLINE void finishAs(const CodeBlock& block, const Tile& tile) {
-  const int64_t whole = block.columns / lanes;
-  for (int64_t v = 0; v < whole; ++v) finishColumns<rounds>(block, tile, v, lanes);
-  if (block.columns % lanes != 0) finishColumns<rounds>(block, tile, whole, block.columns % lanes);
+using Finisher = void (*)(const CodeBlock& block, const Tile& tile);
+
+template <Form form>
+void finishAs(const CodeBlock& block, const Tile& tile) {
+  finishTile(block, tile, form, block.columns & -lanes);
 }
 
-HWY_INLINE void finish(const CodeBlock& block, const Tile& tile) {
-  (block.finish.rounds ? finishAs<true> : finishAs<false>)(block, tile);
+void finishAny(const CodeBlock& block, const Tile& tile) {
+  finishTile(block, tile, Form::of(block), block.columns);
+}
+
+/// With a small depth finishing takes longer than the sums, so the usual forms have code with no branches.
+Finisher finisherFor(const CodeBlock& block) {
+  constexpr Form values;
+  constexpr Form codes{.givesCodes = true};
+  constexpr Form residual{.givesCodes = true, .addsCodes = true, .rounds = true};
+  const Form form = Form::of(block);
+  if (block.columns % lanes != 0) return finishAny;
+  if (form == values) return finishAs<values>;
+  if (form == codes) return finishAs<codes>;
+  return form == residual ? finishAs<residual> : finishAny;
 }
 
 /// Each step also fetches from `next`, which moves on by `pace`.
@@ -166,6 +193,7 @@ void multiply(const CodeBlock& block) {
   const int64_t pace =
       std::min(cacheLine, divideUp(vectors * lanes * stepCodes, divideUp(block.rows, mostRows)));
   const int8_t* next = block.next;
+  const Finisher finish = finisherFor(block);
   Tile tile;  // NOLINT(*-member-init)
   for (tile.first = 0; tile.first < block.rows; tile.first += tile.rows, next += pace * block.steps) {
     tile.rows = heightFor(block.rows - tile.first);
@@ -185,6 +213,7 @@ void sumRows(const CodeBlock& block, int32_t* sums) {
 
 void depthwise(const CodeBlock& block) {
   const int64_t width = roundUp(block.columns, lanes);
+  const Finisher finish = finisherFor(block);
   Tile tile;  // NOLINT(*-member-init)
   for (tile.first = 0; tile.first < block.rows; tile.first += tile.rows) {
     tile.rows = std::min<int64_t>(mostRows, block.rows - tile.first);
