@@ -19,7 +19,7 @@ def trestle(program: Path, *arguments: str) -> str:
 
 
 def in_int8(program: Path, model: str, samples: dict[str, list[int]], folder: Path) -> tuple[str, str]:
-    """A model of images as each side's own tool quantises it: int8 weights by channel, and uint8 activations."""
+    """A model of images, quantised by each side's own tool: int8 weights by channel, uint8 activations."""
     name = onnxruntime.InferenceSession(model).get_inputs()[0].name
     x = np.random.rand(4, *samples[name.lower()][1:]).astype(np.float32)
     np.save(folder / "x.npy", x)

@@ -214,7 +214,7 @@ void Quantizer::declareRanges(const Trace& training, const Trace& inference) {
 }
 
 Tensor Quantizer::weight(const Weight& weight, const Trace& trace) const {
-  const Tensor plain = weight.variable->tensor();
+  Tensor plain = weight.variable->tensor();
   const auto found = weights_.find(weight.variable.get());
   if (found == weights_.end()) return plain;
   const SiteScope scope(weight.variable->site);

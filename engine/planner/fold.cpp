@@ -92,7 +92,7 @@ class Folding {
         std::all_of(moving + 1, node.inputs.end(), [&](const Tensor& x) { return isFixed(x); });
     const std::optional<Affine> affine = isAlone ? chain->second.affine.then(node, number) : std::nullopt;
     if (!affine) return std::nullopt;
-    const Chain longer{chain->second.product, *affine};
+    Chain longer{chain->second.product, *affine};
     if (formOf(node.attrs.expr("body"), number) == Form::scaled) y = folded(longer);
     return longer;
   }

@@ -29,8 +29,8 @@ class IntegerKernel final : public Kernel {
     layOut();
     divide(threads);
     padded_ = {workspaceBytes, copies() ? (conv().batch * frame_.size) + cacheLine : 0};
-    aRows_ = {workspaceBytes, bandRows_, rowParts_ * columnParts_};
-    rowSums_ = {workspaceBytes, bandRows_, rowParts_ * columnParts_};
+    aRows_ = {workspaceBytes, bandRows_, workers()};
+    rowSums_ = {workspaceBytes, bandRows_, workers()};
   }
 
   void prepare(const Launch& launch) override {
@@ -42,13 +42,12 @@ class IntegerKernel final : public Kernel {
     const auto* x = static_cast<const uint8_t*>(launch.inputs[Conv::x]);
     if (copies()) {
       const auto zero = static_cast<uint8_t>(floatsOf(launch, Conv::numbers)[Conv::xZero]);
-      const int workers =
-          workersFor(rowParts_ * columnParts_, static_cast<double>(conv().batch * frame_.size) / 8);
-      parallel(workers,
-               [&](int worker) { frame_.pad(padded_.in(launch.workspace), x, zero, worker, workers); });
+      const int padders = workersFor(workers(), static_cast<double>(conv().batch * frame_.size) / 8);
+      parallel(padders,
+               [&](int worker) { frame_.pad(padded_.in(launch.workspace), x, zero, worker, padders); });
       x = padded_.in(launch.workspace);
     }
-    parallel(rowParts_ * columnParts_, [&](int worker) { runShare(launch, x, worker); });
+    parallel(workers(), [&](int worker) { runShare(launch, x, worker); });
   }
 
  private:
@@ -64,6 +63,7 @@ class IntegerKernel final : public Kernel {
   static const float* floatsOf(const Launch& launch, int input) {
     return static_cast<const float*>(launch.inputs[input]);
   }
+  int workers() const { return rowParts_ * columnParts_; }
   int8_t* weights() const { return reinterpret_cast<int8_t*>(packed_.data()); }
   /// A step may read past its span, and so past the image. The copy has room for that.
   bool copies() const {
@@ -95,16 +95,16 @@ class IntegerKernel final : public Kernel {
   void divide(int threads) {
     const auto panels = std::ssize(panels_);
     const auto cycles = [&](int64_t rowParts, int64_t columnParts) {
-      const auto rows = static_cast<double>(divideUp(rows_, rowParts));
-      const auto bytes = static_cast<double>(divideUp(panels, columnParts) * packedBytes_ / panels);
-      const auto image = static_cast<double>(conv().batch * frame_.size / rowParts);
-      const auto results = rows * static_cast<double>(conv().filters / columnParts);
-      return (rows * bytes / 100) + (results / 4) + ((bytes + image) / 16);
+      const int64_t rows = divideUp(rows_, rowParts);
+      const int64_t bytes = divideUp(panels, columnParts) * packedBytes_ / panels;
+      const int64_t image = conv().batch * frame_.size / rowParts;
+      const int64_t moving = (rows * conv().filters / columnParts / 4) + ((bytes + image) / 16);
+      return (static_cast<double>(rows) * static_cast<double>(bytes) / 100) + static_cast<double>(moving);
     };
-    const int workers = workersFor(threads, cycles(1, 1));
-    for (int columns = 1; columns <= std::min<int64_t>(workers, panels); ++columns) {
-      if (columns > 1 && cycles(workers / columns, columns) >= cycles(rowParts_, columnParts_)) continue;
-      rowParts_ = workers / columns;
+    const int most = workersFor(threads, cycles(1, 1));
+    for (int columns = 1; columns <= std::min<int64_t>(most, panels); ++columns) {
+      if (columns > 1 && cycles(most / columns, columns) >= cycles(rowParts_, columnParts_)) continue;
+      rowParts_ = most / columns;
       columnParts_ = columns;
     }
     // A band's windows stay in the second-level cache while every panel meets them.

@@ -182,7 +182,7 @@ HWY_NOINLINE void sumTile(const CodeBlock& block, Tile& tile, const int8_t* next
 
 /// The last tiles are a row lower, where otherwise one very low tile would wait for its weights.
 HWY_INLINE int64_t heightFor(int64_t left) {
-  return left > mostRows * (mostRows - 1) ? mostRows : divideUp(left, divideUp(left, mostRows));
+  return left > int64_t{mostRows} * (mostRows - 1) ? mostRows : divideUp(left, divideUp(left, mostRows));
 }
 
 template <int vectors = mostVectors>
