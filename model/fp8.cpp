@@ -59,8 +59,8 @@ Tensor nextUnit(const Tensor& unit, const Tensor& x, DType dtype) {
 }
 
 /// Stands for what decides which products a step has, and how large their gradients are.
-uint32_t keyOf(const Network& network, int64_t batchSize) {
-  uint64_t key = batchSize;
+uint32_t keyOf(const Network& network, const BatchType& batch) {
+  uint64_t key = batch.held() == batch.size ? batch.size : randomBits(batch.size, batch.held());
   for (const Field& input : network.inputFields()) key = randomBits(key, input.shape.count());
   for (const Weight* weight : network.weights()) key = randomBits(key, weight->trained ? 1 : 0);
   return static_cast<uint32_t>(key);
@@ -72,12 +72,12 @@ const std::shared_ptr<Variable>& numberNamed(TrainingState& state, uint32_t key,
 
 }  // namespace
 
-Variable& measuredCount(TrainingState& state, const Network& network, int64_t batchSize) {
-  return *numberNamed(state, keyOf(network, batchSize), "measured");
+Variable& measuredCount(TrainingState& state, const Network& network, const BatchType& batch) {
+  return *numberNamed(state, keyOf(network, batch), "measured");
 }
 
 Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state, const Network& network,
-                int64_t batchSize, const Tensor& loss, const Tensors& gradients) {
+                const BatchType& batch, const Tensor& loss, const Tensors& gradients) {
   const std::set<const Node*> forward = nodesBehind({loss});
   const std::set<const Node*> backward = nodesBehind(gradients);
   const auto typeOf = [&](const Tensor& factor) {
@@ -89,7 +89,7 @@ Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state
     Tensor unit;
   };
   std::map<std::pair<uint64_t, int>, Converted> converted;
-  const uint32_t key = keyOf(network, batchSize);
+  const uint32_t key = keyOf(network, batch);
   std::map<std::string, int> counts;
   std::vector<Update> updates;
   const auto convert = [&](const Tensor& factor, DType dtype) {
@@ -116,7 +116,7 @@ Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state
   });
   result.updates.insert(result.updates.end(), updates.begin(), updates.end());
   if (part == StepKind::Fp8::measuring) {
-    Variable& count = measuredCount(state, network, batchSize);
+    Variable& count = measuredCount(state, network, batch);
     result.updates.push_back({count.shared_from_this(), map([](Scalar n) { return n + 1; }, count.tensor())});
   }
   return result;

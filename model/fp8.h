@@ -12,12 +12,12 @@ constexpr const char* fp8Owner = "fp8";
 /// The first batches only measure: weights that start at zero, and the gradients behind them, grow too fast.
 constexpr int64_t measuredBatches = 8;
 
-/// How many batches have measured so far. With inputs of another size, or other weights frozen, a step has
-/// other gradients and other units.
-Variable& measuredCount(TrainingState& state, const Network& network, int64_t batchSize);
+/// How many batches have measured so far. With inputs or a share of another size, or other weights frozen, a
+/// step has other gradients and other units.
+Variable& measuredCount(TrainingState& state, const Network& network, const BatchType& batch);
 
 /// Changes the products behind `loss` and `gradients`, which are in the program, and has it update the units.
 Program withFp8(const Program& program, StepKind::Fp8 part, TrainingState& state, const Network& network,
-                int64_t batchSize, const Tensor& loss, const Tensors& gradients);
+                const BatchType& batch, const Tensor& loss, const Tensors& gradients);
 
 }  // namespace trestle

@@ -115,7 +115,7 @@ struct TrainingBatch {
     program.updates.insert(program.updates.end(), learnt.begin(), learnt.end());
     program.savesMemory = *network.settings().recompute;
     if (kind.fp8 == StepKind::Fp8::off) return program;
-    return withFp8(program, kind.fp8, state, network, batch.size, objective, batchSlopes);
+    return withFp8(program, kind.fp8, state, network, batch, objective, batchSlopes);
   }
 
   Objective measureOwn(const Trace& trace) {

@@ -14,6 +14,11 @@ HostScheduler::State readScheduleState(Model& model) {
   return state;
 }
 
+BatchType batchOf(int64_t size, const std::vector<Column>& columns) {
+  if (!Ranks::areLaunched()) return {size, columns};
+  return {size, columns, Share{Ranks::world().rank(), Ranks::world().size(), size}};
+}
+
 }  // namespace
 
 Stepper::Stepper(Model& model, std::vector<Column> columns, bool records, const OwnLoss* loss)
@@ -31,7 +36,7 @@ Stepper::Stepper(Model& model, std::vector<Column> columns, bool records, const 
   if (loss != nullptr && Ranks::world().size() > 1)
     throw InputError("training with a loss of the program's own, as GRPO does, runs on one rank only");
   if (fp8Size_ == 0) return;
-  Variable& measured = measuredCount(runner_.state, runner_.network, fp8Size_);
+  Variable& measured = measuredCount(runner_.state, runner_.network, batchOf(fp8Size_, columns_));
   toMeasure_ = measuredBatches - std::llround(runner_.readNumber(measured));
 }
 
@@ -40,8 +45,7 @@ Plan& Stepper::planFor(int64_t batchSize, bool updates) {
   StepKind kind{.accumulates = batchesPerStep_ > 1, .updates = updates, .records = records_, .loss = loss_};
   if (batchSize == fp8Size_) kind.fp8 = measures() ? StepKind::Fp8::measuring : StepKind::Fp8::on;
   if (cached.batchSize != batchSize || cached.kind != kind || cached.plan->isOutdated()) {
-    BatchType batch{batchSize, columns_};
-    if (Ranks::areLaunched()) batch.share = Share{Ranks::world().rank(), Ranks::world().size(), batchSize};
+    const BatchType batch = batchOf(batchSize, columns_);
     if (batch.share && runner_.state.orders.empty()) agreeOnLayouts(runner_, optimizer_, batch, loss_);
     cached = {&runner_.trainingPlan(batch, optimizer_, kind), batchSize, kind};
     scatterSlots(runner_);

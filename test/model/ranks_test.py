@@ -222,6 +222,11 @@ MUON = ["optimizer/matrices.type=muon", "optimizer/matrices.weights=*mlp*weight*
 VARIANTS = {
     "accumulated tokens": ("gpt", sets("model.accumulate_batches=2", SHARDED, "model.recompute=true"), 2e-5),
     "accumulated masks": ("cnn", sets("model.accumulate_batches=3"), 2e-5),
+    "rounded activations": (
+        "mlp",
+        sets("model.quantize_weights=int8", "model.quantize_activations=uint8"),
+        2e-4,
+    ),
     "fewer samples than ranks": ("mlp", sets("model.batch_size=2"), 2e-5),
     "an optimizer that cannot be sharded": ("gpt", sets(*MUON, SHARDED), 2e-4),
     "a plugin among engines": (
@@ -256,6 +261,22 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(mpi):
     alone = mpi.train(0, "mlp", *options)
     assert alone[1]["run:loss_scale:skipped_steps"] == 2
     assert_same_run(mpi.train(3, "mlp", *options), alone, 2e-3)
+
+
+def test_fp8_finds_its_units_again_on_another_count(mpi):
+    """Shares of 32 rows are too few for fp8, so the checkpoint has no units for those of 64."""
+    options = ["--precision=fp8", "--save=run.safetensors", "--resume", "--json"]
+    options += sets("model.batch_size=128", "hidden.input_shape=64", "hidden.unit=64")
+    options += sets("train_set.type=random", "train_set.path=", "train_set.labels=", "train_set.samples=1024")
+    losses = []
+    for ranks, epochs in (4, 2), (2, 4):
+        output, _ = mpi.run(ranks, mpi.path, "train", "mlp.ini", *options, *sets(f"model.epochs={epochs}"))
+        losses += [json.loads(line)["loss"] for line in output.splitlines()]
+    alone, saved = mpi.train(0, "mlp", options[0], *options[4:], *sets("model.epochs=4"))
+    assert losses == pytest.approx([line["loss"] for line in alone], rel=2e-3)
+    assert_same_tensors(
+        {"": load_file(mpi.folder / "run.safetensors")["hidden:weight"]}, {"": saved["hidden:weight"]}, 0.01
+    )
 
 
 def test_every_engine_takes_part(mpi, engine):
