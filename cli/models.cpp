@@ -70,7 +70,7 @@ std::unique_ptr<Model> openModel(const Options& options) {
   std::unique_ptr<Model> model = loadModel(options.model, overrides, downloadProgress(options.model));
   clearProgress();
   fitOnnxInputs(*model, joined(options.inputs, options.moreInputs));
-  model->compile();
+  model->reinitialize();  // A checkpoint was compiled to load it, perhaps for other sizes.
   std::set<std::string> chosen;
   for (const LayerGraph::Vertex& vertex : model->runner().network.graph().vertices) {
     const std::string name = vertex.layer->engine.valueOr(*model->engine);

@@ -34,6 +34,14 @@ std::vector<std::string> keysFor(Model& model, const QuantizeOptions& own) {
   return keys;
 }
 
+/// Whether its keys ask for rounding that the weights did not come with.
+bool awaitsRounding(Runner& runner) {
+  const Network& network = runner.network;
+  const auto isCoded = [&](const Weight* weight) { return network.codesOf(*weight) != nullptr; };
+  if (network.quantizer() == nullptr) return false;
+  return network.ranges().empty() ? std::ranges::none_of(network.weights(), isCoded) : !runner.isCalibrated();
+}
+
 double distance(const std::vector<Array>& outputs, const std::vector<Array>& originals) {
   double apart = 0;
   double size = 0;
@@ -55,8 +63,7 @@ void quantize(const Options& options) {
   std::unique_ptr<Model> model = openTrainedModel(options);
   checkEpochs(*model, own.epochs);
   const std::unique_ptr<Model> rounding = withQuantization(*model, keysFor(*model, own));
-  // Its file asks for rounding that these weights have not had yet.
-  if (!model->runner().isCalibrated())
+  if (awaitsRounding(model->runner()))
     model = withQuantization(*model, {"quantize_weights=none", "quantize_activations=none"});
 
   const std::unique_ptr<Samples> given =

@@ -49,10 +49,13 @@ Description withOverrides(Description sections, const std::vector<std::string>& 
 }
 
 std::unique_ptr<Model> withoutAdapters(Model& model) {
-  if (std::ranges::none_of(model.weightNames(), isAdapter)) return nullptr;
+  if (std::ranges::none_of(model.weightNames(), isAdapter) && model.quantizeWeights.given() == nullptr)
+    return nullptr;
   Description sections = model.description();
   for (Section& section : sections)
-    std::erase_if(section.settings, [](const Setting& setting) { return setting.key.starts_with("lora_"); });
+    std::erase_if(section.settings, [](const Setting& setting) {
+      return setting.key.starts_with("lora_") || setting.key.starts_with("quantize_");
+    });
   std::unique_ptr<Model> plain = createModel();
   plain->apply(sections);
   return plain;

@@ -17,7 +17,7 @@ bool isAdapter(std::string_view weight);
 /// has `lora_rank`, the others are not trained unless they say so, or one that shares their weights does.
 Description withOverrides(Description sections, const std::vector<std::string>& overrides);
 
-/// The same layers with new weights and no adapters. Null if the model has none.
+/// The same layers with new weights, no adapters and no rounding. Null if the model has neither.
 std::unique_ptr<Model> withoutAdapters(Model& model);
 
 bool hasAdapter(Model& model, const std::string& weight);

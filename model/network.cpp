@@ -67,6 +67,16 @@ class Network::LayerPass final : public Pass {
     return cast(x, DType::i64);
   }
 
+  /// Its flag has a count of 0.
+  void checkFinite(const Tensor& x) {
+    const Tensor largest =
+        reshape(max(map([](Scalar value) { return abs(value); }, x), allAxes(x.rank())), {});
+    update(network_.badIds_->tensor(), [&](const Tensor& old) {
+      const auto flag = [&](Scalar old, Scalar size) { return select(size < HUGE_VAL, old, layer_ + 1); };
+      return mapAs(old.type(), flag, old, largest);
+    });
+  }
+
   Tensor mapRandom(const std::function<Scalar(Scalar, Scalar)>& formula, const Tensor& x) override {
     const std::string stream = fmt::format("{}:{}", network_.site(layer_)->layer, draws_++);
     const auto withUniform = [&](Scalar value, Scalar step, Scalar firstSample) {
@@ -110,6 +120,8 @@ Network::Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelS
     loss(first, head, placeholder({DType::f32, first.outputs[head.layer][0].shape()}));
   quantizer_ = Quantizer::create(*this, first);
   if (quantizer_) quantizer_->declareRanges(trace(inputs, true), trace(inputs, false));
+  // Rounding would turn a NaN into a number, so steps flag it as they do a bad id.
+  if (!ranges().empty()) idCounts_.try_emplace(inputLayers_[0]);
 }
 
 Network::~Network() = default;
@@ -277,6 +289,9 @@ void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& 
 
 InputError Network::badIdError(int64_t flag) const {
   const int layer = static_cast<int>((flag % flagsPerCount) - 1);
+  if (flag < flagsPerCount)
+    return graph_.vertices[layer].layer->error(
+        "met NaN or an infinity in the data, which cannot be quantised");
   return graph_.vertices[layer].layer->error(
       fmt::format("met an id or a length in the data that is not a whole number from 0 to {}",
                   (flag / flagsPerCount) - 1));
@@ -307,6 +322,8 @@ Trace Network::trace(const Tensors& inputs, bool training, const Tensor& firstSa
   for (const int layer : graph_.order) {
     const SiteScope scope(sites_[layer]);
     inLayer(*graph_.vertices[layer].layer, [&] { traceLayer(layer, fed[layer], trace); });
+    if (!quantizer_ || quantizer_->ranges().empty() || decoding != nullptr) continue;
+    for (const Tensor& x : fed[layer]) LayerPass(*this, layer, trace).checkFinite(x);
   }
   return trace;
 }

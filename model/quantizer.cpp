@@ -12,6 +12,7 @@
 #include "graph/ops/matmul.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
+#include "model/surgery.h"
 
 namespace trestle {
 namespace {
@@ -189,6 +190,9 @@ std::unique_ptr<Quantizer> Quantizer::create(const Network& network, const Trace
       continue;
     const CodeFormat* format = choices.formatFor(weight->variable->name);
     if (format == nullptr) continue;
+    const Layer& layer = *network.graph().vertices[weight->layer].layer;
+    if (format->bits < 8 && std::ranges::count(format->levels, 0) == 0 && isOn(layer, "keep_zeros"))
+      throw layer.error(fmt::format("is pruned, and {} has no code for 0; take int4 for it", format->name));
     const auto [axis, isOfProduct] = use->second;
     const int64_t groups = groupsFor(weight->spec.shape, axis, *settings.quantizePer);
     made->weights_[use->first] = {.coding = {format, groups > 1 ? axis.value_or(0) : 0, groups},
@@ -197,9 +201,11 @@ std::unique_ptr<Quantizer> Quantizer::create(const Network& network, const Trace
                                                    groups <= (axis ? weight->spec.shape[*axis] : 1)};
   }
   choices.checkUsed();
-  if (made->weights_.empty() && made->activations_)
+  if (made->weights_.empty() && made->activations_) {
     throw settings.quantizeActivations.error(
-        "only the inputs of quantised weights are; set quantize_weights too");
+        "no weight is quantised; quantize_weights must name a type, and the model needs an fp32 matrix or "
+        "filter");
+  }
   return made;
 }
 
@@ -235,9 +241,17 @@ Quantizer::Readers Quantizer::findReaders(const Trace& trace) const {
   std::set<std::pair<uint64_t, int>> rounded;
   /// Sums that a convolution reads, with its filter's name.
   std::map<std::pair<uint64_t, int>, std::string> chained;
+  // In a batch of one, adding a bias has a sum's shapes too.
+  std::set<const Node*> moving;
+  for (const Tensor& input : trace.inputs) moving.insert(&input.node());
+  const auto moves = [&](const Tensor& x) { return moving.contains(&x.node()); };
+  const auto isResidual = [&](const Node& node) {
+    return isSum(node) && std::ranges::all_of(node.inputs, moves);
+  };
   for (const Tensor& first : sortedNodes(rootsOf(trace))) {
     const Node& node = first.node();
-    for (size_t i = 0; i < node.inputs.size() && isSum(node); ++i) {
+    if (std::ranges::any_of(node.inputs, moves)) moving.insert(&node);
+    for (size_t i = 0; i < node.inputs.size() && isResidual(node); ++i) {
       if (chained.contains(node.inputs[i].id()))
         sums.emplace_back(chained[node.inputs[i].id()] + ":next_", &node);
     }
@@ -248,7 +262,7 @@ Quantizer::Readers Quantizer::findReaders(const Trace& trace) const {
     rounded.insert(node.inputs[0].id());
     const Node* source = &node.inputs[0].node();
     while (isClamp(*source)) source = &source->inputs[0].node();
-    if (!isSum(*source)) continue;
+    if (!isResidual(*source)) continue;
     sums.emplace_back(weight->name + ":", source);
     if (node.op != &matmulOp) chained.try_emplace(node.inputs[0].id(), weight->name);
   }

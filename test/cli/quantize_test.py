@@ -246,6 +246,39 @@ def test_fine_tuning_wins_back_what_one_bit_loses(trestle, cnn):
     assert trestle.json("eval", "q.safetensors")[0]["loss"] == pytest.approx(stages[2]["loss"], rel=1e-5)
 
 
+def test_the_batch_size_changes_nothing(trestle, cnn):
+    quantize(trestle, "--set=model.batch_size=1", target="one.safetensors")
+    quantize(trestle)
+    assert (
+        load_file(trestle.folder / "one.safetensors").keys()
+        == load_file(trestle.folder / "q.safetensors").keys()
+    )
+    expected = outputs(trestle, "q.safetensors")
+    np.testing.assert_allclose(
+        outputs(trestle, "q.safetensors", "--set=model.batch_size=1"), expected, atol=1e-6
+    )
+    assert distance(outputs(trestle, "one.safetensors"), expected) < 2e-3
+
+
+def test_the_original_is_measured_unrounded(trestle, cnn):
+    keys = quantize(trestle, "--input=x.npy", "--set=model.quantize_weights=int2", target="keys.safetensors")
+    assert keys[1]["distance"] == quantize(trestle, "--input=x.npy", "--type=int2")[1]["distance"] > 0.05
+
+
+def test_nan_and_pruned_zeros_are_not_rounded_away(trestle, cnn):
+    quantize(trestle)
+    cnn[11, 1, 2, 3] = np.nan
+    np.save(trestle.folder / "nan.npy", cnn)
+    assert "[x] met NaN" in trestle.run("predict", "q.safetensors", "--input=nan.npy", status=2).stderr
+    trestle.run(
+        "prune", "float.safetensors", "p.safetensors", "--magnitude=0.5", "--epochs=0", "--seconds=0.001"
+    )
+    assert (
+        "no code for 0"
+        in trestle.run("quantize", "p.safetensors", "o.safetensors", "--type=int1", status=2).stderr
+    )
+
+
 def test_tables_and_recurrent_layers(trestle):
     layers = """e embedding input_shape=6 in_dim=20 out_dim=16
         r lstm unit=16 return_sequences=true

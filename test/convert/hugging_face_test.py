@@ -127,6 +127,15 @@ def test_a_fine_tuned_model_goes_back(trestle, folders, name):
     np.testing.assert_allclose(ours, their_logits(load(trestle.folder / "out")), atol=2e-4)
 
 
+def test_a_quantised_model_writes_and_goes_back(trestle, folders):
+    trestle.run("quantize", folders / "llama3", "q.safetensors", "--type=int4", "--per=16", "--seconds=0.001")
+    trestle.run("convert", "q.safetensors", "back")
+    back = load(trestle.folder / "back")
+    np.testing.assert_allclose(our_logits(trestle, "q.safetensors"), their_logits(back), atol=1e-3)
+    ours, again = (greedy(trestle, model, "The cat", 8)["tokens"] for model in ("q.safetensors", "back"))
+    assert ours == again
+
+
 def train(trestle, model, *settings, engine="cpu"):
     """Plain gradient descent on IDS, a step for each of three epochs."""
     np.save(trestle.folder / "x.npy", IDS[:, :-1].astype(np.float32))

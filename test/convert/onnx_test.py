@@ -149,6 +149,7 @@ def test_a_checkpoint_and_an_export_need_no_original(trestle, small):
     path, inputs = small
     copy = trestle.folder / "copy.onnx"
     onnx.save(onnx.load(path), copy)
+    trestle.run("convert", copy, "open.safetensors")
     shapes = [f"--set=x{i}.input_shape={':'.join(map(str, x.shape[1:]))}" for i, x in enumerate(inputs)]
     trestle.run("convert", copy, "first.safetensors", *shapes)
     copy.unlink()
@@ -160,7 +161,8 @@ def test_a_checkpoint_and_an_export_need_no_original(trestle, small):
         trestle.folder / "again.onnx",
         inputs if expected.ndim == 2 else [x if x.ndim == 2 else x[:, None] for x in inputs],
     )
-    for actual in predict(trestle, "second.safetensors", inputs)[0], again[0]:
+    ours = [predict(trestle, f"{name}.safetensors", inputs)[0] for name in ("second", "open")]
+    for actual in *ours, again[0]:
         np.testing.assert_allclose(actual.reshape(expected.shape), expected, atol=1e-4)
 
 
