@@ -176,10 +176,10 @@ class CudnnKernel final : public Kernel {
 
 std::unique_ptr<Kernel> createCudnnAttention(const Call& call, CudaStream& stream) {
   if (byteSize(call.outputs[0].dtype, 1) != 2 || stream.device.architecture < 80) return nullptr;
-  // On Hopper, its gradient for lengths that are not whole tiles reads past its buffers, and may fault.
+  // On Hopper, its gradient for lengths that are not multiples of 128 reads past its buffers, and may fault.
   const size_t query = queryOf(call);
-  const bool isRagged = call.inputs.size() > query + 3 || call.inputs[query].shape[2] % 64 != 0 ||
-                        call.inputs[query + 1].shape[2] % 64 != 0;
+  const bool isRagged = call.inputs.size() > query + 3 || call.inputs[query].shape[2] % 128 != 0 ||
+                        call.inputs[query + 1].shape[2] % 128 != 0;
   if (call.op == &attentionGradOp && stream.device.architecture == 90 && isRagged) return nullptr;
   // A plan takes about a second to build, so the layers of a model share theirs.
   static std::mutex mutex;
