@@ -298,3 +298,26 @@ def test_mistakes_are_ordinary_exceptions(expression, error, words):
         eval(expression, globals() | {"model": classifier()})
     assert words in str(caught.value)
     assert isinstance(caught.value, tr.Error | TypeError)
+
+
+def test_a_quantised_model_follows_its_weights(trestle):
+    def predictions(path):
+        return tr.load(path).predict(X)
+
+    np.save("x.npy", X)
+    for seed in 1, 2:
+        classifier(seed=seed).save(f"float{seed}.safetensors")
+        trestle.run(
+            "quantize", f"float{seed}.safetensors", f"q{seed}.safetensors", "--input=x.npy", "--seconds=0.001"
+        )
+    with pytest.raises(TypeError, match="call load"):
+        tr.Model("q1.safetensors")
+    model = tr.load("q1.safetensors")
+    before = model.predict(X)
+    model.load_weights("q2.safetensors")
+    np.testing.assert_allclose(model.predict(X), predictions("q2.safetensors"), atol=1e-5)
+    assert np.abs(model.predict(X) - before).max() > 0.1
+    model.fit(X, Y, epochs=1)
+    model.save("trained.safetensors")
+    np.testing.assert_array_equal(model.predict(X), predictions("trained.safetensors"))
+    assert np.abs(model.predict(X) - predictions("q2.safetensors")).max() > 0.01

@@ -57,6 +57,8 @@ class Model:
         **keys: Setting,
     ) -> None:
         """Each part is a section of an INI file, or only its type. The rest is as for `load`."""
+        if isinstance(layers, str):
+            raise TypeError(f"Model takes a list of layers; to open a file, call load({layers!r})")
         sections = [_section(each) for each in layers]
         self._handle = _core._model(
             sections, _section(optimizer), _section(schedule), {**(settings or {}), **keys}
