@@ -61,9 +61,9 @@ TEST_F(Checkpoint, ALaterFormatIsRefused) {
   net("")->save(path("m.safetensors"));
   TensorFile file = readSafetensors(path("m.safetensors"));
   ASSERT_EQ(file.metadata.at("trestle_format"), "1");
-  file.metadata["trestle_format"] = "3";
+  file.metadata["trestle_format"] = "4";
   writeSafetensors(path("m.safetensors"), file);
-  EXPECT_TRUE(refuses([&] { net("")->load(path("m.safetensors")); }, {"version 3", "upgrade"}));
+  EXPECT_TRUE(refuses([&] { net("")->load(path("m.safetensors")); }, {"version 4", "upgrade"}));
 }
 
 // Written out by hand, so that no change to the writer can move what this release's files mean.
