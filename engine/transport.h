@@ -28,7 +28,8 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual void run(const Exchange& exchange) = 0;
-  /// Queues it for another thread, beside whatever `run` does, if that can gain anything. Returns a ticket for `await`.
+  /// Queues it for another thread, beside whatever `run` does, if that can gain anything. Returns a ticket
+  /// for `await`.
   virtual uint64_t post(const Exchange& exchange) = 0;
   virtual void await(uint64_t ticket) = 0;
   /// Gathers `bytes` from each rank. Returns false if some have not come in time; it may then still use the
