@@ -342,9 +342,11 @@ class AttentionKernel final : public Kernel {
       clear(results_[0], out[0], place, place.head, place.queries);
       return;
     }
-    const Matrix y = rowsOf(results_[0], out[0], place);
-    multiply(y, scores, steps_.data(), rows, panels(place, 1), seen, {0, value_.width});
-    HWY_DYNAMIC_DISPATCH(divideRows)(y.first, y.rows, rows, value_.width, totals.data());
+    // Dividing the results instead is less work, but moves GPT-2's logits three times as far from PyTorch's.
+    HWY_DYNAMIC_DISPATCH(divideRows)(scores.first + seen.first, scores.rows, rows, seen.size(),
+                                     totals.data());
+    multiply(rowsOf(results_[0], out[0], place), scores, steps_.data(), rows, panels(place, 1), seen,
+             {0, value_.width});
   }
 
   void runBackward(const Place& place) const {
