@@ -24,13 +24,22 @@ void check(nvrtcResult status) {
   if (status != NVRTC_SUCCESS) throw Error("NVRTC failed: {}", nvrtcGetErrorString(status));
 }
 
-/// Writes the source and its PTX under one name.
-void writeOut(nvrtcProgram program, const std::string& text, int architecture) {
+std::string targetName(int architecture, Form form) {
+  return fmt::format("{}_{}{}", form == Form::ptx ? "compute" : "sm", architecture,
+                     architecture == 90 ? "a" : "");
+}
+
+std::string ptxOf(nvrtcProgram program) {
   size_t size = 0;
   check(nvrtcGetPTXSize(program, &size));
   std::string ptx(size, '\0');
   check(nvrtcGetPTX(program, ptx.data()));
   ptx.pop_back();
+  return ptx;
+}
+
+/// Writes the source and its PTX under one name.
+void writeOut(const std::string& text, const std::string& ptx, int architecture) {
   std::filesystem::create_directories(ptxFolder);
   const std::string stem =
       fmt::format("{}/{:016x}_sm{}", ptxFolder, std::hash<std::string>()(text), architecture);
@@ -64,12 +73,11 @@ class Turn {
 
 }  // namespace
 
-std::string compile(const std::string& text, int architecture) {
+std::string compile(const std::string& text, int architecture, Form form) {
   nvrtcProgram program = nullptr;
   check(nvrtcCreateProgram(&program, text.c_str(), "generated.cu", 0, nullptr, nullptr));
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program, nvrtcDestroyProgram);
-  const std::string target =
-      fmt::format("--gpu-architecture=sm_{}{}", architecture, architecture == 90 ? "a" : "");
+  const std::string target = "--gpu-architecture=" + targetName(architecture, form);
   std::vector options{target.c_str(), "--disable-warnings"};
   if (fastMath) options.push_back("--use_fast_math");
   size_t size = 0;
@@ -79,23 +87,24 @@ std::string compile(const std::string& text, int architecture) {
     check(nvrtcGetProgramLog(program, log.data()));
     throw Error("NVRTC cannot compile a kernel for sm_{}: {}", architecture, log.c_str());
   }
-  if (!ptxFolder.empty()) writeOut(program, text, architecture);
+  if (!ptxFolder.empty()) writeOut(text, ptxOf(program), architecture);
+  if (form == Form::ptx) return ptxOf(program);
   check(nvrtcGetCUBINSize(program, &size));
   std::string code(size, '\0');
   check(nvrtcGetCUBIN(program, code.data()));
   return code;
 }
 
-std::string compileCached(const std::string& text, int architecture) {
+std::string compileCached(const std::string& text, int architecture, Form form) {
   int major = 0;
   int minor = 0;
   check(nvrtcVersion(&major, &minor));
-  const std::string key =
-      fmt::format("NVRTC {}.{} sm_{} fast math {}\n{}", major, minor, architecture, fastMath, text);
+  const std::string key = fmt::format("NVRTC {}.{} {} fast math {}\n{}", major, minor,
+                                      targetName(architecture, form), fastMath, text);
   if (std::optional<std::string> code = codegen::loadCached(key); code && ptxFolder.empty())
     return *std::move(code);
   const Turn turn;
-  std::string code = compile(text, architecture);
+  std::string code = compile(text, architecture, form);
   codegen::storeCached(key, code);
   return code;
 }

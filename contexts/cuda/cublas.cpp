@@ -149,6 +149,7 @@ Candidates cublasCandidates(const Call& call, CudaStream& stream) {
   Candidates candidates{.source = fmt::format("cuBLASLt {}", cublasLtGetVersion())};
   const std::optional<Epilogue> epilogue = Epilogue::of(call, -1);
   if (!epilogue || epilogue->activation.value_or(Prim::relu) != Prim::relu) return candidates;
+  if (Gemm(call).batch[-1] > INT32_MAX) return candidates;  // It counts them in 32 bits.
   const auto problem = std::make_shared<const Problem>(call, *epilogue, stream.options.tf32);
   const Gemm& gemm = problem->gemm;
 
@@ -174,6 +175,7 @@ Candidates cublasCandidates(const Call& call, CudaStream& stream) {
     return candidates;
   }
   for (int i = 0; i < count; ++i) {
+    if (choices[i].state != CUBLAS_STATUS_SUCCESS) continue;
     candidates.list.emplace_back([problem, choice = choices[i], &stream] {
       return std::make_unique<CublasKernel>(problem, choice, stream);
     });

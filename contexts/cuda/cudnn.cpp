@@ -81,8 +81,8 @@ std::shared_ptr<Graph> graphOf(const Call& call, const Dims& order, const Epilog
   return graph;
 }
 
-/// Null if cuDNN would give the call another meaning.
-std::shared_ptr<Graph> attentionGraphOf(const Call& call, bool deterministic) {
+/// Null if cuDNN would give the call another meaning, or get it wrong.
+std::shared_ptr<Graph> attentionGraphOf(const Call& call, const CudaStream& stream) {
   const size_t query = queryOf(call);
   const Dims& shape = call.inputs[query].shape;
   const int64_t keys = call.inputs[query + 1].shape[2];
@@ -92,6 +92,9 @@ std::shared_ptr<Graph> attentionGraphOf(const Call& call, bool deterministic) {
   // It puts the last query at the last key that is not padding.
   const bool shifted = (how.causal || banded) && keys != shape[2];
   if (how.scale <= 0 || (shifted && (padded || keys < shape[2]))) return nullptr;
+  // On Hopper, its gradient for lengths that are not multiples of 128 reads past its buffers, and may fault.
+  const bool ragged = padded || shape[2] % 128 != 0 || keys % 128 != 0;
+  if (call.op == &attentionGradOp && stream.device.trueArchitecture == 90 && ragged) return nullptr;
 
   auto graph = std::make_shared<Graph>();
   graph->set_io_data_type(typeOf(call.outputs[0].dtype))
@@ -133,9 +136,9 @@ std::shared_ptr<Graph> attentionGraphOf(const Call& call, bool deterministic) {
     finish(graph->sdpa(input(0), input(1), input(2),
                        masked(fe::graph::SDPA_attributes().set_generate_stats(true))));
   } else {
-    finish(graph->sdpa_backward(
-        input(3), input(4), input(5), input(1), input(0), input(2),
-        masked(fe::graph::SDPA_backward_attributes().set_deterministic_algorithm(deterministic))));
+    finish(graph->sdpa_backward(input(3), input(4), input(5), input(1), input(0), input(2),
+                                masked(fe::graph::SDPA_backward_attributes().set_deterministic_algorithm(
+                                    stream.options.deterministic))));
   }
   return graph;
 }
@@ -176,11 +179,6 @@ class CudnnKernel final : public Kernel {
 
 std::unique_ptr<Kernel> createCudnnAttention(const Call& call, CudaStream& stream) {
   if (byteSize(call.outputs[0].dtype, 1) != 2 || stream.device.architecture < 80) return nullptr;
-  // On Hopper, its gradient for lengths that are not multiples of 128 reads past its buffers, and may fault.
-  const size_t query = queryOf(call);
-  const bool isRagged = call.inputs.size() > query + 3 || call.inputs[query].shape[2] % 128 != 0 ||
-                        call.inputs[query + 1].shape[2] % 128 != 0;
-  if (call.op == &attentionGradOp && stream.device.architecture == 90 && isRagged) return nullptr;
   // A plan takes about a second to build, so the layers of a model share theirs.
   static std::mutex mutex;
   static std::map<std::pair<const Stream*, std::string>, std::weak_ptr<Graph>> built;
@@ -189,7 +187,7 @@ std::unique_ptr<Kernel> createCudnnAttention(const Call& call, CudaStream& strea
   std::weak_ptr<Graph>& known = built[{&stream, toString(call)}];
   std::shared_ptr<Graph> graph = known.lock();
   if (!graph) {
-    graph = attentionGraphOf(call, stream.options.deterministic);
+    graph = attentionGraphOf(call, stream);
     if (!graph || graph->validate().is_bad() || graph->build_operation_graph(stream.cudnn()).is_bad() ||
         graph->create_execution_plans({fe::HeurMode_t::A}).is_bad() ||
         graph->build_plan_at_index(0).is_bad()) {

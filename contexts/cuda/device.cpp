@@ -1,5 +1,8 @@
 #include "contexts/cuda/device.h"
 
+#include <cstdlib>
+#include <map>
+
 #include "engine/ranks.h"
 #include "graph/error.h"
 
@@ -12,25 +15,51 @@ int largestCluster(const cudaDeviceProp& properties) {
   return properties.major <= 10 && properties.multiProcessorCount >= 100 ? 16 : 8;
 }
 
+int architectureOf(const cudaDeviceProp& properties) { return (properties.major * 10) + properties.minor; }
+
 }  // namespace
 
+codegen::Target targetOf(const cudaDeviceProp& properties) {
+  return {
+      .processors = properties.multiProcessorCount,
+      .cluster = largestCluster(properties),
+      .largestShared = properties.major >= 8 ? static_cast<int64_t>(properties.sharedMemPerBlockOptin) : 0,
+      .warpgroups = properties.major == 9,
+      .fp8 = architectureOf(properties) >= 89};
+}
+
+cudaDeviceProp imitating(cudaDeviceProp properties, std::string_view capability) {
+  const std::map<std::string_view, size_t> sharedKib{{"7.5", 64}, {"8.0", 163}, {"8.6", 99}, {"8.9", 99}};
+  const std::string own = fmt::format("{}.{}", properties.major, properties.minor);
+  if (capability == own) return properties;
+  const auto older = sharedKib.find(capability);
+  if (older == sharedKib.end())
+    throw InputError("TRESTLE_CUDA_CAPABILITY is '{}'; it must be 7.5, 8.0, 8.6 or 8.9", capability);
+  const int newest = architectureOf(properties);
+  properties.major = capability[0] - '0';
+  properties.minor = capability[2] - '0';
+  if (architectureOf(properties) > newest)
+    throw InputError("TRESTLE_CUDA_CAPABILITY is {}, but the card has only {}", capability, own);
+  properties.sharedMemPerBlockOptin = std::min(properties.sharedMemPerBlockOptin, older->second << 10);
+  properties.clusterLaunch = 0;
+  return properties;
+}
+
 Device Device::open(int number) {
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, number), "opening the GPU");
-  Device device{
-      number,
-      properties.name,
-      (properties.major * 10) + properties.minor,
-      static_cast<int64_t>(properties.totalGlobalMem),
-      {.processors = properties.multiProcessorCount,
-       .cluster = largestCluster(properties),
-       .largestShared = properties.major >= 8 ? static_cast<int64_t>(properties.sharedMemPerBlockOptin) : 0,
-       .warpgroups = properties.major == 9,
-       .fp8 = properties.major > 8 || (properties.major == 8 && properties.minor == 9)}};
-  if (device.architecture < 75) {
-    throw Error("{} has compute capability {}.{}, and 7.5 or more is needed", device.name, properties.major,
-                properties.minor);
-  }
+  cudaDeviceProp own{};
+  check(cudaGetDeviceProperties(&own, number), "opening the GPU");
+  if (architectureOf(own) < 75)
+    throw Error("{} has compute capability {}.{}, and 7.5 or more is needed", own.name, own.major, own.minor);
+  const char* forced = std::getenv("TRESTLE_CUDA_CAPABILITY");
+  const cudaDeviceProp used = forced != nullptr && *forced != 0 ? imitating(own, forced) : own;
+  Device device{.number = number,
+                .name = own.name,
+                .architecture = architectureOf(used),
+                .trueArchitecture = architectureOf(own),
+                .memoryBytes = static_cast<int64_t>(own.totalGlobalMem),
+                .sharedLimit = static_cast<int64_t>(used.sharedMemPerBlockOptin),
+                .target = targetOf(used)};
+  if (device.imitates()) device.name += " as an older card";  // Its timings are then cached apart.
   return device;
 }
 

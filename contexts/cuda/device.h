@@ -16,11 +16,22 @@ struct Device {
 
   int number = 0;
   std::string name;
-  /// The compute capability: 90 for 9.0.
+  /// The compute capability that kernels are made for: 90 for 9.0.
   int architecture = 0;
+  /// The card's own, which the libraries go by. It is higher if TRESTLE_CUDA_CAPABILITY names an older one.
+  int trueArchitecture = 0;
   int64_t memoryBytes = 0;
+  /// The most shared memory that a block may have.
+  int64_t sharedLimit = 0;
   codegen::Target target;
+
+  bool imitates() const { return architecture != trueArchitecture; }
 };
+
+codegen::Target targetOf(const cudaDeviceProp& properties);
+/// The card with the features and the shared memory of a capability such as "7.5". Throws InputError unless
+/// it can stand in for that one.
+cudaDeviceProp imitating(cudaDeviceProp properties, std::string_view capability);
 
 /// The runtime allocates and launches on the thread's current device. This makes it ours for a while,
 /// and every way in from the executor holds one.

@@ -16,19 +16,21 @@ namespace {
 /// One program, shared by all the kernels that have its text.
 class Module {
  public:
-  static std::shared_ptr<Module> of(const std::string& text, int architecture) {
+  static std::shared_ptr<Module> of(const std::string& text, const Device& device) {
     static std::mutex mutex;
-    static std::map<std::pair<int, std::string>, std::weak_ptr<Module>> modules;
+    static std::map<std::tuple<int, Form, std::string>, std::weak_ptr<Module>> modules;
+    const Form form = device.imitates() ? Form::ptx : Form::machineCode;
+    const std::tuple key{device.architecture, form, text};
     const std::scoped_lock lock(mutex);
-    if (std::shared_ptr<Module> known = modules[{architecture, text}].lock()) return known;
+    if (std::shared_ptr<Module> known = modules[key].lock()) return known;
     std::erase_if(modules, [](const auto& entry) { return entry.second.expired(); });
-    const auto module = std::make_shared<Module>(text, architecture);
-    modules[{architecture, text}] = module;
+    const auto module = std::make_shared<Module>(text, device.architecture, form);
+    modules[key] = module;
     return module;
   }
 
-  Module(const std::string& text, int architecture)
-      : code_(std::async(std::launch::async, compileCached, text, architecture)) {}
+  Module(const std::string& text, int architecture, Form form)
+      : code_(std::async(std::launch::async, compileCached, text, architecture, form)) {}
 
   /// Waits for the compiler.
   cudaKernel_t function() {
@@ -83,11 +85,13 @@ class GeneratedKernel final : public Kernel {
     name = routine.name;
     workspaceBytes = routine.workspaceBytes;
     for (const codegen::Source& step : routine.steps) {
-      steps_.push_back(
-          {Module::of(programText(codegen::cudaPrelude, routine, step), stream.device.architecture),
-           static_cast<unsigned>(step.blocks), static_cast<unsigned>(step.threads),
-           static_cast<unsigned>(step.cluster), static_cast<int>(step.sharedBytes), step.matrices,
-           step.functions.find(earlyStart) != std::string::npos});
+      if (step.blocks > INT32_MAX)
+        throw InputError("it needs {} blocks of threads, and CUDA allows 2^31 - 1; split the tensor",
+                         step.blocks);
+      steps_.push_back({Module::of(programText(codegen::cudaPrelude, routine, step), stream.device),
+                        static_cast<unsigned>(step.blocks), static_cast<unsigned>(step.threads),
+                        static_cast<unsigned>(step.cluster), static_cast<int>(step.sharedBytes),
+                        step.matrices, step.functions.find(earlyStart) != std::string::npos});
     }
     if (routine.counters == 0) return;
     const int64_t bytes = byteSize(DType::u32, routine.counters);
@@ -98,6 +102,7 @@ class GeneratedKernel final : public Kernel {
   void prepare(const Launch& /*launch*/) override {
     for (const Step& step : steps_) {
       cudaKernel_t function = step.module->function();
+      if (stream_.device.imitates()) checkSharedMemory(function, step.sharedBytes);
       const auto allow = [&](cudaFuncAttribute attribute, int value) {
         check(cudaKernelSetAttributeForDevice(function, attribute, value, stream_.device.number),
               "loading a kernel");
@@ -137,6 +142,17 @@ class GeneratedKernel final : public Kernel {
   }
 
  private:
+  /// As the older card would.
+  void checkSharedMemory(cudaKernel_t function, int64_t dynamicBytes) const {
+    const DeviceScope scope(stream_.device);
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, function), "loading a kernel");
+    const int64_t bytes = static_cast<int64_t>(attributes.sharedSizeBytes) + dynamicBytes;
+    if (bytes > stream_.device.sharedLimit)
+      throw Error("{} needs {} bytes of shared memory, and a block has {}", name, bytes,
+                  stream_.device.sharedLimit);
+  }
+
   struct Step {
     std::shared_ptr<Module> module;
     unsigned blocks;

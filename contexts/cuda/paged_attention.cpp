@@ -19,6 +19,8 @@ using codegen::ceilDivide;
 constexpr int64_t tileRows = 16;
 /// Twice as many are 15% faster at 4,000 keys, and 5% slower at a few hundred, when most only start and end.
 constexpr int64_t mostSplits = 8;
+/// Of shared memory: a tile each of queries, keys and values, 128 wide, and the cluster's flag.
+constexpr int64_t mostFedBytes = (3 * tileRows * 128 * 2) + 16;
 
 // A lane has 8 neighbouring columns of rows g and g + 8, of queries, keys and values alike. The matrix units
 // take columns in another order, which is undone because both factors, or the factor and the result, have it.
@@ -298,8 +300,11 @@ std::optional<codegen::Routine> generatePagedAttention(const Call& call, const c
   const int64_t warps = units > target.processors ? 4 : 8;
   const int64_t ahead = cache[3] + shape[3] <= 128 ? 2 : 1;
   const int64_t reach = (attention.call.inputs[5].shape[1] * cache[2]) + shape[2];
+  // Shared memory holds a partial result for each warp and for each block of the cluster.
+  const int64_t partialBytes = byteSize(DType::f32, std::min(rows, tileRows) * (shape[3] + 4));
+  const int64_t room = ((target.largestShared - mostFedBytes) / partialBytes) - warps;
   const auto most = std::min<int64_t>(
-      {ceilDivide(reach, warps * ahead * 16), target.processors / units, target.cluster, mostSplits});
+      {ceilDivide(reach, warps * ahead * 16), target.processors / units, target.cluster, mostSplits, room});
   const auto splits = static_cast<int>(std::bit_floor<uint64_t>(std::max<int64_t>(most, 1)));
   bool isEarly = true;
   for (size_t input = 3; input < attention.call.inputs.size(); ++input)
@@ -313,7 +318,7 @@ std::optional<codegen::Routine> generatePagedAttention(const Call& call, const c
        .blocks = units * splits,
        .threads = static_cast<int>(warps * 32),
        .cluster = splits > 1 ? splits : 0,
-       .sharedBytes = byteSize(DType::f32, (warps + splits) * std::min(rows, tileRows) * (shape[3] + 4)),
+       .sharedBytes = (warps + splits) * partialBytes,
        .functions = fmt::format(
            "constexpr u32 SPLITS = {}, AHEAD = {}, EARLY = {};\n{}{}{}{}{}{}", splits, ahead, isEarly,
            cachedAttentionTerms(attention.call, addressesOf(attention, routine)), macros, earlyStart,

@@ -13,6 +13,7 @@
 #include "model/replicas.h"
 #include "model/step.h"
 #include "test/contexts/cuda_plans.h"
+#include "test/support/expect.h"
 
 namespace trestle::test {
 namespace {
@@ -63,8 +64,43 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "conv2d_grad_input_tiled"}) {
     EXPECT_TRUE(programs.contains(name)) << name;
   }
-  const char* full = std::getenv("TRESTLE_FULL");
-  expectToCompile(programs, full != nullptr && std::string_view(full) == "1" ? SIZE_MAX : 20);
+  expectToCompile(programs, isFullRun() ? SIZE_MAX : 20);
+}
+
+TEST(CudaCompile, TheConformanceTableHasAPathOnOtherCards) {
+  for (const Card& card : otherCards) {
+    SCOPED_TRACE(card.name);
+    std::vector<Program> programs;
+    for (const conformance::Case& which : conformance::cases()) {
+      for (const conformance::Variant variant : conformance::variants) {
+        if (isFullRun() || variant == conformance::Variant::bf16)
+          programs.push_back(conformance::Instance(which, variant, planningEngine(card)).program);
+      }
+    }
+    const std::set<std::string> names = expectToFit(programs, card);
+    EXPECT_TRUE(names.contains("attention_grad_tiled"));
+    EXPECT_EQ(names.contains("thin_product"), card.architecture >= 80);
+    EXPECT_EQ(names.contains("recurrence_on_chip"), card.architecture >= 90);
+  }
+}
+
+TEST(CudaCompile, ACardStandsInForAnOlderOne) {
+  for (const auto& [capability, card] :
+       {std::pair{"7.5", otherCards[0]}, {"8.0", otherCards[1]}, {"8.9", otherCards[2]}, {"9.0", h100}}) {
+    const auto features = [](const cudaDeviceProp& properties) {
+      const codegen::Target own = cuda::targetOf(properties);
+      return std::tuple(properties.major, properties.minor, properties.sharedMemPerBlockOptin, own.cluster,
+                        own.warpgroups, own.fp8);
+    };
+    EXPECT_EQ(features(cuda::imitating(h100.properties(), capability)), features(card.properties()));
+  }
+  EXPECT_TRUE(refuses([] { cuda::imitating(h100.properties(), "75"); }, {"'75'", "7.5, 8.0"}));
+  EXPECT_TRUE(refuses([] { cuda::imitating(otherCards[0].properties(), "8.0"); }, {"only 7.5"}));
+
+  const std::string text =
+      "extern \"C\" __global__ void run(int* p) { __shared__ int s[300]; s[*p] = 1; *p = s[p[1]]; }";
+  EXPECT_EQ(declaredShared(cuda::compileCached(text, 75)), 1200);
+  EXPECT_NE(cuda::compileCached(text, 75, cuda::Form::ptx).find(".target sm_75"), std::string::npos);
 }
 
 TEST(CudaCompile, IndicesAreWideOnlyWhenTheyMustBe) {

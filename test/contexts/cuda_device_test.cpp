@@ -27,6 +27,8 @@ class CudaDevice : public ::testing::Test {
   }
 };
 
+bool isHopper() { return cuda::Device::open(0).architecture == 90; }
+
 // NOLINTNEXTLINE(misc-multiple-inheritance)
 class RandomShapes : public CudaDevice, public ::testing::WithParamInterface<unsigned> {};
 INSTANTIATE_TEST_SUITE_P(Seed, RandomShapes, ::testing::Range(0U, 12U));
@@ -88,8 +90,7 @@ TEST_F(CudaDevice, DeterministicRunsGiveTheSameBits) {
 
 // A deterministic run takes the first candidate, which is the tiled kernel wherever that applies.
 TEST_P(RandomShapes, ATiledConvolutionMatchesTheCpu) {
-  if (!Engine::Global().getRegisteredContext("cuda").detail().ends_with("9.0"))
-    GTEST_SKIP() << "the tiled kernel is for Hopper";
+  if (!isHopper()) GTEST_SKIP() << "the tiled kernel is for Hopper";
   const unsigned seed = GetParam();
   std::mt19937 random(seed);
   const auto pick = [&](int64_t least, int64_t most) {
@@ -157,7 +158,7 @@ TEST_P(RandomShapes, ANarrowNetworkTrainsInOneKernelAsOnTheCpu) {
     std::vector<float> moved = allWeights(*model);
     const double loss = model->train().back().train.loss;
     std::ranges::transform(allWeights(*model), moved, moved.begin(), std::minus());
-    if (engine == "cuda") {
+    if (engine == "cuda" && isHopper()) {  // Other cards may lack the shared memory.
       EXPECT_GE(
           std::ranges::count(benchmark(*model, true, true, 0.001).profile, "stretch", &Plan::Timing::kernel),
           1);

@@ -104,6 +104,7 @@ const std::vector<Case>& generationCases() {
       attending({7, 4, 1, 128}, 1, 70, 0),
       attending({5, 2, 3, 32}, 2, 90, 700, f16),
       attending({1, 4, 1, 64}, 2, 600, 0),
+      attending({1, 16, 1, 128}, 1, 80, 0),
       attending({3, 6, 37, 96}, 2, 12, 0),
       attending({2, 3, 20, 64}, 3, 3, 5),
   };
@@ -133,8 +134,20 @@ TEST(CudaCompile, TheCallsOfAStepOfGenerationAreBundled) {
     }
   }
   EXPECT_EQ(programs["thin_product"].size(), 13);
-  EXPECT_EQ(programs["paged_attention"].size(), 6);
+  EXPECT_EQ(programs["paged_attention"].size(), 7);
   expectToCompile({{"products", programs["thin_product"]}, {"attention", programs["paged_attention"]}}, 13);
+}
+
+TEST(CudaCompile, AStepOfGenerationHasAPathOnOtherCards) {
+  for (const Card& card : otherCards) {
+    SCOPED_TRACE(card.name);
+    std::vector<Program> programs;
+    for (const Case& which : generationCases())
+      programs.push_back(
+          conformance::Instance(which, conformance::Variant::steady, planningEngine(card)).program);
+    EXPECT_TRUE(expectToFit(programs, card)
+                    .contains(card.architecture >= 80 ? "paged_attention" : "cached_attention"));
+  }
 }
 
 }  // namespace
