@@ -70,10 +70,12 @@ Choice chooseMatmul(const Call& call) {
     for (const int64_t size : {rows, columns}) operand.shape.push_back(size);
     for (const int64_t stride : {layout.rowStride(), layout.columnStride()})
       operand.strides.push_back(stride);
-    return describe(operand);
+    // It has no description for matrices that reach into each other, as every other row of 5 does.
+    return Description(listOf(operand.shape), typeOf(operand.dtype), listOf(operand.strides), true);
   };
   const Description a = matrix(gemm.a, gemm.m, gemm.k);
   const Description b = matrix(gemm.b, gemm.k, gemm.n);
+  if (!a || !b) return {};
   const Description c = matrix(gemm.c, gemm.m, gemm.n);
   const Description bias = biasOf(call, Dims::filled(axes + 2, 1).with(-1, gemm.n));
   return {dnnl::matmul::primitive_desc(engine(), a, call.inputs[1].steady ? anyLayout(b) : b, bias, c,

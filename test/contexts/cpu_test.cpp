@@ -467,6 +467,14 @@ TEST_F(Cpu, ANanSurvivesAFusedRelu) {
   }
 }
 
+TEST_F(Cpu, ABatchOfEveryOtherRowIsMultipliedInBf16) {
+  const Case which{"every other row",
+                   {{{4, 65, 64}}, {{4, 64, 64}}},
+                   [](const Tensors& x) -> Tensors { return {matmul(slice(x[0], 1, 0, 65, 2), x[1])}; },
+                   false};
+  EXPECT_EQ(conformance::check(which, Variant::bf16, "cpu").value_or(""), "");
+}
+
 TEST_F(Cpu, LeavesTheHostsSettingsAlone) {
   const int threads = omp_get_max_threads();
   for (const DType dtype : {DType::f32, DType::bf16}) {
