@@ -153,7 +153,7 @@ class Server::Http : public httplib::Server {
       authorize(request);
       if (request.method == "POST" && (request.path == chatPath || request.path == textPath))
         return HandlerResponse::Unhandled;
-      reply(response, describe(request));
+      reply(response, describe(request, response));
       return HandlerResponse::Handled;
     });
     for (const char* path : {chatPath, textPath}) {
@@ -255,14 +255,16 @@ class Server::Http : public httplib::Server {
     }
   }
 
-  std::string describe(const httplib::Request& request) const {
+  std::string describe(const httplib::Request& request, httplib::Response& response) const {
     const std::string& path = request.path;
     const bool completes = path == chatPath || path == textPath;
     if (!completes && path != "/health" && path != "/v1/models" && !path.starts_with(modelPath))
       throw Problem(404, fmt::format("there is no such path; there are {}, {}, /v1/models and /health",
                                      chatPath, textPath));
-    if (completes || (request.method != "GET" && request.method != "HEAD"))
+    if (completes || (request.method != "GET" && request.method != "HEAD")) {
+      response.set_header("Allow", completes ? "POST" : "GET, HEAD");
       throw Problem(405, fmt::format("this path takes {}", completes ? "POST" : "GET"));
+    }
     if (path == "/health") {
       const auto [running, waiting] = service.load();
       return fmt::format(R"({{"status":"ok","running":{},"waiting":{}}})", running, waiting);

@@ -16,6 +16,9 @@ constexpr size_t longestStop = 256;
 std::string print(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 std::string event(const std::string& data) { return "data: " + data + "\n\n"; }
 Json orNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
+bool has(const Json& object, const std::string& name) {
+  return object.contains(name) && !object[name].is_null();
+}
 
 Problem invalid(const std::string& name, std::string_view expected) {
   return {400, fmt::format("'{}' must be {}", name, expected), name, "invalid_value"};
@@ -190,7 +193,7 @@ class Call::Reader {
     } else if (name == "stream_options") {
       if (!value.is_object()) throw invalid(name, "an object");
       call.streamsUsage_ =
-          value.contains("include_usage") && flagOf(name + ".include_usage", value["include_usage"]);
+          has(value, "include_usage") && flagOf(name + ".include_usage", value["include_usage"]);
     } else {
       expectNoEffect(name, value);
     }
@@ -232,7 +235,6 @@ Call::Call(const ServedModel& model, bool isChat, std::string_view body)
   request_.sampling.seed = random();
   request_.maxTokens = INT64_MAX;
   const Json object = objectOf(body);
-  const auto has = [&](const std::string& name) { return object.contains(name) && !object[name].is_null(); };
   for (const auto& [name, value] : object.items()) {
     try {
       if (!value.is_null()) Reader::read(*this, model, name, value);
@@ -241,7 +243,7 @@ Call::Call(const ServedModel& model, bool isChat, std::string_view body)
     }
   }
   const std::string source = isChat ? "messages" : "prompt";
-  if (!has(source))
+  if (!has(object, source))
     throw Problem(400, fmt::format("'{}' is missing", source), source, "missing_required_parameter");
   if (std::ssize(request_.prompt) > model.context) {
     throw Problem(400,
@@ -250,12 +252,13 @@ Call::Call(const ServedModel& model, bool isChat, std::string_view body)
                   source, "context_length_exceeded");
   }
   // The API's default, for this endpoint alone.
-  if (!isChat && !has("max_tokens") && !has("max_completion_tokens")) request_.maxTokens = 16;
+  if (!isChat && !has(object, "max_tokens") && !has(object, "max_completion_tokens")) request_.maxTokens = 16;
 }
 
 std::string Call::answer(const Completion& completion) const {
-  const Json content = isChat_ ? Json{{"message", {{"role", "assistant"}, {"content", completion.text}}}}
-                               : Json{{"text", completion.text}};
+  const Json content =
+      isChat_ ? Json{{"message", {{"role", "assistant"}, {"content", completion.text}, {"refusal", nullptr}}}}
+              : Json{{"text", completion.text}};
   return Writer::withUsage(*this, Writer::object(*this, content, finishReason(completion)), completion);
 }
 

@@ -186,6 +186,25 @@ def test_a_chat_is_that_of_generate(tiny, client):
     )
 
 
+def test_answers_have_what_strict_clients_require(server):
+    asked = {"messages": HELLO, "max_tokens": 2, "stream_options": {"include_usage": None}}
+    answer = server.ask(asked, "/v1/chat/completions")[1]
+    openai.types.chat.ChatCompletion.model_validate(answer, strict=True)
+    # The schema requires these even when they are null, which Python's client does not check.
+    assert (answer["choices"][0]["logprobs"], answer["choices"][0]["message"]["refusal"]) == (None, None)
+    openai.types.Completion.model_validate(server.ask({"prompt": "a"})[1], strict=True)
+    openai.types.Model.model_validate(server.ask(path="/v1/models/tiny")[1], strict=True)
+    streamed = asked | {"stream": True, "stream_options": {"include_usage": True}}
+    with closing(server.send(streamed, "/v1/chat/completions")) as connection:
+        *chunks, done, rest = connection.getresponse().read().split(b"\n\n")
+    assert (done, rest) == (b"data: [DONE]", b"")
+    for chunk in chunks:
+        openai.types.chat.ChatCompletionChunk.model_validate_json(chunk.removeprefix(b"data: "), strict=True)
+    for body, path, allowed in (None, "/v1/completions", "POST"), ({}, "/v1/models", "GET, HEAD"):
+        with closing(server.send(body, path)) as connection:
+            assert connection.getresponse().headers["Allow"] == allowed
+
+
 def test_without_a_seed_answers_differ(server):
     assert len({server.ask(ENDLESS | {"max_tokens": 30})[1]["choices"][0]["text"] for _ in range(3)}) == 3
 
