@@ -1,12 +1,12 @@
 #include "engine/stored.h"
 
-#include <ranges>
 #include <set>
 
 #include "engine/plan.h"
 #include "engine/planner/bundles.h"
 #include "engine/planner/rewrites.h"
 #include "engine/variable.h"
+#include "engine/view_source.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
@@ -42,24 +42,9 @@ Tensor valueOf(const std::vector<StoredMatrix>& matrices, bool transposed, const
 
 using Replaced = std::set<const Variable*>;
 
-/// What a tensor is made from by casts and views alone, and those views, the last first.
-struct Source {
-  explicit Source(const Tensor& x) : tensor(x) {
-    for (const Node* node = &x.node(); node->op != nullptr && (node->op->view != nullptr || isCast(*node));
-         node = &tensor.node()) {
-      if (node->op->view != nullptr) views.push_back(node);
-      tensor = node->inputs[0];
-    }
-  }
-
-  Tensor tensor;
-  std::vector<const Node*> views;
-};
-
 /// The stored weight whose matrix x is; or whose transpose, if `transposed`.
 const StoredWeight* weightBehind(const Tensor& x, bool transposed, const Replaced& replaced) {
-  Source source(x);
-  std::vector<const Node*>& views = source.views;
+  const ViewSource source(x);
   const Node* node = &source.tensor.node();
   if (!replaced.contains(node->variable.get()) || x.rank() < 2) return nullptr;
   const StoredWeight& weight = *node->variable->stored();
@@ -69,10 +54,10 @@ const StoredWeight* weightBehind(const Tensor& x, bool transposed, const Replace
   const int64_t count = shape.count();
   Dims strides = denseStrides(shape);
   if (weight.transposed) strides = strides.with(-2, 1).with(-1, columns);
-  for (; !views.empty(); views.pop_back()) {
-    const auto view = views.back()->op->view(shape, strides, views.back()->attrs);
+  for (const Node* step : source.views) {
+    const auto view = step->op->view(shape, strides, step->attrs);
     if (!view || view->offset != 0) return nullptr;
-    shape = views.back()->types[0].shape;
+    shape = step->types[0].shape;
     strides = view->strides;
   }
   const int along = transposed ? -2 : -1;
@@ -164,13 +149,13 @@ Program storeNarrowed(const Program& program) {
     const Node& node = first.node();
     if (node.op != &matmulOp || program.borrowed || !contextOf(node).factory.has(bundleOp)) return {};
     const Tensor& b = inputs[1];
-    Source source(b);
+    const ViewSource source(b);
     const Variable* variable = source.tensor.node().variable.get();
     if (variable == nullptr || updated.contains(variable) || b.count() < large ||
         b.count() != b.size(-2) * b.size(-1) || byteSize(source.tensor.dtype(), 1) <= byteSize(b.dtype(), 1))
       return {};
     Tensor wide = source.tensor;
-    for (const Node* view : source.views | std::views::reverse)
+    for (const Node* view : source.views)
       wide = makeNode(*view->op, {wide}, view->attrs, {{wide.dtype(), view->types[0].shape}})[0];
     const Tensor product = productWith(inputs[0], {{transpose(reshape(wide, {b.size(-2), b.size(-1)}))}});
     return isClaimed(product.node()) ? Tensors{product} : Tensors{};

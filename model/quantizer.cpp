@@ -6,6 +6,7 @@
 #include "engine/planner/keep.h"
 #include "engine/stored.h"
 #include "engine/variable.h"
+#include "engine/view_source.h"
 #include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
@@ -36,30 +37,21 @@ Tensors rootsOf(Trace trace) {
   return roots;
 }
 
-/// A weight, and the views that lead from it to an operand.
-struct Source {
-  explicit Source(const Tensor& operand) {
-    const Node* node = &operand.node();
-    for (; node->op != nullptr && (node->op->view != nullptr || isCast(*node));
-         node = &node->inputs[0].node()) {
-      if (node->op->view != nullptr) views.insert(views.begin(), node);
-    }
-    variable = (node->op == &straightThroughOp ? node->inputs[0].node() : *node).variable.get();
-  }
+/// Null if the source is no weight.
+const Variable* weightOf(const ViewSource& source) {
+  const Node& node = source.tensor.node();
+  return (node.op == &straightThroughOp ? node.inputs[0].node() : node).variable.get();
+}
 
-  /// The weight's axis that is this one of the operand.
-  std::optional<int> axisFor(int wanted) const {
-    for (int own = 0; own < variable->type.shape.size(); ++own) {
-      int axis = own;
-      for (const Node* view : views) axis = axis < 0 ? axis : axisAfter(*view, axis).value_or(-1);
-      if (axis == wanted && variable->type.shape[own] > 1) return own;
-    }
-    return std::nullopt;
+/// The weight's axis that is this one of the operand.
+std::optional<int> axisFor(const ViewSource& weight, int wanted) {
+  for (int own = 0; own < weight.tensor.rank(); ++own) {
+    int axis = own;
+    for (const Node* view : weight.views) axis = axis < 0 ? axis : axisAfter(*view, axis).value_or(-1);
+    if (axis == wanted && weight.tensor.size(own) > 1) return own;
   }
-
-  const Variable* variable = nullptr;
-  std::vector<const Node*> views;
-};
+  return std::nullopt;
+}
 
 struct Use {
   /// Where its channels lie. Nothing if it has just one.
@@ -76,17 +68,17 @@ std::map<const Variable*, Use> findUses(const Trace& trace) {
         node.op->name.ends_with("norm"))
       continue;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      const Source source(node.inputs[i]);
-      if (source.variable == nullptr || (uses.contains(source.variable) && uses[source.variable].isOfProduct))
-        continue;
-      const Dims& shape = source.variable->type.shape;
+      const ViewSource source(node.inputs[i]);
+      const Variable* weight = weightOf(source);
+      if (weight == nullptr || (uses.contains(weight) && uses[weight].isOfProduct)) continue;
+      const Dims& shape = weight->type.shape;
       if (const std::optional<int> axis = i == 1 ? channelAxisOfWeights(node) : std::nullopt) {
-        const std::optional<int> own = source.axisFor(*axis);
-        uses[source.variable] = {own, true};
+        const std::optional<int> own = axisFor(source, *axis);
+        uses[weight] = {own, true};
       } else if (node.op == &gatherOp && squeeze(shape).size() > 1) {
-        uses[source.variable] = {source.axisFor(static_cast<int>(node.attrs.integer("axis")))};
+        uses[weight] = {axisFor(source, static_cast<int>(node.attrs.integer("axis")))};
       } else if (squeeze(shape).size() > 1) {
-        uses.try_emplace(source.variable, Use{shape[0] > 1 ? 0 : shape.size() - 1});
+        uses.try_emplace(weight, Use{shape[0] > 1 ? 0 : shape.size() - 1});
       }
     }
   }
@@ -255,7 +247,7 @@ Quantizer::Readers Quantizer::findReaders(const Trace& trace) const {
       if (chained.contains(node.inputs[i].id()))
         sums.emplace_back(chained[node.inputs[i].id()] + ":next_", &node);
     }
-    const Variable* weight = channelAxisOfWeights(node) ? Source(node.inputs[1]).variable : nullptr;
+    const Variable* weight = channelAxisOfWeights(node) ? weightOf(ViewSource(node.inputs[1])) : nullptr;
     if (!weights_.contains(weight)) continue;
     readers.points.push_back({weight->name + ":input_range", node.inputs[0]});
     readers.inputs[&node] = 1;
