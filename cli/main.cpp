@@ -10,6 +10,7 @@
 #include "engine/ranks.h"
 #include "graph/error.h"
 #include "graph/version.h"
+#include "model/quantize.h"
 
 namespace trestle::cli {
 namespace {
@@ -244,7 +245,7 @@ class Parser {
         ->type_name("FILE");
     command->add_option("--samples", own.samples, "How many to calibrate on")
         ->type_name("N")
-        ->capture_default_str()
+        ->default_val(calibrationSamples)
         ->check(CLI::Range(1, INT32_MAX).description(""));
     command->add_option("--epochs", own.epochs, "Of quantisation-aware fine-tuning; by default none")
         ->type_name("N")

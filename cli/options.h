@@ -55,7 +55,7 @@ struct QuantizeOptions {
   std::vector<std::string> spared;
   std::string activations;
   std::string per;
-  int64_t samples = 512;
+  int64_t samples = 0;
   int64_t epochs = 0;
 };
 

@@ -48,7 +48,7 @@ Description withOverrides(Description sections, const std::vector<std::string>& 
   return expanded;
 }
 
-std::unique_ptr<Model> withoutAdapters(Model& model) {
+std::unique_ptr<Model> plainLayers(Model& model) {
   if (std::ranges::none_of(model.weightNames(), isAdapter) && model.quantizeWeights.given() == nullptr)
     return nullptr;
   Description sections = model.description();

@@ -18,7 +18,7 @@ bool isAdapter(std::string_view weight);
 Description withOverrides(Description sections, const std::vector<std::string>& overrides);
 
 /// The same layers with new weights, no adapters and no rounding. Null if the model has neither.
-std::unique_ptr<Model> withoutAdapters(Model& model);
+std::unique_ptr<Model> plainLayers(Model& model);
 
 bool hasAdapter(Model& model, const std::string& weight);
 /// A weight, plus what any adapter adds to it.

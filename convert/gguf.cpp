@@ -2,9 +2,9 @@
 
 #include <thread>
 
+#include "convert/gguf_blocks.h"
 #include "convert/gguf_settings.h"
 #include "convert/gguf_tokenizer.h"
-#include "convert/quantize.h"
 #include "engine/stored.h"
 #include "model/datasets.h"
 #include "model/runner.h"

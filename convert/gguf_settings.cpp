@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "convert/gguf_blocks.h"
 #include "convert/model_files.h"
-#include "convert/quantize.h"
 
 namespace trestle {
 namespace {

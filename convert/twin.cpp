@@ -45,7 +45,7 @@ std::map<std::string, std::string> matchTwin(Model& model, const Description& tw
   other.apply(twin);
   other.setProperty({"precision=" + *model.precision, "model_tensor_type=" + *model.tensorType});
   const std::vector<Field>& fields = model.runner().network.inputFields();
-  const std::unique_ptr<Model> plain = withoutAdapters(model);
+  const std::unique_ptr<Model> plain = plainLayers(model);
   const Tensors own = nodesOf((plain ? *plain : model).runner().network, fields);
   const Tensors expected = nodesOf(other.runner().network, fields);
 

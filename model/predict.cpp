@@ -23,7 +23,9 @@ std::string nameOf(const std::vector<std::string>& names, int64_t number) {
   return number < std::ssize(names) ? names[number] : std::to_string(number);
 }
 
-std::unique_ptr<Samples> openFiles(const std::vector<fs::path>& files, const std::vector<Field>& inputs) {
+std::unique_ptr<Samples> openFiles(Model& model, const DataProfile& profile,
+                                   const std::vector<fs::path>& files) {
+  const std::vector<Field> inputs = namedFields(model, profile, false);
   if (files.empty()) throw InputError("there are no files to predict for");
   if (std::ranges::all_of(files, hasImageEnding)) {
     if (!inputs[0].known.columns.empty())
@@ -129,12 +131,12 @@ std::vector<Guess> Prediction::likeliest(int64_t sample, int64_t count) const {
 }
 
 std::unique_ptr<Samples> openInputs(Model& model, const std::vector<fs::path>& files) {
-  return openFiles(files, namedFields(model, profileOf(model, true), false));
+  return openFiles(model, profileOf(model, true), files);
 }
 
 Predictions predict(Model& model, const std::vector<fs::path>& files) {
   const DataProfile profile = profileOf(model, true);
-  const std::unique_ptr<Samples> samples = openFiles(files, namedFields(model, profile, false));
+  const std::unique_ptr<Samples> samples = openFiles(model, profile, files);
   Predictions predictions;
   for (int64_t i = 0; i < samples->size(); ++i) predictions.samples.push_back(samples->placeOf(i));
   std::vector<Array> outputs = infer(model, *samples);

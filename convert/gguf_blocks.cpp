@@ -1,4 +1,4 @@
-#include "convert/quantize.h"
+#include "convert/gguf_blocks.h"
 
 #include <algorithm>
 #include <cmath>
