@@ -190,17 +190,25 @@ void forImages(Writer& out, const fs::path& root) {
   out.comment(
       "Images are stretched to the input's size. For photos, add random_flip = true and random_crop = 4.");
   const Keys keys{{"type", "dir"}, {"path", out.path(train)}, {"normalize", "true"}};
-  const fs::path valid = hasParts ? part({"val", "valid", "validation"}) : fs::path();
-  const fs::path test = hasParts ? part({"test", "testing"}) : fs::path();
+  // A competition's test images have no classes, or lie in one folder such as "unknown".
+  const auto heldOut = [&](const Strings& names) {
+    const fs::path folder = hasParts ? part(names) : fs::path();
+    const auto isClass = [&](const fs::directory_entry& entry) {
+      return entry.is_directory() && std::ranges::count(classes, entry.path().filename().string()) > 0;
+    };
+    if (folder.empty() || std::any_of(fs::directory_iterator(folder), {}, isClass)) return fs::path(folder);
+    warn(fmt::format("{} is left out, as it has no folder for any of the classes", folder.string()));
+    return fs::path();
+  };
+  const fs::path valid = heldOut({"val", "valid", "validation"});
+  const fs::path test = heldOut({"test", "testing"});
   if (valid.empty()) {
     out.splitTrainingSet(std::ssize(images), keys);
   } else {
     out.section("train_set", keys);
     out.section("valid_set", {{"type", "dir"}, {"path", out.path(valid)}});
   }
-  // A competition's test images have no classes.
-  if (!test.empty() && std::none_of(fs::directory_iterator(test), {}, isImage))
-    out.section("test_set", {{"type", "dir"}, {"path", out.path(test)}});
+  if (!test.empty()) out.section("test_set", {{"type", "dir"}, {"path", out.path(test)}});
   out.convolutions(usualShape(images));
   out.head(target);
 }
@@ -215,6 +223,7 @@ struct Cells {
   bool countUp = true;
   double last = 0;
   Moments numbers;
+  std::string firstWord;
   /// Only until there are too many.
   std::unordered_set<std::string> distinct;
 
@@ -229,8 +238,9 @@ struct Cells {
       return;
     } else {
       ++(toLower(cell) == "true" || toLower(cell) == "false" ? truths : words);
+      if (words == 1 && firstWord.empty()) firstWord = cellText(cell);
     }
-    if (std::ssize(distinct) <= (words > 0 ? mostWords : mostNumberedClasses))
+    if (std::ssize(distinct) <= mostWords)
       distinct.insert(number ? fmt::format("{}", *number + 0.0) : cellText(cell));
   }
 
@@ -269,8 +279,17 @@ std::string columnList(const TableLayout& table, const std::vector<size_t>& colu
 Target targetOf(const Cells& label, int64_t rows, const std::string& name) {
   const int64_t count = std::ssize(label.distinct);
   if (count < 2) throw InputError("{} has fewer than two values; choose the labels with --labels", name);
-  if (label.words > 0 && count > mostWords)
-    throw InputError("{} has over {} different words; choose the labels with --labels", name, mostWords);
+  const bool seldomRepeat = count > std::clamp(rows / 2, mostNumberedClasses, mostWords);
+  if (label.words > 0 && label.numbers.count > static_cast<double>(label.words) &&
+      (seldomRepeat || (!label.areWhole && count > mostNumberedClasses))) {
+    throw InputError("{} holds numbers, but also '{:.40}'; correct that, or choose the labels with --labels",
+                     name, label.firstWord);
+  }
+  if (label.words > 0 && seldomRepeat) {
+    throw InputError(
+        "{} has {} different words in {} rows, too many for classes; choose the labels with --labels", name,
+        count > mostWords ? "over " + text(mostWords) : text(count), rows);
+  }
   const bool isClass =
       label.words + label.truths > 0 || (label.areWhole && count <= std::min(mostNumberedClasses, rows / 2));
   return {isClass ? count : 0, 1, label.numbers};
@@ -378,6 +397,7 @@ void forArrays(Writer& out, const fs::path& path, std::string labels, bool isNpy
         path.string(), toString(shape), labels, toString(answers.shape()));
   }
   const Target target = targetOf(answers);
+  if (!std::isfinite(target.values.mean)) throw InputError("{} holds NaN or infinite values", labels);
   Dims sample = shape.slice(1, shape.size());
   if (sample.size() == 3 && sample[2] <= 4 && sample[0] > 4) sample = {sample[2], sample[0], sample[1]};
   if (sample.size() == 2 && dtype == DType::u8) sample = {1, sample[0], sample[1]};

@@ -85,6 +85,29 @@ def test_folders_of_images(trestle, parts):
     assert last["valid_accuracy" if parts == [""] else "test_accuracy"] == 1
 
 
+def test_held_out_images_without_classes_are_left_out(trestle):
+    for name in "train/a", "train/b", "val", "test/unknown":
+        (folder := trestle.folder / "photos" / name).mkdir(parents=True)
+        for i in range(3):
+            Image.new("L", (4, 4)).save(folder / f"{i}.png")
+    assert trestle.run("new", "photos").stderr.count("is left out") == 2
+    assert "valid_loss" in trestle.json("train", "model.ini", "--set=model.epochs=1")[-1]
+
+
+def test_classes_are_counted_when_a_word_comes_late(trestle):
+    write_table(trestle.folder / "t.csv", [("x", X[:, 0]), ("route", [*np.arange(399) % 40, "night"])])
+    assert "one of 41 classes" in learn(trestle, "t.csv", epochs=1)[0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "words"),
+    [(["1.5x", *X[1:, 1]], "holds numbers, but also '1.5x'"), ([f"n{i}" for i in range(400)], "too many")],
+)
+def test_labels_that_never_repeat_are_not_classes(trestle, labels, words):
+    write_table(trestle.folder / "t.csv", [("x", X[:, 0]), ("y", labels)])
+    assert words in trestle.run("new", "t.csv", status=2).stderr
+
+
 @pytest.mark.parametrize(
     ("sample", "dtype", "labels", "layer"),
     [
@@ -137,6 +160,7 @@ def test_text(trestle):
         (["t.csv", "--labels=size,name"], "2 columns"),
         (["x.npy"], "--labels"),
         (["x.npy", "--labels=y.npy"], "as many samples"),
+        (["x.npy", "--labels=gaps.npy"], "gaps.npy holds NaN"),
         (["."], "a folder of PNG"),
         (["old.ini"], "give a folder"),
     ],
@@ -146,5 +170,6 @@ def test_mistakes_are_named(trestle, arguments, words):
     (trestle.folder / "old.ini").write_text("mine")
     np.save(trestle.folder / "x.npy", X)
     np.save(trestle.folder / "y.npy", [1])
+    np.save(trestle.folder / "gaps.npy", [np.nan, *X[1:, 0]])
     assert words in trestle.run("new", *arguments, status=2).stderr
     assert [path.read_text() for path in trestle.folder.glob("*.ini")] == ["mine"]
