@@ -5,6 +5,7 @@
 
 #include <hwy/cache_control.h>
 #include <omp.h>
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 
@@ -164,7 +165,12 @@ SubnormalScope::~SubnormalScope() {
 #endif
 }
 
-OpenMpScope::OpenMpScope(int threads) : outerThreads_(omp_get_max_threads()) { omp_set_num_threads(threads); }
+OpenMpScope::OpenMpScope(int threads) : outerThreads_(omp_get_max_threads()) {
+  // A forked child, as of Python's multiprocessing, would wait for ever for OpenMP threads that it lacks.
+  [[maybe_unused]] static const int once =
+      pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+  omp_set_num_threads(threads);
+}
 
 OpenMpScope::~OpenMpScope() {
   openMpThreads = omp_get_max_threads();
