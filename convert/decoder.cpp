@@ -13,7 +13,9 @@ namespace {
 
 using Family = Decoder::Family;
 
-constexpr const char* writable = "only GPT-2, Llama, Qwen 2 and, as a folder, NanoChat can be written";
+constexpr const char* writable =
+    "only GPT-2, Llama, Qwen 2 and, as a folder, NanoChat can be written for Hugging Face or llama.cpp; a "
+    ".safetensors file takes any model";
 
 const Layer* firstOf(const Model& model, std::initializer_list<std::string_view> types) {
   const auto found = std::ranges::find_first_of(model.layers(), types, {}, &Layer::getType);

@@ -514,9 +514,10 @@ class Builder {
     const bool isSet = std::ranges::any_of(
         overrides_, [&](const std::string& text) { return toLower(text).starts_with(key); });
     if (x[0].rank == 3 && config["scale"].is_number() && config["scale"] < 0.01 && !isSet) {
-      warn(fmt::format(
-          "[{}] expects pixels up to 255, but image files and bytes arrive as 0..1; for those, --set {}{:g}",
-          name_, key, 255 * config["scale"].get<double>()));
+      warn(
+          fmt::format("[{}] expects pixels up to 255, but image files and bytes arrive as 0..1; for those, "
+                      "give --set {}{:g}",
+                      name_, key, 255 * config["scale"].get<double>()));
     }
     return emit("rescale", {x[0]},
                 {{"scale", number(config, "scale")}, {"offset", number(config, "offset")}});

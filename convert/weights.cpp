@@ -194,7 +194,7 @@ class Matcher {
         fmt::format("no matrix shows which way round the square {} is stored", guessed[0]);
     if (!source_.isFromTorch)
       throw InputError("{}; give --layout out-in for PyTorch's Linear, or --layout in-out", problem);
-    warn(problem + "; taking it as PyTorch's Linear has it. --layout out-in or in-out settles this");
+    warn(problem + ", so it is taken as PyTorch's Linear has it; --layout out-in or in-out settles this");
   }
 
   const Network& network_;

@@ -6,6 +6,7 @@
 #include "convert/onnx/onnx.h"
 #include "convert/weights.h"
 #include "data/arrays.h"
+#include "engine/ranks.h"
 #include "formats/ini.h"
 #include "language/generator.h"
 #include "language/translator.h"
@@ -13,6 +14,7 @@
 #include "model/inference.h"
 #include "model/interruption.h"
 #include "model/predict.h"
+#include "model/quantize.h"
 #include "model/run_log.h"
 #include "model/runner.h"
 
@@ -26,6 +28,7 @@ struct Session final : Object {
   explicit Session(std::unique_ptr<Model> opened) : model(std::move(opened)) {
     fitOnnxInputs(*model);
     model->compile();
+    bytes = weightBytes(*model);
   }
 
   /// The tokenizer may be about to change.
@@ -78,10 +81,10 @@ Strings texts(const Value& list, const std::string& (Value::*read)() const = &Va
   return all;
 }
 
-/// From a record whose keys are "SECTION.KEY", or plain keys of [Model].
-Strings overrides(const Value& settings) {
+/// From settings whose keys are "SECTION.KEY", or plain keys of [Model].
+Strings overrides(const std::vector<Setting>& settings) {
   Strings all;
-  for (const Setting& setting : settings.settings())
+  for (const Setting& setting : settings)
     all.push_back((setting.key.find('.') == std::string::npos ? "model." : "") + setting.key + "=" +
                   setting.value);
   return all;
@@ -89,7 +92,7 @@ Strings overrides(const Value& settings) {
 
 Value open(A a) {
   const auto watcher = [&](const std::string&, int64_t, int64_t) { a.poll(); };
-  return hold(loadModel(a[0].name(), overrides(a[1]), watcher));
+  return hold(loadModel(a[0].name(), overrides(a[1].settings()), watcher));
 }
 
 /// From a record of its keys, or from the name of its type.
@@ -97,19 +100,33 @@ Section sectionOf(const std::string& name, const Value& keys) {
   return {name, keys.as<std::string>() ? std::vector<Setting>{{"type", keys.name()}} : keys.settings()};
 }
 
+/// Moves the settings whose keys are "NAME.KEY" into the section of the layer that has that name.
+void takeOwn(Section& layer, std::vector<Setting>& settings) {
+  if (!layer.find("name")) return;
+  const std::string name = toLower(layer.find("name")->value);
+  std::erase_if(settings, [&](const Setting& setting) {
+    const bool isOwn = setting.key.rfind('.') == name.size() && setting.key.starts_with(name);
+    if (isOwn) layer.set({setting.key.substr(name.size() + 1), setting.value});
+    return isOwn;
+  });
+}
+
 Value create(A a) {
+  std::vector<Setting> settings = a[3].settings();
+  Description layers;
+  for (const Value& layer : a[0].items()) {
+    Section& section = layers.emplace_back(sectionOf("", layer));
+    takeOwn(section, settings);
+    section.origin.place = fmt::format("layer {}", layers.size() - 1);
+    for (Setting& setting : section.settings) setting.origin = section.origin;
+  }
   Description description;
   if (a.has(1)) description.push_back(sectionOf("optimizer", a[1]));
   if (a.has(2)) description.push_back(sectionOf("learningratescheduler", a[2]));
-  for (const std::string& text : overrides(a[3])) applyOverride(description, text);
+  for (const std::string& text : overrides(settings)) applyOverride(description, text);
   std::unique_ptr<Model> model = createModel();
   model->apply(description);
-  for (int number = 0; const Value& layer : a[0].items()) {
-    Section section = sectionOf("", layer);
-    section.origin.place = fmt::format("layer {}", number++);
-    for (Setting& setting : section.settings) setting.origin = section.origin;
-    model->addLayer(layerTypes().create(section));
-  }
+  for (const Section& layer : layers) model->addLayer(layerTypes().create(layer));
   return hold(std::move(model));
 }
 
@@ -222,7 +239,7 @@ Value fit(A a) {
       .epoch =
           [&](const EpochStats& stats) {
             stopping.tell(onEpoch, history.emplace_back(valueOf(stats)));
-            if (stopping.ask(a.poll)) throw BetweenEpochs();
+            if (Ranks::world().any("the end of an epoch", stopping.ask(a.poll))) throw BetweenEpochs();
           },
       .stop = [&] { return stopping.ask(a.poll); }};
   use.session.forgetLanguage();
@@ -348,23 +365,41 @@ Value translate(A a) {
   return results;
 }
 
+MatrixLayout layoutOf(const Value& name) {
+  if (name.isNothing()) return MatrixLayout::deduced;
+  if (name.text() != "out-in" && name.text() != "in-out")
+    throw InputError("there is no layout '{}'; use out-in or in-out", name.text());
+  return name.text() == "out-in" ? MatrixLayout::outIn : MatrixLayout::inOut;
+}
+
 Value loadFile(A a) {
   const Exclusive use(a, "loading weights");
   Model& model = *use.session.model;
   const std::string& path = a[1].name();
-  const WeightOptions options{texts(a[3]), a.flag(2)};
+  const WeightOptions options{texts(a[3]), a.flag(2), layoutOf(a[4])};
   use.session.forgetLanguage();
   std::vector<std::string> loaded = model.weightNames();
   if (isForeignWeights(path)) {
     loaded = loadWeights(model, path, options).matched;
-  } else if (!options.renames.empty()) {
-    throw InputError("{} has Trestle's own names; rename is for other frameworks' files", path);
+  } else if (!options.renames.empty() || a.has(4)) {
+    throw InputError("{} has Trestle's own names; rename and layout are for other frameworks' files", path);
   } else if (options.partial) {
     loaded = loadMatching(model, path).matched;
   } else {
     model.load(path);
   }
   return List(loaded.begin(), loaded.end());
+}
+
+Value save(A a) {
+  Model& model = modelOf(a);
+  const std::string& path = a[1].name();
+  const std::string type = a.has(2) ? a[2].name() : "";
+  if (type != "torch") return saveModel(model, path, type), Value();
+  if (!toLower(path).ends_with(".safetensors"))
+    throw InputError("{}: for PyTorch, the name must end in .safetensors", path);
+  Ranks::world().onFirst("a save", [&] { saveTorchWeights(model, path); });
+  return {};
 }
 
 Value weights(A a) {
@@ -389,16 +424,15 @@ void addModelOperations(Operations& table) {
       {
           {"_load source settings", open},
           {"_model layers optimizer schedule settings", create},
-          {"_fit model train valid settings on_epoch on_progress log", fit},
+          {"_fit model data validation keys on_epoch on_progress log", fit},
           {"_evaluate model data", evaluate},
           {"_predict model x", predictValues},
           {"_classify model files top", classify},
           {"_generate model prompt max_tokens temperature top_k top_p repetition_penalty seed stop on_text",
            generate},
           {"_translate model texts max_tokens", translate},
-          {"_save model path type",
-           [](A a) { return saveModel(modelOf(a), a[1].name(), a.has(2) ? a[2].name() : ""), Value(); }},
-          {"_load_weights model path partial rename", loadFile},
+          {"_save model path type", save},
+          {"_load_weights model path partial rename layout", loadFile},
           {"_weights model", weights},
           {"_set_weight model name values",
            [](A a) { return modelOf(a).setWeight(a[1].name(), a[2].array(DType::f32)->copy()), Value(); }},

@@ -2,6 +2,22 @@
 
 namespace trestle::bindings {
 
+std::string withOwnOptions(std::string message) {
+  constexpr std::pair<std::string_view, std::string_view> options[] = {
+      {"--set ", "the setting "},
+      {"--rename FROM=TO", "the option rename, a list of 'FROM=TO'"},
+      {"--partial", "the option partial"},
+      {"--layout ", "the layout "},
+      {"--type ", "type "},
+      {"--for-torch", "the type 'torch'"}};
+  for (const auto& [flag, own] : options) {
+    for (size_t at = message.find(flag); at != std::string::npos; at = message.find(flag, at + 1)) {
+      if (at == 0 || message[at - 1] == ' ') message.replace(at, flag.size(), own);
+    }
+  }
+  return message;
+}
+
 Callback Arguments::callback(size_t number) const {
   if (!has(number)) return {};
   if (!(*this)[number].as<Callback>()) values_[number].refuse("a function");
@@ -9,7 +25,15 @@ Callback Arguments::callback(size_t number) const {
 }
 
 const Tensor& Arguments::tensor(size_t number) const {
-  if (!(*this)[number].as<Tensor>()) values_[number] = values_[number].tensor();
+  if (const auto* x = (*this)[number].as<Tensor>()) return *x;
+  const auto isWide = [](const Value& other) {
+    return other.as<Tensor>() && other.as<Tensor>()->dtype() == DType::f64;
+  };
+  // Beside an f64 tensor, a list keeps its digits, as a single number does.
+  Tensor x = values_[number].tensor();
+  if (values_[number].as<List>() && x.dtype() == DType::f32 && std::ranges::any_of(values_, isWide))
+    x = values_[number].tensor(DType::f64);
+  values_[number] = std::move(x);
   return *values_[number].as<Tensor>();
 }
 

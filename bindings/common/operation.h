@@ -9,6 +9,9 @@ namespace trestle::bindings {
 /// Called between the steps of long work. It throws if the language wants that to stop.
 using Poll = std::function<void()>;
 
+/// A message of the library, which names the command's flags, with the options of the bindings instead.
+std::string withOwnOptions(std::string message);
+
 struct Operation;
 
 class Arguments {

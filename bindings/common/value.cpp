@@ -27,6 +27,14 @@ struct Leaves {
   }
 };
 
+void checkRange(const Array& given, const Array& integers) {
+  const std::vector<double> held = integers.toVector<double>();
+  for (size_t i = 0; const double number : given.toVector<double>()) {
+    if (std::trunc(number) != held[i++])
+      throw InputError("{} does not fit {}", number, toString(integers.dtype()));
+  }
+}
+
 Array arrayOfNumbers(const Value& value, std::optional<DType> dtype) {
   Dims shape;
   for (const List* list = value.as<List>(); list; list = list->empty() ? nullptr : list->front().as<List>())
@@ -44,7 +52,9 @@ Array arrayOfNumbers(const Value& value, std::optional<DType> dtype) {
       exact.values<int64_t>()[i++] = plain.integer();
     }
   }
-  return exact.to(dtype.value_or(leaves.dtype));
+  Array converted = exact.to(dtype.value_or(leaves.dtype));
+  if (dtype && !isFloat(*dtype) && *dtype != DType::boolean) checkRange(exact, converted);
+  return converted;
 }
 
 /// A list has commas, except that the sizes of a shape have colons.

@@ -35,6 +35,8 @@ using ArrayPointer = std::shared_ptr<const HostArray>;
 struct Object {
   virtual ~Object() = default;
   std::recursive_timed_mutex mutex;
+  /// Roughly what it holds, for a collector that goes by that.
+  int64_t bytes = 0;
 };
 
 class Value;

@@ -2,6 +2,7 @@
 #include <napi.h>
 
 #include <cmath>
+#include <cstdio>
 
 #include "bindings/node/lane.h"
 #include "tensor/create.h"
@@ -25,6 +26,25 @@ struct Package {
     }
   }
 };
+
+/// JavaScript has thrown, and that is still pending; or its worker is being terminated, for which
+/// node-addon-api's own calls would abort the process.
+struct Interrupted : std::exception {};
+
+Napi::Value callScript(const Napi::Function& function, const std::vector<napi_value>& arguments) {
+  napi_value result = nullptr;
+  if (napi_call_function(function.Env(), function.Env().Undefined(), function, arguments.size(),
+                         arguments.data(), &result) != napi_ok)
+    throw Interrupted();
+  return {function.Env(), result};
+}
+
+Napi::Object newTensor(Napi::Env env) {
+  napi_value result = nullptr;
+  if (napi_new_instance(env, Package::of(env).tensorClass.Value(), 0, nullptr, &result) != napi_ok)
+    throw Interrupted();
+  return {env, result};
+}
 
 constexpr double largestExact = 0x1p53;
 constexpr std::pair<napi_typedarray_type, DType> arrayTypes[] = {
@@ -70,7 +90,7 @@ struct Content {
 Napi::Value toScript(Napi::Env env, const Value& value) {
   if (const auto* tensor = value.as<Tensor>()) {
     const int64_t stored = tensor->hasValues() ? extent(tensor->shape(), tensor->strides()) : 0;
-    return Content::attach(Package::of(env).tensorClass.New({}), value, byteSize(tensor->dtype(), stored));
+    return Content::attach(newTensor(env), value, byteSize(tensor->dtype(), stored));
   }
   if (const auto* flag = value.as<bool>()) return Napi::Boolean::New(env, *flag);
   if (value.as<int64_t>() && std::abs(value.real()) >= largestExact)
@@ -78,7 +98,8 @@ Napi::Value toScript(Napi::Env env, const Value& value) {
   if (value.isNumber()) return Napi::Number::New(env, value.real());
   if (const auto* text = value.as<std::string>()) return Napi::String::New(env, *text);
   if (const auto* array = value.as<ArrayPointer>()) return toScript(env, (*array)->wrapOn("cpu"));
-  if (value.as<std::shared_ptr<Object>>()) return Content::attach(Napi::Object::New(env), value, 0);
+  if (const auto* object = value.as<std::shared_ptr<Object>>())
+    return Content::attach(Napi::Object::New(env), value, (*object)->bytes);
   if (const auto* list = value.as<List>()) {
     Napi::Array items = Napi::Array::New(env, list->size());
     for (uint32_t i = 0; i < list->size(); ++i) items.Set(i, toScript(env, (*list)[i]));
@@ -149,7 +170,7 @@ struct Reader {
     return [held = std::make_shared<Napi::FunctionReference>(Napi::Persistent(function))](const List& given) {
       std::vector<napi_value> arguments;
       for (const Value& argument : given) arguments.push_back(toScript(held->Env(), argument));
-      return Reader().read(held->Call(arguments));
+      return Reader().read(callScript(held->Value(), arguments));
     };
   }
 
@@ -176,7 +197,8 @@ struct Reader {
 
 Napi::Value toError(Napi::Env env, const std::exception_ptr& problem) {
   const auto make = [&](const char* kind, const char* message) {
-    return Package::of(env).makeError.Call({Napi::String::New(env, kind), Napi::String::New(env, message)});
+    return callScript(Package::of(env).makeError.Value(),
+                      {Napi::String::New(env, kind), Napi::String::New(env, withOwnOptions(message))});
   };
   try {
     std::rethrow_exception(problem);
@@ -191,12 +213,19 @@ Napi::Value toError(Napi::Env env, const std::exception_ptr& problem) {
   }
 }
 
+void raise(Napi::Env env, const std::exception_ptr& problem) {
+  try {
+    napi_throw(env, toError(env, problem));
+  } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): that takes its place.
+  }
+}
+
 void define(Napi::Object& target, const std::string& name, std::function<Napi::Value(Info)> body) {
   const auto guarded = [body = std::move(body)](Info info) {
     try {
       return body(info);
     } catch (...) {
-      napi_throw(info.Env(), toError(info.Env(), std::current_exception()));
+      raise(info.Env(), std::current_exception());
       return Napi::Value();
     }
   };
@@ -235,18 +264,18 @@ Napi::Value toTypedArray(Info info) {
 
 void deliver(Napi::Env env, const Napi::Function& receive, const Lane::News& news) {
   const Napi::Value value = news.problem ? toError(env, news.problem) : toScript(env, news.value);
-  receive.Call({toScript(env, news.job), news.callback ? toScript(env, *news.callback) : env.Null(),
-                Napi::Boolean::New(env, news.problem != nullptr), value});
+  callScript(receive, {toScript(env, news.job), news.callback ? toScript(env, *news.callback) : env.Null(),
+                       Napi::Boolean::New(env, news.problem != nullptr), value});
 }
 
-/// An object with the methods of a new Lane, which ends when they have all been collected.
+/// An object with the methods of a new Lane, which ends when it is closed or they have all been collected.
 Napi::Value createLane(Info info) {
   Package& package = Package::of(info.Env());
   const auto lane = std::make_shared<Lane>([receive = package.receive](Lane::News news) {
     receive.NonBlockingCall([news = std::move(news)](Napi::Env env, const Napi::Function& function) {
       try {
         if (env != nullptr) deliver(env, function, news);
-      } catch (const Napi::Error&) {  // NOLINT(bugprone-empty-catch): the thread is being terminated.
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the thread is being terminated.
       }
     });
   });
@@ -266,6 +295,7 @@ Napi::Value createLane(Info info) {
   define(methods, "answer", [lane](Info call) { return lane->answer(call[0].ToBoolean()), Napi::Value(); });
   define(methods, "cancel",
          [lane](Info call) { return lane->cancel(call[0].ToNumber().Int64Value()), Napi::Value(); });
+  define(methods, "close", [lane](Info) { return lane->close(), Napi::Value(); });
   return methods;
 }
 
@@ -283,6 +313,9 @@ Napi::Value start(Info info) {
 }
 
 Napi::Object publish(Napi::Env env, Napi::Object exports) {
+  setWarningHandler([](const std::string& message) {
+    std::fprintf(stderr, "warning: %s\n", withOwnOptions(message).c_str());
+  });
   Napi::Object table = Napi::Object::New(env);
   for (const Operation& each : operations()) {
     define(table, each.name, [&each](Info info) { return callNow(each, info); });
@@ -298,6 +331,10 @@ Napi::Object publish(Napi::Env env, Napi::Object exports) {
   define(exports, "keepAlive", [](Info info) {
     const Napi::ThreadSafeFunction& receive = Package::of(info.Env()).receive;
     return info[0].ToBoolean() ? receive.Ref(info.Env()) : receive.Unref(info.Env()), Napi::Value();
+  });
+  define(exports, "isDisposed", [](Info info) {
+    const Content* content = Content::of(info[0]);
+    return Napi::Boolean::New(info.Env(), content && content->value.isNothing());
   });
   define(exports, "dispose", [](Info info) {
     if (Content* content = Content::of(info[0])) content->clear(info.Env());

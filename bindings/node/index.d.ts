@@ -167,7 +167,10 @@ declare namespace trestle {
     ): Promise<Completion>;
     translate(texts: readonly string[], options?: Abortable & { maxTokens?: number }): Promise<string[]>;
     save(path: string, options?: { type?: string }): Promise<void>;
-    loadWeights(path: string, options?: { partial?: boolean; rename?: readonly string[] }): Promise<string[]>;
+    loadWeights(
+      path: string,
+      options?: { partial?: boolean; rename?: readonly string[]; layout?: 'out-in' | 'in-out' },
+    ): Promise<string[]>;
     weights(): Promise<Record<string, Tensor>>;
     setWeight(name: string, values: Operand): Promise<void>;
     summary(): Promise<string>;

@@ -2,7 +2,11 @@
 'use strict';
 
 const { markAsUntransferable } = require('node:worker_threads');
-const native = require('./trestle.node');
+
+// Not require, whose cache would have two copies of this file, as test runners make them, share one addon.
+const addon = { exports: {} };
+process.dlopen(addon, require.resolve('./trestle.node'));
+const native = addon.exports;
 
 const ops = native.operations;
 
@@ -57,7 +61,11 @@ class Tensor {
     return this.toList();
   }
   [Symbol.for('nodejs.util.inspect.custom')]() {
-    return this.toString();
+    return native.isDisposed(this) ? 'a tensor that has been disposed of' : this.toString();
+  }
+  /** Or `loss < 0.1` would compare with NaN, and always be false. */
+  [Symbol.toPrimitive](hint) {
+    return hint === 'number' ? Number(this.item()) : this.toString();
   }
 }
 
@@ -99,7 +107,7 @@ function tidy(action) {
   const keep = (value) => {
     if (typeof value !== 'object' || value === null || ArrayBuffer.isView(value) || kept.has(value)) return;
     kept.add(value);
-    Object.values(value).forEach(keep);
+    (value instanceof Map || value instanceof Set ? value : Object.values(value)).forEach((each) => keep(each));
   };
   try {
     const result = synchronous(action(), 'tidy');
@@ -185,11 +193,20 @@ class Descent {
 const jobs = new Map();
 let lastJob = 0;
 
+const createLane = () => Object.assign(native.createLane(), { waiting: 0, inCallback: false, isDisposed: false });
+
+/** The collector would end its threads too, but it cannot see what they cost. */
+function closeIfDone(lane) {
+  if (lane.isDisposed && lane.waiting === 0) lane.close();
+}
+
 async function receive(number, callback, failed, value) {
   const job = jobs.get(number);
   if (callback === null) {
     jobs.delete(number);
     native.keepAlive(jobs.size > 0);
+    job.lane.waiting -= 1;
+    closeIfDone(job.lane);
     return failed ? job.reject(value) : job.resolve(value);
   }
   let goesOn = false;
@@ -213,6 +230,7 @@ async function run(lane, name, args, signal) {
   const job = { lane, name, thrown: [], callbacks: lane.submit(number, name, args, lane.inCallback) };
   const cancel = () => lane.cancel(number);
   const finished = new Promise((resolve, reject) => jobs.set(number, Object.assign(job, { resolve, reject })));
+  lane.waiting += 1;
   native.keepAlive(true);
   signal?.addEventListener('abort', cancel);
   try {
@@ -226,45 +244,76 @@ async function run(lane, name, args, signal) {
   }
 }
 
+/** Destructuring would take a tensor or a number for no options at all. */
+function optionsOf(name, options = {}) {
+  const isData = options instanceof Tensor || Array.isArray(options) || ArrayBuffer.isView(options);
+  if (typeof options === 'object' && options !== null && !isData && !(options instanceof Promise)) return options;
+  throw new TypeError(`${name} takes its options as one object${isData ? ', such as { x, y }' : ''}`);
+}
+
+/** So that a misspelt option is not ignored. */
+function refuse(others) {
+  const [key] = Object.keys(others);
+  if (key !== undefined) throw new TypeError(`there is no option '${key}'`);
+}
+
 const opened = Symbol('opened');
 
 class Model {
   #lane;
   #handle;
 
-  constructor(layers, { optimizer = 'adam', schedule, [opened]: parts, ...settings } = {}) {
+  constructor(layers, options) {
+    if (typeof layers === 'string') throw new TypeError('Model takes an array of layers; to open a file, call load');
+    const { optimizer = 'adam', schedule, [opened]: parts, ...settings } = optionsOf('Model', options);
     this.#handle = parts?.handle ?? ops._model(layers, optimizer, schedule, settings);
-    this.#lane = parts?.lane ?? native.createLane();
+    this.#lane = parts?.lane ?? createLane();
   }
   #run(name, args, signal) {
     return run(this.#lane, name, [this.#handle, ...args], signal);
   }
 
-  fit({ x, y, data, validation, onEpoch, onProgress, log, signal, ...keys } = {}) {
-    return this.#run('_fit', [{ ...data, x, y }, validation, keys, onEpoch, onProgress, log], signal);
+  async fit(options) {
+    const { x, y, data, validation, onEpoch, onProgress, log, signal, ...keys } = optionsOf('fit', options);
+    const train = { ...optionsOf('data', data ?? {}), x, y };
+    return this.#run('_fit', [train, validation, keys, onEpoch, onProgress, log], signal);
   }
-  evaluate({ x, y, data, signal, ...others } = {}) {
-    return only(others) ?? this.#run('_evaluate', [{ ...data, x, y }], signal);
+  async evaluate(options) {
+    const { x, y, data, signal, ...others } = optionsOf('evaluate', options);
+    refuse(others);
+    return this.#run('_evaluate', [{ ...optionsOf('data', data ?? {}), x, y }], signal);
   }
-  predict(x, { signal, ...others } = {}) {
-    return only(others) ?? this.#run('_predict', [x], signal);
+  async predict(x, options) {
+    const { signal, ...others } = optionsOf('predict', options);
+    refuse(others);
+    return this.#run('_predict', [x], signal);
   }
-  classify(files, { top, signal, ...others } = {}) {
-    return only(others) ?? this.#run('_classify', [files, top], signal);
+  async classify(files, options) {
+    const { top, signal, ...others } = optionsOf('classify', options);
+    refuse(others);
+    return this.#run('_classify', [files, top], signal);
   }
-  generate(prompt, options = {}) {
-    const { maxTokens, temperature, topK, topP, repetitionPenalty, seed, stop, onText, signal, ...others } = options;
+  async generate(prompt, options) {
+    const { maxTokens, temperature, topK, topP, repetitionPenalty, seed, stop, onText, signal, ...others } =
+      optionsOf('generate', options);
+    refuse(others);
     const args = [prompt, maxTokens, temperature, topK, topP, repetitionPenalty, seed, stop, onText];
-    return only(others) ?? this.#run('_generate', args, signal);
+    return this.#run('_generate', args, signal);
   }
-  translate(texts, { maxTokens, signal, ...others } = {}) {
-    return only(others) ?? this.#run('_translate', [texts, maxTokens], signal);
+  async translate(texts, options) {
+    const { maxTokens, signal, ...others } = optionsOf('translate', options);
+    refuse(others);
+    return this.#run('_translate', [texts, maxTokens], signal);
   }
-  save(path, { type, ...others } = {}) {
-    return only(others) ?? this.#run('_save', [path, type]);
+  async save(path, options) {
+    const { type, ...others } = optionsOf('save', options);
+    refuse(others);
+    return this.#run('_save', [path, type]);
   }
-  loadWeights(path, { partial, rename, ...others } = {}) {
-    return only(others) ?? this.#run('_load_weights', [path, partial, rename]);
+  async loadWeights(path, options) {
+    const { partial, rename, layout, ...others } = optionsOf('loadWeights', options);
+    refuse(others);
+    return this.#run('_load_weights', [path, partial, rename, layout]);
   }
   weights() {
     return this.#run('_weights', []);
@@ -278,20 +327,23 @@ class Model {
   /** Calls that were made earlier still finish. */
   dispose() {
     native.dispose(this.#handle);
+    this.#lane.isDisposed = true;
+    closeIfDone(this.#lane);
   }
 }
 
-/** A rejection if any option was left over, so that a misspelt one is not ignored. */
-function only(others) {
-  const [key] = Object.keys(others);
-  return key === undefined ? null : Promise.reject(new TypeError(`there is no option '${key}'`));
-}
-
-exports.load = async (source, { weights, signal, ...settings } = {}) => {
-  const lane = native.createLane();
-  const model = new Model(null, { [opened]: { lane, handle: await run(lane, '_load', [source, settings], signal) } });
-  if (weights !== undefined) await model.loadWeights(weights);
-  return model;
+exports.load = async (source, options) => {
+  const { weights, signal, ...settings } = optionsOf('load', options);
+  const lane = createLane();
+  let model;
+  try {
+    model = new Model(null, { [opened]: { lane, handle: await run(lane, '_load', [source, settings], signal) } });
+    if (weights !== undefined) await model.loadWeights(weights);
+    return model;
+  } catch (error) {
+    model ? model.dispose() : lane.close();
+    throw error;
+  }
 };
 
 exports.Tensor = Tensor;

@@ -21,7 +21,7 @@ class Lane {
     std::exception_ptr problem;
   };
 
-  /// `post` is called in the lane's thread.
+  /// `post` is called in the lane's thread, or in one that cancels.
   explicit Lane(std::function<void(News)> post) : post_(std::move(post)), thread_([this] { serve(false); }) {}
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
@@ -43,9 +43,15 @@ class Lane {
     change([&] { answer_ = goesOn; });
   }
 
+  /// One that has not started ends at once, and does not wait for its turn.
   void cancel(int64_t number) {
     change([&] {
-      for (Job& job : jobs_) job.isCancelled = job.isCancelled || job.number == number;
+      const auto job = std::ranges::find(jobs_, number, &Job::number);
+      if (job == jobs_.end()) return;
+      job->isCancelled = true;
+      if (job->isStarted) return;
+      jobs_.erase(job);
+      post_({.job = number, .problem = std::make_exception_ptr(Cancelled())});
     });
   }
 
@@ -56,6 +62,9 @@ class Lane {
   }
 
  private:
+  /// No Error, which the library might take for a failure to try again after.
+  struct Cancelled : std::exception {};
+
   struct Job {
     int64_t number;
     const Operation* operation;
@@ -92,8 +101,6 @@ class Lane {
   }
 
   void run(Job& job) {
-    struct Cancelled : std::exception {
-    };  // No Error, which the library might take for a failure to try again after.
     const Poll poll = [&] {
       const std::scoped_lock lock(mutex_);
       if (job.isCancelled || isClosed_) throw Cancelled();

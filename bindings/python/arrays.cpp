@@ -4,6 +4,7 @@
 
 #include "engine/engine.h"
 #include "engine/queue.h"
+#include "engine/ranks.h"
 #include "tensor/create.h"
 
 namespace trestle::bindings {
@@ -45,6 +46,19 @@ DType ownType(nb::dlpack::dtype given) {
 
 Context& contextNamed(const std::string& engine) { return Engine::Global().getRegisteredContext(engine); }
 
+/// DLPack has CUDA's numbers for the GPUs, but a rank counts them from its own.
+struct Gpus {
+  int count = contextNamed("cuda").deviceCount();
+  int first = Ranks::world().localRank() % count;
+
+  int numberOf(const std::string& engine) const {
+    return (first + (engine == "cuda" ? 0 : std::stoi(engine.substr(engine.find(':') + 1)))) % count;
+  }
+  std::string engineOf(int number) const {
+    return fmt::format("cuda:{}", number < first ? number + count - first : number - first);
+  }
+};
+
 struct Imported {
   nb::ndarray<nb::ro> array;
   bool isWritable = false;
@@ -81,7 +95,7 @@ Tensor wrapOnGpu(nb::handle source, const Imported& first) {
   if (first.array.device_type() != cuda)
     throw KindError("memory on DLPack's device type {} cannot be shared; move it to the CPU",
                     first.array.device_type());
-  Context& context = contextNamed(fmt::format("cuda:{}", first.array.device_id()));
+  Context& context = contextNamed(Gpus().engineOf(first.array.device_id()));
   if (!nb::hasattr(source, "__dlpack__"))
     throw KindError("a capsule of GPU memory does not say when that is ready; give the array itself");
   // Asked with our stream, the owner makes that wait for the work that it has queued.
@@ -106,7 +120,7 @@ std::optional<std::pair<int, int>> deviceOf(const Tensor& x) {
   const std::string& engine = x.engine();
   if (contextNamed(engine).isHost()) return std::pair(host, 0);
   if (engine != "cuda" && !engine.starts_with("cuda:")) return std::nullopt;
-  return std::pair(cuda, engine == "cuda" ? 0 : std::stoi(engine.substr(engine.find(':') + 1)));
+  return std::pair(cuda, Gpus().numberOf(engine));
 }
 
 }  // namespace

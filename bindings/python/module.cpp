@@ -109,7 +109,7 @@ class Warnings {
  public:
   static void add(const std::string& message) {
     const std::scoped_lock lock(mutex);
-    waiting.push_back(message);
+    waiting.push_back(withOwnOptions(message));
   }
 
   static void issue() {
@@ -173,7 +173,7 @@ nb::object call(const Operation& operation, std::initializer_list<nb::handle> fi
 
 void translate(const std::exception_ptr& problem, void* /*payload*/) {
   const auto raise = [](nb::handle type, const Error& error) {
-    PyErr_SetObject(type.ptr(), toText(error.what()).ptr());
+    PyErr_SetObject(type.ptr(), toText(withOwnOptions(error.what())).ptr());
   };
   try {
     std::rethrow_exception(problem);

@@ -3,8 +3,10 @@
 
 const assert = require('node:assert/strict');
 const { spawnSync } = require('node:child_process');
+const { once } = require('node:events');
 const fs = require('node:fs');
 const { test } = require('node:test');
+const { inspect } = require('node:util');
 const { Worker } = require('node:worker_threads');
 const trestle = require('trestle-nn');
 
@@ -152,6 +154,58 @@ test('a process or a worker may end during a run', async () => {
   assert.equal(await worker.terminate(), 1);
 });
 
+test('a worker may end in the middle of an op', async () => {
+  const start = (code) => new Worker(`const t = require('trestle-nn'); ${code}`, { eval: true });
+  assert.deepEqual(await once(start('t.compile(() => process.exit(4))(t.ones(2))'), 'exit'), [4]);
+  for (const action of ['t.ones(2).topK(1)', 'try { t.ones(2).sum(3) } catch {}']) {
+    for (let turn = 0; turn < 4; ++turn) {
+      const say = "if (i === 99) require('node:worker_threads').parentPort.postMessage(0)";
+      const worker = start(`for (let i = 0; ; ++i) { ${action}; ${say} }`);
+      await once(worker, 'message');
+      assert.equal(await worker.terminate(), 1);
+    }
+  }
+});
+
+test('a call that waits for its turn is aborted at once', { timeout: 20000 }, async () => {
+  const model = classifier();
+  const [run, queued] = [new AbortController(), new AbortController()];
+  const fitting = model.fit({ x, y, epochs: 1e9, signal: run.signal });
+  const predicting = model.predict(x, { signal: queued.signal });
+  queued.abort(new Error('too late'));
+  await assert.rejects(predicting, /too late/);
+  run.abort();
+  await assert.rejects(fitting, { name: 'AbortError' });
+});
+
+test('disposing of a model ends its thread', { skip: process.platform !== 'linux' && 'it needs /proc' }, async () => {
+  const threads = () => fs.readdirSync('/proc/self/task').length;
+  const [before, kept] = [threads(), []];
+  for (let i = 0; i < 20; ++i) {
+    kept.push(classifier());
+    const pending = kept[i].predict(x.get(0));
+    if (i % 2) await pending;
+    kept[i].dispose();
+    await pending;
+  }
+  assert.ok(threads() < before + 5);
+});
+
+test('two copies of the package work side by side', async () => {
+  delete require.cache[require.resolve('trestle-nn')];
+  const other = require('trestle-nn');
+  assert.ok(other.ones(1) instanceof other.Tensor && trestle.ones(1) instanceof trestle.Tensor);
+  assert.match(await classifier().summary(), /83 parameters/);
+});
+
+test('a tensor acts as JavaScript expects', () => {
+  assert.ok(trestle.tensor(0.05) < 0.1);
+  assert.equal(trestle.tidy(() => new Map([['a', new Set([trestle.ones(1)])]])).get('a').values().next().value.item(), 1);
+  const gone = trestle.ones(1);
+  gone.dispose();
+  assert.match(inspect({ gone }), /disposed/);
+});
+
 test('mistakes are errors', async () => {
   const cycle = [];
   cycle.push(cycle);
@@ -170,6 +224,12 @@ test('mistakes are errors', async () => {
     [() => trestle.load('missing.ini'), InputError, 'missing.ini'],
     [() => classifier().fit({ x, y, epoch: 2 }), InputError, "did you mean 'epochs'"],
     [() => classifier().fit({ x: x.div(0), y }), trestle.TrestleError, 'NaN'],
+    [() => classifier().evaluate(x, y), TypeError, 'such as { x, y }'],
+    [() => classifier().fit(x, y), TypeError, 'such as { x, y }'],
+    [() => classifier().classify('a.png', 5), TypeError, 'one object'],
+    [() => classifier({ epochs: 'x' }), InputError, 'the setting model.epochs=x'],
+    [() => classifier().loadWeights('m.pt', { layout: 'io' }), InputError, 'use out-in'],
+    [() => new trestle.Model('m.ini'), TypeError, 'call load'],
     [() => classifier().predict(Promise.resolve(x)), TypeError, 'await'],
     [() => classifier().generate('a', { max_tokens: 1 }), TypeError, "no option 'max_tokens'"],
   ]) {

@@ -1,6 +1,7 @@
 """Models from Python, against the command and NumPy."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 tr = pytest.importorskip("trestle", reason="this build has no bindings for python")
 
@@ -116,8 +117,32 @@ def test_files_in_every_format_come_back(trestle):
         torch.nn.Linear(6, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3), torch.nn.Softmax(1)
     )
     torch.save(theirs.state_dict(), "theirs.pt")
+    with pytest.raises(ValueError, match="Pair names with the option rename"):
+        tr.Model([tr.layer("fully_connected", input_shape=6, unit=2)]).load_weights("theirs.pt")
     model.load_weights("theirs.pt", rename=["0=hidden", "2=out"])
     np.testing.assert_allclose(model.predict(X), theirs(torch.tensor(X)).detach(), atol=1e-6)
+
+
+def test_a_layout_settles_square_matrices():
+    def square():
+        return tr.Model([tr.layer("fully_connected", name="fc", input_shape=6, unit=6)], seed=1)
+
+    ours = tr.Model([tr.layer("fully_connected", name="fc", input_shape=6, unit=6)])
+    ours.save("theirs.safetensors", type="torch")
+    theirs = load_file("theirs.safetensors")
+    np.testing.assert_allclose(ours.predict(X), X @ theirs["fc.weight"].T + theirs["fc.bias"], atol=1e-6)
+    save_file(theirs, "bare.safetensors")
+    with pytest.raises(ValueError, match="give the layout out-in"):
+        square().load_weights("bare.safetensors")
+    for layout, matrix in ("out-in", theirs["fc.weight"].T), ("in-out", theirs["fc.weight"]):
+        (model := square()).load_weights("bare.safetensors", layout=layout)
+        np.testing.assert_array_equal(model.weights()["fc:weight"][0, 0], matrix)
+
+
+def test_settings_reach_the_layers_of_a_list():
+    model = classifier(settings={"Hidden.unit": 5, "optimizer.learning_rate": 0.5})
+    assert model.weights()["out:weight"].shape == (1, 1, 5, 3)
+    assert model.fit(X, Y)[0].learning_rate == 0.5
 
 
 def test_images_are_classified_by_name(trestle):
@@ -151,6 +176,39 @@ def test_a_callback_may_use_the_model_and_stop_the_run():
         model.fit(X, Y, on_epoch=lambda _: 1 / 0)
     many = np.broadcast_to(X[0], (1 << 22, 6)), np.zeros(1 << 22, np.uint8)
     assert model.fit(*many, batch_size=1, on_progress=lambda so_far: so_far.samples < 1) == []
+
+
+@pytest.mark.parametrize("make", [np.asarray, np.float32, torch.tensor, tr.tensor])
+def test_any_librarys_false_stops_the_run(make):
+    assert len(classifier().fit(X, Y, epochs=5, on_epoch=lambda epoch: make(epoch.epoch) < 2)) == 2
+    assert len(classifier().fit(X, Y, epochs=3, on_epoch=lambda _: make(0))) == 3
+
+
+def test_one_ranks_callback_stops_all(trestle, binding):
+    if not shutil.which("mpirun") or not (trestle.path.parent / "libtrestle_mpi.so").exists():
+        pytest.skip("Open MPI is not installed, or the build has none")
+    program = """if True:
+        import os, trestle
+        model = trestle.Model([trestle.layer("fully_connected", input_shape=1, unit=1)], loss="mse")
+        first = os.environ["OMPI_COMM_WORLD_RANK"] == "0"
+        assert len(model.fit([1, 2], [1, 2], epochs=5, on_epoch=lambda e: first or e.epoch < 2)) == 2"""
+    command = ["mpirun", "-n", "2", sys.executable, "-c", program]
+    subprocess.run(command, cwd=binding("python"), stdin=subprocess.DEVNULL, timeout=60, check=True)
+
+
+def test_a_forked_child_can_multiply(binding):
+    """bf16 products use OpenMP, where the processor has them."""
+    program = """if True:
+        import os, signal, trestle
+        def product():
+            with trestle.engine("cpu", "bf16"):
+                return (trestle.ones([400, 400]) @ trestle.ones([400, 400])).max().item()
+        expected = product()
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(int(product() != expected))
+        assert (os.wait()[1], product()) == (0, 400)"""
+    subprocess.run([sys.executable, "-c", program], cwd=binding("python"), check=True)
 
 
 @pytest.fixture
@@ -276,7 +334,13 @@ def test_warnings_are_pythons():
         ("tr.load('missing.ini')", ValueError, "missing.ini"),
         (r"tr.load('\udcff.ini')", ValueError, r"\xff.ini"),
         (r"model.save('a\0b.safetensors')", ValueError, "NUL"),
-        ("model.save('m.pt')", ValueError, "for PyTorch"),
+        ("model.save('m.pt')", ValueError, "with the type 'torch'"),
+        ("model.save('m.onnx', type='torch')", ValueError, "must end in .safetensors"),
+        ("model.save('m.onnx', type='Q4_0')", ValueError, "type is only for a .gguf"),
+        ("model.save('m')", ValueError, "a .safetensors file takes any model"),
+        ("model.load_weights('m.pt', layout='io')", ValueError, "use out-in or in-out"),
+        ("classifier(epochs='x')", ValueError, "the setting model.epochs=x"),
+        ("model.fit(X, Y, on_epoch=3)", TypeError, "must be a function"),
         ("tr.Model([tr.layer('conv2d', filter=1)])", ValueError, "layer 0: "),
         ("tr.Model([])", ValueError, "layer"),
         ("model.fit()", ValueError, "no [train_set]"),
@@ -297,6 +361,7 @@ def test_mistakes_are_ordinary_exceptions(expression, error, words):
     with pytest.raises(error) as caught:
         eval(expression, globals() | {"model": classifier()})
     assert words in str(caught.value)
+    assert "--" not in str(caught.value)
     assert isinstance(caught.value, tr.Error | TypeError)
 
 

@@ -91,7 +91,8 @@ def test_writing_and_reading():
         "f32",
         "f32",
     ]
-    assert tr.tensor(0.1, "f64").item() == 0.1
+    assert tr.tensor(0.1, "f64").item() == (tr.ones(1, "f64") * [0.1]).item() == 0.1
+    assert tr.tensor([-128.9, 127.9], "i8").to_list() == [-128, 127]
     assert repr(tr.tensor([[1, 2]], "u8")) == "[[1, 2]] u8[1, 2] on cpu"
     assert [each.to_list() for each in tr.top_k([3, 9, 4], 2)] == [[9, 4], [1, 2]]
     assert f"{tr.ones(()):.2f}, {tr.ones(1)}" == "1.00, [1] f32[1] on cpu"
@@ -259,6 +260,8 @@ def cycle():
         ("tr.concat([x, None])", TypeError, "nothing"),
         ("x.cast('float32')", ValueError, "use one of: f32"),
         ("tr.tensor([[1, 2], [3]])", ValueError, "ragged"),
+        ("tr.tensor([1, 300], 'u8')", ValueError, "300 does not fit u8"),
+        ("tr.tensor([np.nan], 'i64')", ValueError, "nan does not fit i64"),
         ("tr.tensor([x, x])", TypeError, "stack"),
         ("tr.tensor(cycle())", TypeError, "nest"),
         ("tr.tensor(np.zeros(2, np.int16))", TypeError, "16-bit"),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal
 
 from trestle import _core
 from trestle._types import Completion, Epoch, Guess, Operand, Path, Score, Setting, Settings
@@ -39,9 +40,18 @@ def _epoch(fields: dict[str, Any]) -> Epoch:
     return Epoch(**fields)._replace(valid=fields["valid"] and Score(**fields["valid"]))
 
 
+def _is_false(answer: object) -> bool:
+    """A comparison of NumPy's numbers, or of tensors, gives a False of their own."""
+    return answer is False or (str(getattr(answer, "dtype", "")).endswith("bool") and not answer)
+
+
 def _told(callback: Callable[[Any], object] | None, news: Callable[[Any], object]) -> object:
     """Only False stops the work, so a callback may return anything else."""
-    return None if callback is None else lambda given: callback(news(given)) is not False
+    if callback is None:
+        return None
+    if not callable(callback):  # Now, and not after an epoch.
+        raise TypeError(f"a callback must be a function, not {callback!r}")
+    return lambda given: not _is_false(callback(news(given)))
 
 
 class Model:
@@ -57,8 +67,8 @@ class Model:
         **keys: Setting,
     ) -> None:
         """Each part is a section of an INI file, or only its type. The rest is as for `load`."""
-        if isinstance(layers, str):
-            raise TypeError(f"Model takes a list of layers; to open a file, call load({layers!r})")
+        if isinstance(layers, str | PathLike):
+            raise TypeError(f"Model takes a list of layers; to open a file, call load({str(layers)!r})")
         sections = [_section(each) for each in layers]
         self._handle = _core._model(
             sections, _section(optimizer), _section(schedule), {**(settings or {}), **keys}
@@ -130,13 +140,21 @@ class Model:
     def save(self, path: Path, *, type: str | None = None) -> None:
         """By the ending: .safetensors, .bin, .ini, .onnx or .gguf, and otherwise a Hugging Face folder.
 
-        `type`, such as "Q4_0", is for the matrices of a GGUF file.
+        `type`, such as "Q4_0", is for the matrices of a GGUF file. With "torch", a .safetensors file has only
+        weights, with PyTorch's names and layouts.
         """
         _core._save(self._handle, path, type)
 
-    def load_weights(self, path: Path, *, partial: bool = False, rename: Sequence[str] = ()) -> list[str]:
+    def load_weights(
+        self,
+        path: Path,
+        *,
+        partial: bool = False,
+        rename: Sequence[str] = (),
+        layout: Literal["out-in", "in-out"] | None = None,
+    ) -> list[str]:
         """Reads our own files, PyTorch's or Keras's, and returns the names of the weights that it set."""
-        return list(_core._load_weights(self._handle, path, partial, rename))
+        return list(_core._load_weights(self._handle, path, partial, rename, layout))
 
     def weights(self) -> dict[str, ndarray[Any, Any]]:
         """Copies, by "layer:weight"."""
