@@ -14,6 +14,8 @@ root = include_directories('.')
 # scripts/setup keeps the pinned wheels here: libraries that distributions lack or have too old.
 private_prefix = meson.project_source_root() / '.venv'
 is_wheel = get_option('wheel')
+# Without tests, applications or benchmarks.
+is_alone = is_wheel or meson.is_subproject()
 if is_wheel
   # pip has put the same wheels into an environment of its own.
   private_prefix = run_command(import('python').find_installation(), '-c',
@@ -45,6 +47,7 @@ subdir('language')
 subdir('api')
 subdir('conformance')
 
+subdir('packaging/exports')
 libtrestle = build_target('trestle', sources,
   target_type: is_static ? 'static_library' : 'shared_library',
   link_whole: [cpu_context, hdf5_reader, onnx_library],
@@ -53,6 +56,7 @@ libtrestle = build_target('trestle', sources,
   cpp_args: cpp.get_supported_arguments('-fno-semantic-interposition'),
   install: true,
   install_rpath: '$ORIGIN/trestle',
+  kwargs: is_static ? {} : exports_api + {'soversion': series},
 )
 # `trestle` is for programs and `trestle_module` for libraries that they load, which must share their registries.
 headers = declare_dependency(include_directories: root, dependencies: [fmt, threads])
@@ -65,6 +69,9 @@ else
 endif
 # The same under nntrainer's names: <model.h> and <nntrainer.h>.
 trestle_api = declare_dependency(include_directories: 'api', dependencies: trestle)
+meson.override_dependency('trestle', trestle)
+meson.override_dependency('trestle-api', trestle_api)
+meson.override_dependency('trestle-plugin', declare_dependency(dependencies: [trestle_plugin, trestle_module]))
 
 cuda_module = []
 if get_option('enable-cuda')
@@ -75,7 +82,8 @@ if get_option('enable-cuda')
     link_with: cudnn_frontend,
     override_options: is_static ? ['b_lundef=false'] : [],
     install: true,
-    install_rpath: '$ORIGIN:@0@/lib64:@0@/lib'.format(cuda_root),
+    install_rpath: '$ORIGIN:$ORIGIN/trestle:@0@/lib64:@0@/lib'.format(cuda_root),
+    kwargs: exports_api,
   )
 endif
 
@@ -87,7 +95,8 @@ if mpi.found()
     dependencies: [trestle_module, mpi],
     cpp_args: ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX'],
     install: true,
-    install_rpath: '$ORIGIN',
+    install_rpath: '$ORIGIN:$ORIGIN/trestle',
+    kwargs: exports_entry,
   )
 endif
 if mpi.found() and get_option('enable-cuda') and nccl.found()
@@ -96,7 +105,8 @@ if mpi.found() and get_option('enable-cuda') and nccl.found()
     link_with: cuda_module,
     override_options: ['optimization=1'],
     install: true,
-    install_rpath: '$ORIGIN:@0@/lib64:@0@/lib'.format(cuda_root),
+    install_rpath: '$ORIGIN:$ORIGIN/trestle:@0@/lib64:@0@/lib'.format(cuda_root),
+    kwargs: exports_entry,
   )
 endif
 
@@ -129,21 +139,23 @@ command = executable('trestle', command_sources,
   override_options: ['optimization=1'],
   install: true,
   # A wheel cannot know the way from its scripts to its libraries.
-  kwargs: is_wheel ? {'install_dir': get_option('libdir') / 'trestle'} : {
+  kwargs: is_wheel ? {'install_dir': get_option('libdir') / 'trestle', 'install_rpath': '$ORIGIN'} : {
     'install_rpath': '$ORIGIN/../@0@:$ORIGIN/../@0@/trestle'.format(get_option('libdir')),
   },
 )
 alias_target('command', command, cuda_module, rank_modules)
+meson.override_find_program('trestle', command)
 subdir('packaging')
 subdir('bindings')
-if is_wheel
+if is_alone
   subdir_done()
 endif
 
 if get_option('enable-applications')
   subdir('Applications')
 endif
-if with_ptx
+# It times plans, which are exported only in a build with tests.
+if with_ptx and get_option('enable-tests')
   executable('ptx_kernels', 'benchmarks/ptx_kernels.cpp', dependencies: trestle, override_options: ['optimization=0'])
 endif
 subdir('benchmarks/primitives')

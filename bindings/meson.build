@@ -1,10 +1,10 @@
 shared_only = 'the bindings need default_library=shared'
 
-python_option = get_option('python').require(not is_static, error_message: shared_only)
+python_option = get_option('python').disable_auto_if(meson.is_subproject()).require(not is_static, error_message: shared_only)
 python = import('python').find_installation(modules: 'nanobind', pure: false, required: python_option)
 with_python = python.found() and python.dependency(required: python_option).found()
 
-node_option = get_option('node').require(not is_static, error_message: shared_only)
+node_option = get_option('node').disable_auto_if(meson.is_subproject()).require(not is_static, error_message: shared_only)
 node = find_program('node', required: node_option)
 with_node = node.found()
 if with_node

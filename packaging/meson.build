@@ -1,8 +1,6 @@
 # Headers, pkg-config files and the CMake package. All paths are relative, so the installed tree can be moved.
 include_root = get_option('includedir') / 'trestle'
-folders = ['graph', 'engine', 'primitives', 'tensor', 'formats', 'layers', 'data', 'model', 'convert', 'language', 'api']
-found = run_command('sh', '-c', 'cd "$0" && find "$@" -path api/c -prune -false -o -name "*.h" -o -name "*.hpp" -o -name "*.cuh"', meson.project_source_root(), folders, check: true)
-foreach header : found.stdout().split()
+foreach header : public_headers
   install_headers('..' / header, install_dir: include_root / fs.parent(header))
 endforeach
 install_headers('../contexts/codegen/trestle_codegen.h', install_dir: include_root / 'engine/plugin')
@@ -55,4 +53,14 @@ if meson.can_run_host_binaries() and not is_wheel
   endforeach
 endif
 
-install_data(onednn_files, install_dir: get_option('libdir') / 'trestle', install_tag: 'runtime')
+if onednn_files.length() > 0
+  install_data(onednn_files, rename: ['libdnnl.so.3', 'licences/oneDNN'], install_dir: get_option('libdir') / 'trestle', install_tag: 'runtime')
+endif
+if is_wheel
+  custom_target('bundle', output: 'trestle',
+    command: [find_program('bundle'), '@OUTPUT@', private_prefix, libtrestle, command, plugins],
+    install: true,
+    install_dir: get_option('libdir'),
+    install_tag: 'runtime',
+  )
+endif

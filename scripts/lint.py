@@ -80,6 +80,7 @@ class ClangTidy:
         """Returns the findings."""
         configurations = [path for folder in source.parents if (path := folder / ".clang-tidy").is_file()]
         flags = self.commands[source].replace(str(ROOT), "")  # So that checkouts can share the cache.
+        flags = re.sub(r"(?<=\.so)[.\d]+(?=\.p\b)", "", flags)  # And releases, whose number is in a folder.
         digest = hashlib.sha256(repr((self.versions, self.program, flags)).encode())
         for file in configurations + sorted(with_includes(source)):
             digest.update(file.read_bytes())

@@ -16,9 +16,10 @@ shared_module('trestle', 'addon.cpp',
   dependencies: trestle,
   link_with: operations,
   # Its threads, and what the library keeps for them, may outlive the worker that loaded it.
-  link_args: '-Wl,-z,nodelete',
+  link_args: ['-Wl,-z,nodelete', exports_entry['link_args']],
+  link_depends: exports_entry['link_depends'],
   install: true,
   install_dir: package_folder,
-  install_rpath: '$ORIGIN/lib:$ORIGIN/../..',
+  install_rpath: '$ORIGIN/lib:$ORIGIN/lib/trestle:$ORIGIN/../..:$ORIGIN/../../trestle',
   kwargs: glue,
 )

@@ -8,5 +8,7 @@ if has_opencl
     gnu_symbol_visibility: 'hidden',
     install: true,
     install_dir: get_option('libdir') / 'trestle-plugins',
+    install_rpath: '$ORIGIN/../trestle',
+    kwargs: exports_entry,
   )
 endif

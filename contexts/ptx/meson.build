@@ -29,4 +29,5 @@ plugins += shared_module('trestle_ptx', files('driver.cpp', 'plugin.cpp'),
   gnu_symbol_visibility: 'inlineshidden',
   install: true,
   install_dir: get_option('libdir') / 'trestle-plugins',
+  kwargs: exports_entry,
 )

@@ -20,5 +20,6 @@ shared_module('_core', files('../arrays.cpp', '../module.cpp'),
   link_with: operations,
   install: is_wheel,
   install_dir: python.get_install_dir(subdir: 'trestle'),
-  kwargs: glue,
+  install_rpath: '$ORIGIN/../.trestle_nn.mesonpy.libs/trestle',
+  kwargs: glue + exports_entry,
 )
