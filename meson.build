@@ -9,6 +9,10 @@ fs = import('fs')
 is_static = get_option('default_library') == 'static'
 # Omitted designated initialisers are how the project says "the default".
 add_project_arguments(cpp.get_supported_arguments('-Wno-missing-field-initializers'), language: 'cpp')
+if host_machine.cpu_family() != 'x86_64'
+  # As on x86-64, a * b + c rounds twice outside the kernels: so a seed or a quantised file is the same everywhere.
+  add_project_arguments(cpp.get_supported_arguments('-ffp-contract=off', '-Wno-psabi'), language: 'cpp')
+endif
 
 root = include_directories('.')
 # scripts/setup keeps the pinned wheels here: libraries that distributions lack or have too old.
@@ -28,8 +32,9 @@ threads = dependency('threads')
 # All that an engine plugin needs: the C headers, and the C++ helper.
 trestle_plugin = declare_dependency(include_directories: ['engine/plugin', 'contexts/codegen'])
 # In C, a kernel cannot leave out a parameter's name, and a rule leaves out most members.
-add_project_arguments('-Wno-unused-parameter', '-Wno-missing-field-initializers', language: 'c')
-libm = meson.get_compiler('c').find_library('m', required: false)
+cc = meson.get_compiler('c')
+add_project_arguments(cc.get_supported_arguments('-Wno-unused-parameter', '-Wno-missing-field-initializers'), language: 'c')
+libm = cc.find_library('m', required: false)
 
 # Each folder adds its sources and the libraries that only it needs.
 sources = []
@@ -38,6 +43,10 @@ subdir('graph')
 subdir('engine')
 subdir('contexts')
 subdir('tensor')
+if host_machine.system() == 'windows'
+  subdir('cross/windows')
+  subdir_done()
+endif
 subdir('formats')
 subdir('layers')
 subdir('data')
@@ -61,7 +70,7 @@ libtrestle = build_target('trestle', sources,
 # `trestle` is for programs and `trestle_module` for libraries that they load, which must share their registries.
 headers = declare_dependency(include_directories: root, dependencies: [fmt, threads])
 if is_static
-  trestle = declare_dependency(link_whole: libtrestle, link_args: '-rdynamic', dependencies: [headers, private_dependencies])
+  trestle = declare_dependency(link_whole: libtrestle, link_args: cpp.get_supported_link_arguments('-rdynamic'), dependencies: [headers, private_dependencies])
   trestle_module = headers
 else
   trestle = declare_dependency(link_with: libtrestle, dependencies: headers)

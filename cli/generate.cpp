@@ -1,12 +1,11 @@
 #include "cli/generate.h"
 
-#include <unistd.h>
-
 #include <csignal>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "cli/terminal_text.h"
+#include "engine/system.h"
 #include "language/translator.h"
 
 namespace trestle::cli {
@@ -51,7 +50,7 @@ Completion write(TextGenerator& generator, Tokens prompt, int64_t seed, const Op
   Request request{std::move(prompt), own.maxTokens, own.sampling, {}, own.stopStrings};
   request.sampling.seed = seed;
   if (own.ignoresEnd) request.stopTokens.emplace();
-  const bool toTerminal = isatty(STDOUT_FILENO) != 0;
+  const bool toTerminal = os::isTerminal(stdout);
   const char* noColor = std::getenv("NO_COLOR");
   TerminalText terminal(isAnswer && (noColor == nullptr || *noColor == 0));
   request.onText = [&](std::string_view text) {
@@ -78,7 +77,7 @@ void noteFullContext(const Completion& completion, const LanguageModel& language
 /// The next line that is not blank.
 std::optional<std::string> readTurn() {
   for (std::string line;;) {
-    if (isatty(STDIN_FILENO) != 0) std::cerr << "> ";
+    if (os::isTerminal(stdin)) std::cerr << "> ";
     if (!std::getline(std::cin, line)) return {};
     if (line.starts_with("\xef\xbb\xbf")) line.erase(0, 3);
     if (line.ends_with('\r')) line.pop_back();
@@ -153,7 +152,7 @@ void chat(const Options& options) {
   // Before anything is typed.
   const Tokens blank = language.chatPrompt({{"user", ""}});
   generatorFor(blank).check({blank, own.maxTokens, own.sampling, {}, own.stopStrings});
-  const bool isTyped = isatty(STDIN_FILENO) != 0;
+  const bool isTyped = os::isTerminal(stdin);
   if (isTyped) note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.");
 
   std::vector<Message> history;

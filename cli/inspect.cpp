@@ -1,7 +1,6 @@
 // The commands that describe: summary, bench and engines.
 #include "model/inspect.h"
-
-#include <fstream>
+#include "engine/system.h"
 
 #include <nlohmann/json.hpp>
 
@@ -13,16 +12,6 @@
 
 namespace trestle::cli {
 namespace {
-
-/// Not from getrusage, whose figure starts from that of the parent process.
-int64_t peakResidentBytes() {
-  std::ifstream status("/proc/self/status");
-  int64_t kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:") status >> kibibytes;
-  }
-  return kibibytes * 1024;
-}
 
 void printProfile(const std::vector<Plan::Timing>& profile) {
   double total = 0;
@@ -102,7 +91,7 @@ void bench(const Options& options) {
   if (traces && Ranks::world().rank() == 0)
     writeTrace(options.trace, options.model, timeline(result.profile));
   // A device's libraries hide what they hold, so there the figure is the plan's own.
-  const double peak = mebibytes(result.onHost ? peakResidentBytes() : result.memoryBytes);
+  const double peak = mebibytes(result.onHost ? os::peakResidentBytes() : result.memoryBytes);
   if (options.json) {
     Json line{{"step_ms", result.stepSeconds * 1e3},
               {"setup_s", result.setupSeconds},

@@ -1,13 +1,12 @@
 #include "cli/output.h"
 
 #include <fmt/format.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
+#include "engine/system.h"
 #include "graph/error.h"
 
 namespace trestle::cli {
@@ -25,8 +24,8 @@ void clearProgress() noexcept {
 }
 
 void showProgress(const std::string& before, double fraction, const std::vector<std::string>& after) {
-  winsize window{};
-  if (silent || ioctl(STDERR_FILENO, TIOCGWINSZ, &window) != 0) return;
+  if (silent || !os::isTerminal(stderr)) return;
+  const int columns = os::terminalColumns(stderr);
   constexpr int width = 10;
   std::string line =
       fmt::format("{} [{:<{}}]", before, std::string(static_cast<size_t>(fraction * width), '='), width);
@@ -34,7 +33,7 @@ void showProgress(const std::string& before, double fraction, const std::vector<
     const std::string longer = fmt::format("{}  {}", line, field);
     const auto startsLetter = [](unsigned char byte) { return (byte & 0xc0U) != 0x80; };
     // A line that wraps cannot be drawn over.
-    if (window.ws_col > 0 && std::ranges::count_if(longer, startsLetter) >= window.ws_col) break;
+    if (columns > 0 && std::ranges::count_if(longer, startsLetter) >= columns) break;
     line = longer;
   }
   fmt::print(stderr, "\r{}\033[K", line);

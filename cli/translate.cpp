@@ -1,11 +1,11 @@
 // `generate` for a translation model.
-#include <unistd.h>
 
 #include <chrono>
 #include <nlohmann/json.hpp>
 
 #include "cli/generate.h"
 #include "cli/terminal_text.h"
+#include "engine/system.h"
 #include "language/translator.h"
 
 namespace trestle::cli {
@@ -68,7 +68,7 @@ void translate(Model& model, const std::string& text, const Options& options) {
                  {"setup_s", translator.setupSeconds()}});
       continue;
     }
-    print(isatty(STDOUT_FILENO) != 0 ? TerminalText(false).push(translation.text) : translation.text);
+    print(os::isTerminal(stdout) ? TerminalText(false).push(translation.text) : translation.text);
     if (translation.isCut)
       note(fmt::format("note: line {} stopped at the limit of {} tokens", i, translation.tokens.size()));
   }

@@ -1,5 +1,8 @@
 sources += files('common/epilogue.cpp', 'common/gemm.cpp', 'common/ordering.cpp', 'reference/reference.cpp')
 subdir('codegen')
+if host_machine.system() == 'windows'
+  subdir_done()
+endif
 subdir('cpu')
 
 sources += files('cuda/register.cpp')

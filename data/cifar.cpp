@@ -1,11 +1,10 @@
 // The binary versions of CIFAR-10 and CIFAR-100: records of one or two class bytes, then a 3:32:32 image.
-#include <fnmatch.h>
-
 #include <cstring>
 
 #include "data/arrays.h"
 #include "data/classes.h"
 #include "data/images.h"
+#include "engine/system.h"
 #include "formats/file.h"
 
 namespace trestle {
@@ -52,10 +51,12 @@ class Records final : public Samples {
 std::vector<fs::path> expand(const fs::path& pattern) {
   std::vector<fs::path> matches;
   std::error_code ignored;
-  if (pattern.filename().string().find('*') == std::string::npos) return {pattern};
+  const std::string wanted = pattern.filename().string();
+  if (wanted.find('*') == std::string::npos) return {pattern};
   for (const auto& entry : fs::directory_iterator(fs::absolute(pattern).parent_path(), ignored)) {
-    if (fnmatch(pattern.filename().c_str(), entry.path().filename().c_str(), FNM_PERIOD) == 0)
-      matches.push_back(pattern.parent_path() / entry.path().filename());
+    const std::string name = entry.path().filename().string();
+    const bool isHidden = name.starts_with('.') && !wanted.starts_with('.');
+    if (!isHidden && os::matches(wanted, name)) matches.push_back(pattern.parent_path() / name);
   }
   if (matches.empty()) throw InputError("no file matches '{}'", pattern.string());
   std::ranges::sort(matches);

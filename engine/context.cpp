@@ -1,12 +1,11 @@
 #include "engine/context.h"
 
-#include <sys/sysinfo.h>
-
 #include <chrono>
 #include <cstring>
 #include <new>
 #include <utility>
 
+#include "engine/system.h"
 #include "graph/error.h"
 
 namespace trestle {
@@ -35,13 +34,6 @@ class SerialReplay final : public Replay {
   Stream& stream_;
   std::vector<Launch> launches_;
 };
-
-/// A system that always overcommits grants more than it has, and then kills the process that uses it.
-bool exceedsHostMemory(int64_t bytes) {
-  struct sysinfo system{};
-  return sysinfo(&system) == 0 &&
-         std::cmp_greater(bytes / system.mem_unit, system.totalram + system.totalswap);
-}
 
 }  // namespace
 
@@ -107,7 +99,8 @@ std::unique_ptr<Stream> Context::createStream(const RunOptions& options) {
 }
 
 std::byte* tryToAllocate(Context& context, int64_t bytes) {
-  if (context.isHost() && exceedsHostMemory(bytes)) return nullptr;
+  // A system that always overcommits grants more than it has, and then kills the process that uses it.
+  if (context.isHost() && bytes > os::totalMemoryBytes()) return nullptr;
   return static_cast<std::byte*>(context.allocate(std::max<int64_t>(bytes, 1)));
 }
 

@@ -1,4 +1,4 @@
-// Loading shared libraries. The operating system's calls for that are made here and nowhere else.
+// Loading shared libraries.
 #pragma once
 
 #include <filesystem>

@@ -39,7 +39,12 @@ sources += files(
   'stretch.cpp',
   'variable.cpp',
 )
-private_dependencies += dependency('dl')
+if host_machine.system() == 'windows'
+  sources += files('system/windows.cpp')
+else
+  sources += files('system/posix.cpp')
+  private_dependencies += dependency('dl')
+endif
 
 layout = configuration_data({'TRESTLE_IS_STATIC': is_static.to_string()})
 layout.set_quoted('TRESTLE_PREFIX', get_option('prefix'))

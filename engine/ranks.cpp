@@ -1,13 +1,13 @@
 #include "engine/ranks.h"
 
-#include <unistd.h>
-
 #include <array>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 
 #include "engine/library.h"
+#include "engine/system.h"
 #include "graph/error.h"
 
 namespace trestle {
@@ -51,7 +51,8 @@ class Alone final : public Transport {
 };
 
 Transport* connect(int expected) {
-  const std::filesystem::path module = Library::ownFolder() / "libtrestle_mpi.so";
+  const std::filesystem::path module =
+      Library::ownFolder() / fmt::format("libtrestle_mpi{}", os::libraryExtension());
   Transport* (*create)() = nullptr;
   try {
     if (!exists(module))
@@ -110,11 +111,11 @@ Ranks::Ranks() : transport_(areLaunched() ? connect(launchedCount()) : new Alone
   if (!areLaunched()) return;
   started = this;
   if (rank() > 0) setWarningHandler([](const std::string&) {});
-  static const pid_t process = getpid();
-  const auto atExit = [](int status, void*) {
-    if (getpid() == process) started->leave(status != 0, 0);
+  static const int64_t process = os::processId();
+  const auto atExit = [](int status) {
+    if (os::processId() == process) started->leave(status != 0, 0);
   };
-  if (transport_->ownsMpi) on_exit(atExit, nullptr);
+  if (transport_->ownsMpi) os::atExit(atExit);
 }
 
 std::vector<Ranks::Record> Ranks::call(std::string_view occasion, uint64_t value, double seconds) {
@@ -163,7 +164,8 @@ std::vector<Ranks::Record> Ranks::leave(bool failed, uint64_t value) {
 std::string Ranks::lastWords(const std::string& error) {
   if (started == nullptr || started->size() == 1) return error;
   if (started->deserted_) {
-    sleep(patience);  // So that the job ends with the status of the rank that failed.
+    // So that the job ends with the status of the rank that failed.
+    std::this_thread::sleep_for(std::chrono::seconds(patience));
     return "";
   }
   const std::vector<Record> records = started->leave(true, hashOf(error));

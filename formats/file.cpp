@@ -1,40 +1,17 @@
 #include "formats/file.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <cerrno>
 #include <fstream>
-#include <optional>
 
+#include "engine/system.h"
 #include "formats/partial_file.h"
 
 namespace trestle {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string lastError() { return std::generic_category().message(errno); }
-
-class Descriptor {
- public:
-  Descriptor(const fs::path& path, int flags) : number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (valid()) close(number_);
-  }
-
-  bool valid() const { return number_ >= 0; }
-  int number() const { return number_; }
-
- private:
-  int number_;
-};
+using Use = os::File::Use;
 
 InputError cannotRead(const fs::path& path, const std::string& reason) {
   return InputError("cannot read '{}': {}", path.string(), reason);
@@ -45,10 +22,18 @@ E cannotWrite(const fs::path& path, const std::string& reason) {
   return E("cannot write '{}': {}", path.string(), reason);
 }
 
-struct stat inspect(const Descriptor& file, const fs::path& path) {
-  struct stat status{};
-  if (!file.valid() || fstat(file.number(), &status) != 0) throw cannotRead(path, lastError());
-  if (S_ISDIR(status.st_mode)) throw cannotRead(path, "it is a folder, not a file");
+/// Returns `action()`. If the system refuses, throws what `complain` makes of its reason.
+auto reporting(const auto& complain, const fs::path& path, const auto& action) {
+  try {
+    return action();
+  } catch (const std::system_error& failure) {
+    throw complain(path, failure.code().message());
+  }
+}
+
+os::File::Status inspect(const os::File& file, const fs::path& path) {
+  const os::File::Status status = file.status();
+  if (status.isFolder) throw cannotRead(path, "it is a folder, not a file");
   return status;
 }
 
@@ -59,8 +44,18 @@ fs::file_status inspectTarget(const fs::path& path) {
   if (!fs::status_known(status)) throw cannotWrite(path, failure.message());
   if (fs::is_directory(status) || !path.has_filename())
     throw cannotWrite(path, "give a file's name, not a folder");
-  if (fs::exists(status) && access(path.c_str(), W_OK) != 0) throw cannotWrite(path, lastError());
+  if (fs::exists(status)) reporting(cannotWrite<>, path, [&] { os::File::checkWritable(path); });
   return status;
+}
+
+void removeIfPossible(const fs::path& path) {
+  std::error_code ignored;
+  fs::remove(path, ignored);
+}
+
+void replace(const fs::path& target, const os::File& file, const fs::path& path) {
+  file.flushToDisk();
+  fs::rename(path, target);
 }
 
 constexpr std::string_view draftPrefix = ".trestle-";
@@ -74,28 +69,29 @@ class Draft {
     while (fs::is_symlink(target_)) target_ = target_.parent_path() / fs::read_symlink(target_);
     static std::atomic<int64_t> counter = 0;
     while (true) {
-      draft_ = target_.parent_path() / fmt::format("{}{}-{}.tmp", draftPrefix, getpid(), counter++);
-      if (const Descriptor& file = file_.emplace(draft_, O_WRONLY | O_CREAT | O_EXCL); file.valid()) {
-        flock(file.number(), LOCK_EX);
-        if (inspect(file, draft_).st_nlink > 0) return;
-        continue;  // Another process took it for abandoned before it was locked.
+      draft_ = target_.parent_path() / fmt::format("{}{}-{}.tmp", draftPrefix, os::processId(), counter++);
+      try {
+        file_ = std::make_unique<os::File>(draft_, Use::create);
+        file_->lock(true);
+        // Another process may have taken it for abandoned before it was locked.
+        if (file_->isAt(draft_)) return;
+      } catch (const std::system_error& failure) {
+        if (failure.code() == std::errc::no_such_file_or_directory)
+          throw cannotWrite(path, "its folder does not exist");
+        if (failure.code() != std::errc::file_exists) throw cannotWrite(path, failure.code().message());
       }
-      if (errno == ENOENT) throw cannotWrite(path, "its folder does not exist");
-      if (errno != EEXIST) throw cannotWrite(path, lastError());
     }
   }
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
   ~Draft() {
-    if (!draft_.empty()) unlink(draft_.c_str());
+    if (!draft_.empty()) removeIfPossible(draft_);
   }
 
   const fs::path& path() const { return draft_; }
 
   void commit() {
-    if (!file_ || fsync(file_->number()) != 0 || rename(draft_.c_str(), target_.c_str()) != 0) {
-      throw cannotWrite<Error>(path_, lastError());
-    }
+    reporting(cannotWrite<Error>, path_, [&] { replace(target_, *file_, draft_); });
     draft_.clear();
   }
 
@@ -103,7 +99,7 @@ class Draft {
   fs::path path_;
   fs::path target_;
   fs::path draft_;
-  std::optional<Descriptor> file_;
+  std::unique_ptr<os::File> file_;
 };
 
 /// Those that no process has locked were left by one that was killed.
@@ -111,8 +107,11 @@ void removeAbandonedDrafts(const fs::path& folder) {
   std::error_code ignored;
   for (const fs::path& entry : fs::directory_iterator(folder, ignored)) {
     if (!entry.filename().string().starts_with(draftPrefix) || entry.extension() != ".tmp") continue;
-    const Descriptor file(entry, O_WRONLY | O_NOFOLLOW | O_NONBLOCK);
-    if (file.valid() && flock(file.number(), LOCK_EX | LOCK_NB) == 0) unlink(entry.c_str());
+    try {
+      if (const os::File file(entry, Use::lock); file.lock(false)) removeIfPossible(entry);
+    } catch (const std::system_error&) {
+      continue;  // It is gone, or someone else's.
+    }
   }
 }
 
@@ -123,92 +122,82 @@ void writeStream(const fs::path& file, const fs::path& shown,
   out.open(file, std::ios::binary);
   if (out) write(out);
   out.close();
-  if (!out) throw cannotWrite<Error>(shown, lastError());
+  if (!out) throw cannotWrite<Error>(shown, std::generic_category().message(errno));
 }
 
 }  // namespace
 
 std::string readFile(const fs::path& path, int64_t limit) {
-  const Descriptor file(path, O_RDONLY);
-  const int64_t size = inspect(file, path).st_size;
-  // One byte more than a file should have shows where it ends, with no second call. A pipe has no size.
-  std::string text;
-  for (int64_t filled = 0; std::max(size, filled) <= limit;) {
-    if (filled == std::ssize(text)) text.resize(filled == 0 ? size + 1 : filled + 65536);
-    const ssize_t count = read(file.number(), &text[filled], text.size() - filled);
-    if (count < 0 && errno != EINTR) throw cannotRead(path, lastError());
-    filled += std::max<ssize_t>(count, 0);
-    if (count == 0 || (count > 0 && filled == size)) {
-      text.resize(filled);
-      return text;
+  return reporting(cannotRead, path, [&] {
+    const os::File file(path, Use::read);
+    const int64_t size = inspect(file, path).size;
+    // One byte more than a file should have shows where it ends, with no second call. A pipe has no size.
+    std::string text;
+    for (int64_t filled = 0; std::max(size, filled) <= limit;) {
+      if (filled == std::ssize(text)) text.resize(filled == 0 ? size + 1 : filled + 65536);
+      const int64_t count = file.readSome(std::span(text).subspan(filled));
+      filled += count;
+      if (count == 0 || filled == size) {
+        text.resize(filled);
+        return text;
+      }
     }
-  }
-  throw cannotRead(path, fmt::format("it is larger than the limit of {} bytes", limit));
+    throw cannotRead(path, fmt::format("it is larger than the limit of {} bytes", limit));
+  });
 }
 
 MappedFile::MappedFile(const fs::path& path) {
-  const Descriptor file(path, O_RDONLY | O_NONBLOCK);  // Opening a pipe would otherwise wait for a writer.
-  const struct stat status = inspect(file, path);
-  if (!S_ISREG(status.st_mode)) throw cannotRead(path, "it is a pipe or a device; save it as a file first");
-  if (status.st_size == 0) return;
-  size_ = status.st_size;
-  address_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.number(), 0);
-  if (address_ == MAP_FAILED) throw cannotRead(path, lastError());
+  reporting(cannotRead, path, [&] {
+    const os::File file(path, Use::map);
+    const os::File::Status status = inspect(file, path);
+    if (!status.isRegular) throw cannotRead(path, "it is a pipe or a device; save it as a file first");
+    size_ = status.size;
+    if (size_ > 0) address_ = file.map(size_);
+  });
 }
 
 MappedFile::~MappedFile() {
-  if (address_ != nullptr) munmap(address_, size_);
+  if (address_ != nullptr) os::File::unmap(address_, size_);
 }
 
-MemoryFile::MemoryFile(std::string_view text) : descriptor_(memfd_create("trestle", MFD_CLOEXEC)) {
-  if (descriptor_ >= 0 && write(descriptor_, text.data(), text.size()) == std::ssize(text)) return;
-  const std::string reason = lastError();
-  if (descriptor_ >= 0) close(descriptor_);
-  throw Error("cannot create a file in memory: {}", reason);
-}
+MemoryFile::MemoryFile(std::string_view text) : descriptor_(os::openUnnamed(text)) {}
+MemoryFile::~MemoryFile() { os::closeUnnamed(descriptor_); }
+std::string MemoryFile::path() const { return os::pathOf(descriptor_); }
 
-MemoryFile::~MemoryFile() { close(descriptor_); }
-
-std::string MemoryFile::path() const { return fmt::format("/proc/self/fd/{}", descriptor_); }
-
-struct PartialFile::Handle : Descriptor {
-  using Descriptor::Descriptor;
+struct PartialFile::Handle : os::File {
+  using File::File;
 };
 
 PartialFile::PartialFile(const fs::path& target) : target_(target), path_(target.string() + ".partial") {
-  while (true) {
-    handle_ = std::make_unique<Handle>(path_, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW);
-    if (!handle_->valid()) throw cannotWrite(path_, lastError());
-    flock(handle_->number(), LOCK_EX);
-    const struct stat own = inspect(*handle_, path_);
-    size_ = own.st_size;
+  reporting(cannotWrite<>, path_, [&] {
     // The process that had the lock may have completed it or removed it.
-    if (struct stat named{}; stat(path_.c_str(), &named) == 0 && named.st_ino == own.st_ino) return;
-  }
+    while (!handle_ || !handle_->isAt(path_)) {
+      handle_ = std::make_unique<Handle>(path_, Use::append);
+      handle_->lock(true);
+    }
+    size_ = handle_->status().size;
+  });
 }
 
 PartialFile::~PartialFile() {
-  if (handle_ && size_ == 0) unlink(path_.c_str());
+  if (handle_ && size_ == 0) removeIfPossible(path_);
 }
 
 void PartialFile::append(std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = write(handle_->number(), bytes.data(), bytes.size());
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) throw cannotWrite<Error>(path_, lastError());
+    const int64_t count = reporting(cannotWrite<Error>, path_, [&] { return handle_->writeSome(bytes); });
     size_ += count;
     bytes.remove_prefix(count);
   }
 }
 
 void PartialFile::clear() {
-  if (ftruncate(handle_->number(), 0) != 0) throw cannotWrite<Error>(path_, lastError());
+  reporting(cannotWrite<Error>, path_, [&] { handle_->clear(); });
   size_ = 0;
 }
 
 void PartialFile::complete() {
-  if (fsync(handle_->number()) != 0 || rename(path_.c_str(), target_.c_str()) != 0)
-    throw cannotWrite<Error>(target_, lastError());
+  reporting(cannotWrite<Error>, target_, [&] { replace(target_, *handle_, path_); });
   handle_.reset();
 }
 

@@ -1,4 +1,4 @@
-// Reading and writing whole files. The operating system's file calls are made here and nowhere else.
+// Reading and writing whole files.
 #pragma once
 
 #include <cstddef>

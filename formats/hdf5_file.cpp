@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "engine/library.h"
-#include "formats/child_process.h"
+#include "engine/system.h"
 #include "formats/file.h"
 
 // The header maps some names to those of a version, so they are expanded before they are quoted.
@@ -220,7 +220,7 @@ Hdf5File readHdf5(std::string_view bytes, const std::vector<std::string>& attrib
   library();  // Loading a library is not safe after a fork.
   Hdf5File contents;
   // Some damaged files crash the library.
-  pipeFromChild(
+  os::pipeFromChild(
       20 + (std::ssize(bytes) >> 24),
       [&](std::FILE* out) {
         try {

@@ -2,7 +2,6 @@ sources += files(
   'csv.cpp', 'description.cpp', 'description_json.cpp', 'elements.cpp', 'file.cpp', 'idx.cpp', 'image.cpp',
   'ini.cpp', 'ini_repeat.cpp',
   'ini_syntax.cpp', 'nntrainer_bin.cpp', 'npy.cpp', 'safetensors.cpp',
-  'child_process.cpp',
   'gguf.cpp',
   'event_file.cpp', 'trace_file.cpp',
   'mapped_zip.cpp', 'pickle.cpp', 'torch_file.cpp',
@@ -29,6 +28,10 @@ hdf5_name = run_command('sh', '-c', '''
   file=$("$@" $(pkg-config --libs-only-L hdf5 | sed s/-L/-B/g) -print-file-name=libhdf5.so)
   objdump -p "$file" | sed -n 's/ *SONAME *//p' | grep .''',
   'sh', cpp.cmd_array(),
+  env: not meson.is_cross_build() ? {} : {
+    'PKG_CONFIG_LIBDIR': ':'.join(meson.get_external_property('pkg_config_libdir', [])),
+    'PKG_CONFIG_SYSROOT_DIR': meson.get_external_property('sys_root', ''),
+  },
   check: true,
 ).stdout().strip()
 hdf5_reader = static_library('trestle_hdf5', 'hdf5_file.cpp',

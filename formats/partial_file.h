@@ -1,4 +1,4 @@
-// A file that may take several runs to write. It is defined in file.cpp, with the other calls to the system.
+// A file that may take several runs to write. It is defined in file.cpp, with the other ways to write one.
 #pragma once
 
 #include <memory>

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "data/hash.h"
+#include "engine/system.h"
 #include "formats/utf8.h"
 
 namespace trestle {
@@ -111,9 +112,7 @@ void writeLlama(Family family, const std::vector<Message>& messages, Prompt& pro
   };
   std::string preface;
   if (family != Family::llama3) {
-    const std::time_t now = std::time(nullptr);
-    std::tm today{};
-    localtime_r(&now, &today);
+    const std::tm today = os::localTime();
     preface = fmt::format("Cutting Knowledge Date: December 2023\nToday Date: {}\n\n",
                           family == Family::llama31 ? "26 Jul 2024" : fmt::format("{:%d %b %Y}", today));
   }

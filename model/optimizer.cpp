@@ -1,6 +1,6 @@
 #include "model/optimizer.h"
 
-#include <fnmatch.h>
+#include "engine/system.h"
 
 namespace trestle {
 
@@ -36,9 +36,7 @@ void Optimizer::addGroup(const std::string& name, std::shared_ptr<Optimizer> gro
 }
 
 const Optimizer& Optimizer::inChargeOf(const std::string& weight) const {
-  const auto matches = [&](const std::string& pattern) {
-    return fnmatch(pattern.c_str(), weight.c_str(), 0) == 0;
-  };
+  const auto matches = [&](const std::string& pattern) { return os::matches(pattern, weight); };
   for (const auto& [name, group] : groups_) {
     if (std::ranges::any_of(*group->weights, matches)) return *group;
   }

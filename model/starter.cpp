@@ -60,7 +60,7 @@ class Writer {
 
   /// Names from the data may be in it, so nothing in it may end the line or join the next.
   void comment(std::string words) {
-    std::ranges::replace_if(words, [](char c) { return (c >= 0 && c < ' ') || c == '\\'; }, '?');
+    std::ranges::replace_if(words, [](unsigned char c) { return c < ' ' || c == '\\'; }, '?');
     text_ += fmt::format("{}# {}\n", text_.empty() || afterComment_ ? "" : "\n", words);
     afterComment_ = true;
   }

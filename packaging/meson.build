@@ -20,7 +20,9 @@ description = configuration_data({
 if is_static
   # Layers and engines register themselves, so no object may be dropped; and modules need the symbols.
   link = ['-Wl,--export-dynamic,--whole-archive,${libdir}/libtrestle.a,--no-whole-archive', '-ldeflate', '-lhwy', '-lhwy_contrib', '-liniparser', '-lpcre2-8', '-lsentencepiece', '-lutf8proc', '-lz', '-fopenmp']
-  link += onednn_files.length() > 0 ? ['${libdir}/trestle/libdnnl.so.3', '-Wl,-rpath,${libdir}/trestle'] : ['-ldnnl']
+  if onednn.found()
+    link += onednn_files.length() > 0 ? ['${libdir}/trestle/libdnnl.so.3', '-Wl,-rpath,${libdir}/trestle'] : ['-ldnnl']
+  endif
   # What a C compiler leaves out when it links.
   link += ['-lstdc++', '-lm'] + (has_libmvec ? ['-lmvec'] : [])
   description.set('PLUGIN_LINK', '')

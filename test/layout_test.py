@@ -1,4 +1,4 @@
-"""Includes point one way."""
+"""Includes point one way, and few files know the operating system."""
 
 import re
 
@@ -22,11 +22,14 @@ FOLDERS = [
 ]
 
 
+def files(source):
+    return [path for folder in FOLDERS for path in (source / folder).rglob("*.[ch]*")]
+
+
 def includes(source):
-    for folder in FOLDERS:
-        for path in (source / folder).rglob("*.[ch]*"):
-            for header in re.findall(r'^#include [<"](.+?)[>"]', path.read_text(), re.MULTILINE):
-                yield path.relative_to(source), header
+    for path in files(source):
+        for header in re.findall(r'^#include [<"](.+?)[>"]', path.read_text(), re.MULTILINE):
+            yield path.relative_to(source), header
 
 
 def test_a_folder_includes_only_from_those_before_it(source):
@@ -45,3 +48,29 @@ def test_only_the_cuda_context_and_one_header_see_cuda(source):
         if re.match(r"cuda|cublas|cudnn|nvrtc|cub/", header)
     }
     assert users == {("contexts", "cuda"), ("primitives", "cuda.cuh")}
+
+
+def test_the_operating_system_is_called_from_few_files(source):
+    system = (
+        r"(sys|linux|arpa|netinet|mach)/|(unistd|fcntl|dlfcn|fnmatch|glob|dirent|poll|pthread|sched|signal|spawn|"
+        r"termios|netdb|pwd|malloc|windows|winsock2|io|httplib)\.h"
+    )
+    users = {path.as_posix() for path, header in includes(source) if re.match(system, header)}
+    # What the standard headers of glibc declare besides the standard's own, and Linux's files.
+    calls = (
+        r"\b(posix_\w+|pthread_\w+|on_exit|(un)?setenv|\w+time_r|mko?stemp|popen|fdopen|fileno|sigaction)\("
+        r'|"/(proc|sys)/'
+    )
+    users |= {
+        path.relative_to(source).as_posix() for path in files(source) if re.search(calls, path.read_text())
+    }
+    assert users == {
+        "engine/system/posix.cpp",
+        "engine/system/windows.cpp",
+        # The sockets of `trestle serve`.
+        "cli/connection.cpp",
+        "cli/server.cpp",
+        # Optional modules. The second does not link to the library.
+        "engine/mpi/transport.cpp",
+        "contexts/ptx/driver.cpp",
+    }

@@ -160,10 +160,11 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   // leave half as many totals for the last block.
   const bool light = largeOperands(nest).size() < 2;
   const int64_t fewestRows =
-      tiling.rowsAdjacent ? std::min(powerAbove(rows), light && tiling.tile[-1] > 2 ? 4L : 8L) : 1;
+      tiling.rowsAdjacent ? std::min<int64_t>(powerAbove(rows), light && tiling.tile[-1] > 2 ? 4 : 8) : 1;
   int64_t lanes = std::min(powerAbove(ceilDivide(busy, rows)), powerAbove(length));
   if (!tiling.rowsAdjacent)
-    lanes = std::max({lanes, powerAbove(ceilDivide(length, repeats)), std::min(powerAbove(length), 4L)});
+    lanes =
+        std::max({lanes, powerAbove(ceilDivide(length, repeats)), std::min<int64_t>(powerAbove(length), 4)});
   tiling.lanes = static_cast<int>(std::min(lanes, std::min(target.threads, 512) / fewestRows));
   tiling.repeats = static_cast<int>(std::min(repeats, ceilDivide(length, tiling.lanes)));
   chooseRows(nest, target, fewestRows, tiling);
@@ -172,7 +173,7 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
       nest.passes() == 1)
     tiling.lanes /= 2;
   const int64_t blocksEach =
-      (light ? 2L : 1L) * (light && tiling.rowsAdjacent && nest.shape.count() >= huge ? 2 : 1);
+      int64_t{light ? 2 : 1} * (light && tiling.rowsAdjacent && nest.shape.count() >= huge ? 2 : 1);
   chooseSplits(nest, target.processors * blocksEach, 4, tiling);
   return tiling;
 }
@@ -186,27 +187,28 @@ Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
   // One side of the tile reuses each operand.
   Tiling tiling{.tile = Dims::filled(nest.shape.size(), 1), .rowsAdjacent = true};
   const int last = nest.shape.size() - 1;
-  if (nest.reduced[last] == 0) tiling.tile[last] = divisorOf(nest.shape[last], std::min(area, 8L));
+  if (nest.reduced[last] == 0) tiling.tile[last] = divisorOf(nest.shape[last], std::min<int64_t>(area, 8));
   // In a depthwise convolution both vary along the last axis. The second is reused, and the windows overlap.
   const Access& reused =
       nest.inputs[nest.inputs[1].variesAlong(last) || !nest.inputs[0].variesAlong(last) ? 1 : 0];
   for (int axis = last - 1; axis >= 0 && nest.reduced[axis] == 0; --axis) {
     if (reused.variesAlong(axis)) continue;
-    tiling.tile[axis] = divisorOf(nest.shape[axis], std::min(area / tiling.tile.count(), 8L));
+    tiling.tile[axis] = divisorOf(nest.shape[axis], std::min<int64_t>(area / tiling.tile.count(), 8));
   }
 
   const int64_t rows = nest.count(false, tiling.tile);
   const int64_t sharers = ceilDivide(busy, rows);
-  tileReducedAxes(nest,
-                  std::clamp(nest.count(true) / sharers, 4L,
-                             std::min(32L, (boldness > 3 ? 768 : 384) / tiling.tile.count())),
-                  tiling.tile);
+  tileReducedAxes(
+      nest,
+      std::clamp<int64_t>(nest.count(true) / sharers, 4,
+                          std::min<int64_t>(32, (boldness > 3 ? 768 : 384) / tiling.tile.count())),
+      tiling.tile);
   const int64_t length = nest.count(true, tiling.tile);
-  const int64_t fewestRows = std::min(powerAbove(rows), 4L);
+  const int64_t fewestRows = std::min<int64_t>(powerAbove(rows), 4);
   tiling.lanes = static_cast<int>(std::min({powerAbove(sharers), powerAbove(length), 256 / fewestRows}));
-  tiling.repeats = static_cast<int>(
-      std::clamp(std::min(16 * nest.count(true, tiling.tile) / nest.count(true), 128 / tiling.tile.count()),
-                 1L, ceilDivide(length, tiling.lanes)));
+  tiling.repeats = static_cast<int>(std::clamp<int64_t>(
+      std::min(16 * nest.count(true, tiling.tile) / nest.count(true), 128 / tiling.tile.count()), 1,
+      ceilDivide(length, tiling.lanes)));
   chooseRows(nest, target, fewestRows, tiling);
   chooseSplits(nest, int64_t{target.processors} * 2, 3, tiling);
   return tiling;

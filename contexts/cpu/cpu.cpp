@@ -1,14 +1,13 @@
 // The tuned engine for the host's processor.
 #include <hwy/targets.h>
 
-#include <cstdlib>
-
 #include "contexts/cpu/onednn.h"
 #include "contexts/cpu/rules.h"
 #include "contexts/cpu/team.h"
 #include "engine/engine.h"
 #include "engine/planner/chains.h"
 #include "engine/planner/product_loops.h"
+#include "engine/system.h"
 #include "graph/encodings.h"
 #include "graph/error.h"
 #include "graph/ops/attention.h"
@@ -31,7 +30,7 @@ namespace trestle::cpu {
 namespace {
 
 std::string_view instructionSet() {
-  const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
+  const int64_t targets = HWY_SUPPORTED_TARGETS & HWY_TARGETS;
   const int64_t best = targets & -targets;
   return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
 }
@@ -72,6 +71,11 @@ class CpuStream final : public Stream {
 class CpuContext final : public Context {
  public:
   CpuContext() {
+#if HWY_ARCH_ARM_A64 && !defined(HWY_NEON_WITHOUT_AES)
+    // Left to choose for vqsort, which needs no AES, such a Highway prints a warning on a processor without
+    // it.
+    if (!hwy::GetChosenTarget().IsInitialized()) hwy::GetChosenTarget().Update(HWY_NEON);
+#endif
     for (const Op* op : {&mapOp, &reduceOp, &loopOp, &togetherOp}) factory.add(*op, loopRule());
     for (const Op* op : {&maxPoolOp, &maxPoolGradOp, &averagePoolOp, &averagePoolGradOp})
       factory.add(*op, poolingRule());
@@ -103,14 +107,16 @@ class CpuContext final : public Context {
   }
 
   std::string detail() const override {
-    return fmt::format("{} cores, {}, oneDNN {}", availableCores(), instructionSet(), oneDnnVersion());
+    const std::optional<std::string> version = oneDnnVersion();
+    return fmt::format("{} cores, {}{}", availableCores(), instructionSet(),
+                       version ? ", oneDNN " + *version : "");
   }
 
   std::unique_ptr<Stream> createStream(const RunOptions& options) override {
     return std::make_unique<CpuStream>(options);
   }
-  void* allocate(int64_t bytes) override { return allocateBuffer(bytes); }
-  void release(void* memory) noexcept override { std::free(memory); }
+  void* allocate(int64_t bytes) override { return os::allocate(bytes, bufferAlignment); }
+  void release(void* memory) noexcept override { os::release(memory); }
 };
 
 const bool registered = Engine::Global().registerContext(

@@ -257,7 +257,7 @@ KernelRule withOneDnn(const KernelRule& rule) {
   return extended;
 }
 
-std::string oneDnnVersion() {
+std::optional<std::string> oneDnnVersion() {
   const dnnl::version_t& version = *dnnl::version();
   return fmt::format("{}.{}.{}", version.major, version.minor, version.patch);
 }

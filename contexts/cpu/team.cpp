@@ -3,21 +3,18 @@
 // Here the caller does any share that its helper has not begun, and whoever waits gives way.
 #include "contexts/cpu/team.h"
 
-#include <hwy/cache_control.h>
 #include <omp.h>
-#include <pthread.h>
-#include <sched.h>
-#include <sys/mman.h>
 
 #include <atomic>
 #include <chrono>
-#include <fstream>
+#include <mutex>
 #include <thread>
 
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
 
+#include "engine/system.h"
 #include "graph/per_thread.h"
 
 namespace trestle::cpu {
@@ -41,23 +38,37 @@ struct Job {
 
 /// Under OMP_PROC_BIND, OpenMP pins the main thread to one core, and a new thread inherits that.
 void spreadOverPlaces() {
-  cpu_set_t cores;
-  CPU_ZERO(&cores);
+  std::vector<int> cores;
   for (int place = 0; place < omp_get_num_places(); ++place) {
-    std::vector<int> ids(omp_get_place_num_procs(place));
-    omp_get_place_proc_ids(place, ids.data());
-    for (const int id : ids) CPU_SET(id, &cores);
+    const size_t first = cores.size();
+    cores.resize(first + omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, cores.data() + first);
   }
-  if (CPU_COUNT(&cores) > 0) sched_setaffinity(0, sizeof cores, &cores);
+  os::bindThread(cores);
 }
 
-/// A container's share of the processor, rounded up to whole cores; 0 if it has no limit.
-int quotaInCores() {
-  int64_t quota = 0;
-  int64_t period = 0;
-  std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period;
-  return period > 0 ? static_cast<int>((quota + period - 1) / period) : 0;
+// The thread's floating-point mode, its bit for flushing subnormals, and a short rest in a spinning loop.
+#ifdef __SSE__
+constexpr uint64_t flushToZero = _MM_FLUSH_ZERO_ON;
+uint64_t floatMode() { return _mm_getcsr(); }
+void setFloatMode(uint64_t mode) { _mm_setcsr(mode); }
+void rest() { _mm_pause(); }
+#elif defined(__aarch64__)
+constexpr uint64_t flushToZero = 1U << 24U;
+uint64_t floatMode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
 }
+void setFloatMode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+/// On a core with one thread, `yield` takes no time at all.
+void rest() { asm volatile("isb"); }
+#else
+constexpr uint64_t flushToZero = 0;
+uint64_t floatMode() { return 0; }
+void setFloatMode(uint64_t /*mode*/) {}
+void rest() {}
+#endif
 
 /// What the caller and one helper share. The helper's thread keeps it alive, so nobody has to join that.
 class alignas(2 * cacheLine) Mailbox {
@@ -101,7 +112,7 @@ class alignas(2 * cacheLine) Mailbox {
   void awaitChange(State from) const {
     const Clock::time_point began = Clock::now();
     for (int spins = 1; state_.load(std::memory_order_acquire) == from; ++spins) {
-      hwy::Pause();
+      rest();
       if (spins % 16 != 0) continue;
       const Clock::duration waited = Clock::now() - began;
       if (waited > 2ms && from == State::idle) {
@@ -151,24 +162,20 @@ thread_local int openMpThreads = 0;
 SubnormalScope::SubnormalScope(bool flush) : changes_(flush && !flushing) {
   if (!changes_) return;
   flushing = true;
-#ifdef __SSE__
-  outerMode_ = _mm_getcsr();
-  _mm_setcsr(outerMode_ | _MM_FLUSH_ZERO_ON);
-#endif
+  outerMode_ = floatMode();
+  setFloatMode(outerMode_ | flushToZero);
 }
 
 SubnormalScope::~SubnormalScope() {
   if (!changes_) return;
   flushing = false;
-#ifdef __SSE__
-  _mm_setcsr(outerMode_);
-#endif
+  setFloatMode(outerMode_);
 }
 
 OpenMpScope::OpenMpScope(int threads) : outerThreads_(omp_get_max_threads()) {
   // A forked child, as of Python's multiprocessing, would wait for ever for OpenMP threads that it lacks.
-  [[maybe_unused]] static const int once =
-      pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+  static std::once_flag once;
+  std::call_once(once, os::beforeFork, [] { omp_pause_resource_all(omp_pause_soft); });
   omp_set_num_threads(threads);
 }
 
@@ -179,7 +186,7 @@ OpenMpScope::~OpenMpScope() {
 }
 
 int availableCores() {
-  static const int quota = quotaInCores();
+  static const int quota = os::quotaInCores();
   return quota > 0 ? std::min(quota, omp_get_num_procs()) : omp_get_num_procs();
 }
 
@@ -191,17 +198,6 @@ int workersFor(int threads, double cycles) {
   // Handing a share over, and moving its data between caches, take several microseconds between chiplets.
   constexpr double smallestShare = 20000;
   return static_cast<int>(std::clamp<double>(cycles / smallestShare, 1, threads));
-}
-
-// Large buffers ask for huge pages: fewer faults at the start, and fewer misses in address translation.
-void* allocateBuffer(int64_t bytes) {
-  constexpr int64_t hugePage = 2 << 20;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, bytes >= hugePage ? hugePage : bufferAlignment, bytes) != 0) return nullptr;
-#ifdef MADV_HUGEPAGE
-  if (bytes >= hugePage) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-  return memory;
 }
 
 void runWorkers(int workers, void (*call)(const void*, int), const void* action) {

@@ -51,7 +51,8 @@ class OpenMpScope {
 };
 
 /// While it lives, this thread and its workers flush subnormal results to zero. A model's step does: decaying
-/// values such as Adam's moments would otherwise slow some processors a hundredfold.
+/// values such as Adam's moments would otherwise slow some processors a hundredfold. Arm also reads
+/// subnormal operands as zero.
 class SubnormalScope {
  public:
   explicit SubnormalScope(bool flush = true);
@@ -61,7 +62,7 @@ class SubnormalScope {
 
  private:
   bool changes_;
-  unsigned outerMode_ = 0;
+  uint64_t outerMode_ = 0;
 };
 
 void runWorkers(int workers, void (*call)(const void* action, int worker), const void* action);
@@ -72,9 +73,6 @@ void parallel(int workers, const Action& action) {
   runWorkers(
       workers, [](const void* self, int worker) { (*static_cast<const Action*>(self))(worker); }, &action);
 }
-
-/// At bufferAlignment, for std::free; null if there is not enough memory.
-void* allocateBuffer(int64_t bytes);
 
 /// An array in a kernel's workspace, or one array for each worker.
 template <class T>

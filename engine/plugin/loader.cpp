@@ -6,6 +6,7 @@
 #include "engine/engine.h"
 #include "engine/library.h"
 #include "engine/plugin/plugin_context.h"
+#include "engine/system.h"
 #include "graph/version.h"
 
 namespace trestle {
@@ -52,7 +53,7 @@ void addLibrariesIn(std::vector<fs::path>& found, const fs::path& folder) {
   const auto first = std::ssize(found);
   std::error_code missing;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, missing)) {
-    if (entry.path().extension() == ".so") found.push_back(entry.path());
+    if (entry.path().extension() == os::libraryExtension()) found.push_back(entry.path());
   }
   std::sort(found.begin() + first, found.end());
 }
@@ -77,7 +78,7 @@ std::vector<fs::path> findPlugins() {
   std::vector<fs::path> found;
   const char* variable = std::getenv("TRESTLE_PLUGIN_PATH");
   std::istringstream entries(variable != nullptr ? variable : "");
-  for (std::string entry; std::getline(entries, entry, ':');) {
+  for (std::string entry; std::getline(entries, entry, os::pathListSeparator());) {
     std::error_code ignored;
     if (entry.empty()) continue;
     if (fs::path(entry).is_relative()) {

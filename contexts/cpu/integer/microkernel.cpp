@@ -15,7 +15,7 @@ constexpr hn::ScalableTag<uint32_t> unsignedWords;
 constexpr hn::Rebind<uint8_t, hn::ScalableTag<int32_t>> narrow;
 using Words = hn::Vec<hn::ScalableTag<int32_t>>;
 
-constexpr int mostVectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
+constexpr int mostVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int mostRows = HWY_TARGET == HWY_AVX3 ? 6 : 4;
 constexpr int64_t panelWidth = mostVectors * lanes;
 
@@ -30,6 +30,14 @@ HWY_INLINE Words addProducts(Words sums, Words codes, Words weights) {
                                          _mm256_srai_epi16(_mm256_slli_epi16(weights.raw, 8), 8));
   const __m256i odd = _mm256_madd_epi16(_mm256_srli_epi16(codes.raw, 8), _mm256_srai_epi16(weights.raw, 8));
   sums = hn::Add(sums, hn::Add(Words{even}, Words{odd}));
+#elif HWY_ARCH_ARM_A64
+  // Likewise. Each product fits in 16 bits, and neighbours are added as they are widened.
+  const uint16x8_t a = vreinterpretq_u16_s32(codes.raw);
+  const int16x8_t b = vreinterpretq_s16_s32(weights.raw);
+  const int16x8_t even =
+      vmulq_s16(vreinterpretq_s16_u16(vandq_u16(a, vdupq_n_u16(255))), vshrq_n_s16(vshlq_n_s16(b, 8), 8));
+  const int16x8_t odd = vmulq_s16(vreinterpretq_s16_u16(vshrq_n_u16(a, 8)), vshrq_n_s16(b, 8));
+  sums.raw = vpadalq_s16(vpadalq_s16(sums.raw, even), odd);
 #else
   TRESTLE_UNROLL
   for (int bit = 0; bit < 32; bit += 8) {

@@ -206,7 +206,7 @@ void truncate(void* out, const Argument* arguments, int64_t count) {
                                                                                              count);
 }
 
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_ARCH_ARM_A64
 /// Between f32 and f16, by the processor's own instructions.
 template <class To, class From>
 void convertHalves(void* out, const Argument* arguments, int64_t count) {
@@ -261,7 +261,7 @@ Compute conversion(DType from, DType to) {
   if (from == to && byteSize(to, 1) == 1) from = to = DType::u8;
   if (to == DType::f8e4m3) return from == DType::f32 ? encodeBytes<toFp8<3, 0x7f, 0x7f>> : nullptr;
   if (to == DType::f8e5m2) return from == DType::f32 ? encodeBytes<toFp8<2, 0x7c, 0x7e>> : nullptr;
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_ARCH_ARM_A64
   if (from == DType::f32 && to == DType::f16) return convertHalves<hwy::float16_t, float>;
   if (from == DType::f16 && to == DType::f32) return convertHalves<float, hwy::float16_t>;
 #endif

@@ -1,5 +1,6 @@
 #include "contexts/cpu/product/product.h"
 
+#include "engine/system.h"
 #include "graph/error.h"
 #include "graph/per_thread.h"
 
@@ -81,9 +82,11 @@ Walk Walk::merged() const {
   return fewer;
 }
 
+void Packed::Release::operator()(float* memory) const { os::release(memory); }
+
 void Packed::allocate(int64_t count) {
   const int64_t bytes = byteSize(DType::f32, count);
-  if (!storage_) storage_.reset(static_cast<float*>(allocateBuffer(bytes)));
+  if (!storage_) storage_.reset(static_cast<float*>(os::allocate(bytes, bufferAlignment)));
   if (!storage_) throw Error("there is not enough memory for {} bytes of packed weights", bytes);
 }
 

@@ -30,7 +30,11 @@ class Packed {
   float* data() const { return storage_.get(); }
 
  private:
-  std::unique_ptr<float, decltype(&std::free)> storage_{nullptr, std::free};
+  struct Release {
+    void operator()(float* memory) const;
+  };
+
+  std::unique_ptr<float, Release> storage_;
 };
 
 /// The call's epilogue, if a Finish can do it.

@@ -47,7 +47,7 @@ class ByteSums {
       sums_ = hn::Add(sums_, Words{_mm256_madd_epi16(narrow_, _mm256_set1_epi16(1))});
     // Or else the compiler puts off the additions, and runs out of registers.
     asm("" : "+x"(narrow_));
-#elif HWY_TARGET == HWY_NEON && HWY_ARCH_ARM_A64
+#elif HWY_ARCH_ARM_A64
     const int8x16_t a = vreinterpretq_s8_s32(codes.raw);
     const int8x16_t b = vreinterpretq_s8_s32(x.raw);
 #ifdef __ARM_FEATURE_DOTPROD
