@@ -55,14 +55,13 @@ if meson.can_run_host_binaries() and not is_wheel
   endforeach
 endif
 
-if onednn_files.length() > 0
-  install_data(onednn_files, rename: ['libdnnl.so.3', 'licences/oneDNN'], install_dir: get_option('libdir') / 'trestle', install_tag: 'runtime')
-endif
+install_data(onednn_files, install_dir: get_option('libdir') / 'trestle', install_tag: 'runtime')
 if is_wheel
-  custom_target('bundle', output: 'trestle',
+  # The text is an output of its own: meson-python 0.22 fails on a folder that mixes text with libraries.
+  custom_target('bundle', output: ['trestle', 'licences.txt'],
     command: [find_program('bundle'), '@OUTPUT@', private_prefix, libtrestle, command, plugins],
     install: true,
-    install_dir: get_option('libdir'),
+    install_dir: [get_option('libdir'), get_option('libdir') / 'trestle'],
     install_tag: 'runtime',
   )
 endif

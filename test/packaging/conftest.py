@@ -47,8 +47,9 @@ class User:
         for binary in binaries:
             for name, path in re.findall(r"(\S+) => (\S+)", self.run("ldd", binary)):
                 assert path.startswith(str(tree)) != bool(re.match(SYSTEM, name)), f"{binary}: {path}"
-        licences = {path.name for path in next(tree.rglob("licences")).iterdir()}
-        assert {"libhwy1", "libiniparser1", "libgomp1", "nlohmann-json3-dev", "Apache-2.0"} < licences
+        licences = " ".join(re.findall(r"^==== (.*)", next(tree.rglob("licences.txt")).read_text(), re.M))
+        for name in "libhwy", "libiniparser", "libgomp", "nlohmann", "common-licenses/Apache-2.0":
+            assert name in licences
 
 
 @pytest.fixture
