@@ -231,6 +231,17 @@ class Table {
     }
   }
 
+  /// Only a warning, since a sample may have such a name.
+  void warnOfTotals() const {
+    Row row;
+    CsvFile::Place place = rows_.back();
+    file_.read(place, row);
+    const std::string word = toLower(*std::ranges::find_if_not(row.cells, &std::string_view::empty));
+    if (word != "total" && word != "totals" && word != "grand total" && word != "sum") return;
+    warn(fmt::format("{}: the last row is taken as a sample; if it holds totals, remove it",
+                     placeOf(size() - 1)));
+  }
+
   void scan(int64_t cachedRows) {
     Row row;
     std::vector<float> values;
@@ -258,6 +269,7 @@ class Table {
     if (doubt_ && decimalMark_ == ',') throw InputError(*doubt_);
     if (doubt_) warn(doubt_->what());  // Programs write such files too.
     if (rows_.empty()) throw InputError("{} has a header but no rows", file_.name());
+    warnOfTotals();
   }
 
   CsvFile file_;

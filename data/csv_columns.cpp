@@ -22,8 +22,8 @@ bool looksLikeHeader(const CsvFile::Row& first, const CsvFile::Row& second,
   for (size_t i = 0; i < first.cells.size(); ++i) {
     const std::string_view cell = first.cells[i];
     hasNumber = hasNumber || cellNumber(cell);
-    if (isWord(cell) &&
-        (sought.contains(cellText(cell)) || (i < second.cells.size() && cellNumber(second.cells[i]))))
+    if (isWord(cell) && (sought.contains(toLower(cellText(cell))) ||
+                         (i < second.cells.size() && cellNumber(second.cells[i]))))
       return true;
   }
   return !hasNumber;
@@ -43,10 +43,11 @@ class Chooser {
       : file_(file), keys_(keys) {
     for (const Field& field : fields) (field.role == Field::Role::input ? inputs_ : labels_).push_back(field);
     readHeader(fields);
-    const Columns ignored = resolve(keys.ignore);
+    Columns ignored = resolve(keys.ignore);
+    std::ranges::sort(ignored);
     for (size_t column = 0; column < layout_.names.size(); ++column) {
       // One with no name is the row index that pandas and R write.
-      if (!layout_.names[column].empty() && std::ranges::count(ignored, column) == 0)
+      if (!layout_.names[column].empty() && !std::ranges::binary_search(ignored, column))
         usable_.push_back(column);
     }
   }
@@ -75,8 +76,10 @@ class Chooser {
     }
 
     std::set<std::string> sought;
-    for (const std::string& name : keys_.labels.valueOr({})) sought.insert(name);
-    for (const Field& field : fields) sought.insert(field.known.columns.begin(), field.known.columns.end());
+    for (const std::string& name : keys_.labels.valueOr({})) sought.insert(toLower(name));
+    for (const Field& field : fields) {
+      for (const std::string& name : field.known.columns) sought.insert(toLower(name));
+    }
     hasHeader_ = keys_.header.valueOr(looksLikeHeader(first, second, sought));
     if (!keys_.header.has() && !hasHeader_ && countsFromZero(first))
       warn(fmt::format(
@@ -90,14 +93,20 @@ class Chooser {
       first.cells.pop_back();
     for (const std::string_view cell : first.cells) {
       const size_t column = layout_.names.size();
-      byName_.emplace(layout_.names.emplace_back(hasHeader_ ? cellText(cell) : numberedName(column)), column);
+      byName_.emplace(toLower(layout_.names.emplace_back(hasHeader_ ? cellText(cell) : numberedName(column))),
+                      column);
     }
   }
 
+  /// Letter case matters only between columns that differ in nothing else.
   std::optional<size_t> named(const std::string& name) const {
-    if (byName_.count(name) > 1) throw InputError("{} has several columns named '{}'", file_.name(), name);
-    const auto found = byName_.find(name);
-    return found == byName_.end() ? std::nullopt : std::optional(found->second);
+    Columns alike;
+    for (auto [entry, end] = byName_.equal_range(toLower(name)); entry != end; ++entry)
+      alike.push_back(entry->second);
+    if (alike.empty()) return std::nullopt;
+    if (alike.size() > 1) std::erase_if(alike, [&](size_t column) { return layout_.names[column] != name; });
+    if (alike.size() != 1) throw InputError("{} has several columns named '{}'", file_.name(), name);
+    return alike[0];
   }
 
   /// By its name, else by its number from 1, or from -1 at the end.
@@ -138,6 +147,10 @@ class Chooser {
       Columns& columns = all.emplace_back();
       for (const std::string& name : field.known.columns) {
         std::optional<size_t> column = named(name);
+        // Training may have had both "x" and "X".
+        if (column && layout_.names[*column] != name &&
+            std::ranges::count(field.known.columns, layout_.names[*column]) > 0)
+          column.reset();
         if (!column && name.starts_with('#')) column = find(name.substr(1));
         if (!column) {
           if (hasHeader_ && field.keepsColumns && !name.starts_with('#')) lacking = name;
@@ -259,6 +272,7 @@ class Chooser {
   std::vector<Field> labels_;
   TableLayout layout_;
   bool hasHeader_ = false;
+  /// In lower case.
   std::multimap<std::string, size_t> byName_;
   /// In rising order.
   Columns usable_;

@@ -1,11 +1,14 @@
 #include "data/dataset.h"
 
+#include "formats/utf8.h"
+
 namespace trestle {
 
 Kind<std::vector<std::string>> Dataset::words() {
   return kinds::listOf(Kind<std::string>{"a name", [](const Setting& setting) {
-                                           return setting.value.empty() ? std::nullopt
-                                                                        : std::optional(setting.value);
+                                           return setting.value.empty()
+                                                      ? std::nullopt
+                                                      : std::optional(composeName(setting.value));
                                          }});
 }
 

@@ -3,6 +3,7 @@
 #include "data/dataset.h"
 #include "data/images.h"
 #include "formats/image.h"
+#include "formats/utf8.h"
 
 namespace trestle {
 namespace {
@@ -54,7 +55,7 @@ std::map<std::string, Strings> listImageClasses(const fs::path& root) {
       throw InputError(
           "'{}' holds folders, and looks like the training set rather than a class; give its path", name);
     } else {
-      classes[name] = std::move(images);
+      std::ranges::move(images, std::back_inserter(classes[composeName(name)]));
     }
   }
   if (classes.empty()) throw InputError("it must hold a folder of PNG, JPEG or BMP images for each class");

@@ -41,11 +41,19 @@ std::optional<Reading> readAs(const Field& field, DType dtype, int64_t samples, 
   return std::nullopt;
 }
 
+/// Volumes in the shape C:D:H:W, as a model holds them: with the first axes merged.
+Dims withThreeAxes(const Dims& sample, const Field& field) {
+  if (sample.size() <= 3) return sample;
+  const Dims merged{sample.slice(0, sample.size() - 2).count(), sample[-2], sample[-1]};
+  return merged == field.shape ? merged : sample;
+}
+
 Reading chooseReading(const SharedArray& source, const Field& field, Batching batching) {
   const auto& [dtype, shape] = source.type;
   std::optional<Reading> reading;
   if (!shape.empty()) {
-    reading = readAs(field, dtype, shape[0], shape == Dims{0} ? field.shape : shape.slice(1, shape.size()));
+    const Dims sample = shape == Dims{0} ? field.shape : withThreeAxes(shape.slice(1, shape.size()), field);
+    reading = readAs(field, dtype, shape[0], sample);
   }
   // For a flat input of 6, floats in the shape [2, 3] are two samples of the wrong size, not one image.
   const bool couldBeOne = dtype == DType::u8 || !isFlat(field.shape) || isFlat(shape);

@@ -6,11 +6,12 @@
 #include <cmath>
 
 #include "formats/description.h"
+#include "formats/utf8.h"
 
 namespace trestle {
 namespace {
 
-constexpr size_t mostCells = size_t{1} << 24;
+constexpr size_t mostCells = size_t{1} << 22;
 
 bool endsLine(char letter) { return letter == '\n' || letter == '\r'; }
 
@@ -122,7 +123,7 @@ bool hasTableEnding(const std::filesystem::path& path) {
 std::string cellText(std::string_view cell) {
   std::string text;
   for (size_t at = 0; at < cell.size(); at += cell.substr(at).starts_with("\"\"") ? 2 : 1) text += cell[at];
-  return text;
+  return composeName(std::move(text));
 }
 
 std::optional<double> cellNumber(std::string_view cell) {

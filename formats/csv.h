@@ -43,6 +43,7 @@ class CsvFile {
 /// .csv, .tsv or .txt, in either case.
 bool hasTableEnding(const std::filesystem::path& path);
 
+/// With single quotes for doubled ones, and accents composed.
 std::string cellText(std::string_view cell);
 /// A finite number, with a decimal point or comma.
 std::optional<double> cellNumber(std::string_view cell);

@@ -71,6 +71,11 @@ std::string toNfc(std::string_view text) {
   return out;
 }
 
+std::string composeName(std::string name) {
+  if (std::ranges::all_of(name, isAscii) || validUtf8Start(name).size() < name.size()) return name;
+  return toNfc(name);
+}
+
 void appendUtf8(std::string& text, char32_t character) {
   std::array<uint8_t, 4> bytes{};
   const auto length = utf8proc_encode_char(static_cast<int32_t>(character), bytes.data());

@@ -71,6 +71,11 @@ def passed_on(trestle, width, *arguments):
         (CLEAN.replace("cat", "zebra"), ["train_set.classes=zebra,dog"]),
         (CLEAN.replace("cat", "010").replace("dog", "007"), ["train_set.classes=010,007"]),
         (CLEAN, ["train_set.cache_mib=0", "train_set.workers=3"]),
+        (CLEAN.replace("a,b,kind", "A,B,KIND"), ["train_set.labels=Kind", "train_set.features=a,b"]),
+        (CLEAN.replace("a,b", "x,X"), ["train_set.features=x,X"]),
+        (CLEAN.replace("kind", "espe\u0300ce"), ["train_set.labels=esp\u00e8ce"]),
+        (CLEAN.replace("kind", "esp\u00e8ce"), ["train_set.labels=espe\u0300ce"]),
+        (CLEAN.replace("cat", "c\u00e2t", 1).replace("cat", "ca\u0302t"), []),
     ],
 )
 def test_a_table_as_people_save_it_trains_as_the_clean_one(trestle, text, settings):
@@ -276,6 +281,38 @@ def test_predict_writes_no_array_under_a_tables_name(trestle):
     result = trestle.run("predict", "m.safetensors", "--input=t.csv", "--output=out.csv", status=2)
     assert "not a table" in result.stderr
     assert not (trestle.folder / "out.csv").exists()
+
+
+def test_new_tables_may_have_another_letter_case_unless_that_tells_columns_apart(trestle):
+    def predicted(header, status=0):
+        (trestle.folder / "new.csv").write_text(header + "\n1,2\n")
+        result = trestle.run("predict", "m.safetensors", "--input=new.csv", status=status)
+        return result.stdout + result.stderr
+
+    train(trestle, CLEAN)
+    assert predicted("B,A") == predicted("b,a") != predicted("a,b")
+    train(trestle, CLEAN.replace("a,b", "x,X"))
+    assert "no column 'x'" in predicted("X,y", status=2)
+
+
+def test_a_row_of_totals_is_pointed_out(trestle):
+    table = "name,a,b,y\nTom,1,2,0\nRex,3,4,1\n"
+    assert "totals" not in train(trestle, table, "train_set.ignore=name").stderr
+    assert "t.csv:4: the last row" in train(trestle, table + "Total,4,6,1\n", "train_set.ignore=name").stderr
+
+
+def test_paths_may_have_accents_and_spaces(trestle):
+    train(trestle, CLEAN)
+    folder = trestle.folder / "Données (copie 2), 数据"
+    folder.mkdir()
+    (folder / "mes bêtes.CSV").write_text(CLEAN)
+    head, body = MODEL.replace("t.csv", "mes bêtes.CSV").split("[out]")
+    (folder / "tête finale.ini").write_text("[out]" + body)
+    (folder / "modèle 1.INI").write_text(head + "[head]\nbackbone = tête finale.ini\n")
+    trestle.run("train", folder / "modèle 1.INI", "--save", folder / "prêt à tout.safetensors")
+    ours = trestle.json("predict", folder / "prêt à tout.safetensors", "--input", folder / "mes bêtes.CSV")
+    clean = trestle.json("predict", "m.safetensors", "--input=t.csv")
+    assert [line["top"] for line in ours] == [line["top"] for line in clean]
 
 
 def test_a_word_is_not_a_length(trestle):
