@@ -3,7 +3,6 @@
 #include "convert/twin.h"
 #include "formats/ini.h"
 #include "formats/ini_repeat.h"
-#include "model/layer_graph.h"
 #include "model/model.h"
 
 namespace trestle {
@@ -43,7 +42,7 @@ bool isAdapter(std::string_view weight) { return weight.ends_with("lora_a") || w
 
 Description withOverrides(Description sections, const std::vector<std::string>& overrides) {
   for (const std::string& change : overrides) applyOverride(sections, change);
-  Description expanded = expandRepeats(sections, LayerGraph::mostLayers);
+  Description expanded = expandRepeats(sections);
   freezeBesideAdapters(expanded);
   return expanded;
 }

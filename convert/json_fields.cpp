@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/json_limits.h"
+
 namespace trestle::config_json {
 namespace {
 
@@ -24,7 +26,7 @@ constexpr auto activations = std::to_array<Activation>({{"gelu", "gelu"},
 
 json parse(std::string_view text) {
   try {
-    json file = json::parse(text);
+    json file = json::parse(withinJsonLimits(text));
     if (file.is_object()) return file;
   } catch (const json::exception& problem) {
     throw InputError("it is not valid JSON, or is cut short: {:.200}", problem.what());

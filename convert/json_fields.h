@@ -14,8 +14,7 @@ using nlohmann::json;
 json parse(std::string_view text);
 std::string toText(const json& file);
 
-/// The fields of an object, where null counts as missing. Nothing here walks or copies a nested value, whose
-/// depth the file decides.
+/// The fields of an object, where null counts as missing.
 class Fields {
  public:
   explicit Fields(const json& object, std::string prefix = "")

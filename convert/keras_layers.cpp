@@ -485,7 +485,7 @@ class Builder {
     // The positional arguments come first, and then the keywords in the order of the alphabet.
     Words roles{"query", "value", "key"};
     std::erase_if(roles, [&](const std::string& role) { return keywords.has(role); });
-    if (inputs.size() < 2 || inputs.size() > 3)
+    if (inputs.size() < 2 || inputs.size() > 3 || roles.size() + inputs.size() < 3)
       throw InputError("it needs a query, a value and perhaps a key");
     roles.resize(roles.size() + inputs.size() - 3);
     for (const char* role : {"key", "query", "value"}) {

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/description.h"
+#include "formats/json_limits.h"
 #include "formats/utf8.h"
 #include "graph/error.h"
 
@@ -49,7 +50,7 @@ std::string toJson(const PieceSpec& spec) {
 
 PieceSpec pieceSpecFromJson(const std::string& text) {
   try {
-    const json file = json::parse(text);
+    const json file = json::parse(withinJsonLimits(text));
     PieceSpec spec{fromHex(file.at("sentencepiece").get_ref<const std::string&>()),
                    file.at("pieces"),
                    file.at("unknown"),

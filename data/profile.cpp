@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "formats/json_limits.h"
 #include "graph/error.h"
 
 namespace trestle {
@@ -9,6 +10,9 @@ namespace {
 
 using nlohmann::json;
 using Fields = std::map<std::string, FieldProfile>;
+
+/// Room for all the words that an embedding can take.
+constexpr int64_t mostValues = int64_t{1} << 25;
 
 json write(const Fields& fields) {
   json object = json::object();
@@ -81,7 +85,7 @@ std::string toJson(const DataProfile& profile) {
 
 DataProfile profileFromJson(const std::string& text) {
   try {
-    const json object = json::parse(text);
+    const json object = json::parse(withinJsonLimits(text, mostValues));
     return {read(object.at("inputs")), read(object.at("labels"))};
   } catch (const json::exception& problem) {
     throw InputError("its record of classes and normalisation is damaged: {}", problem.what());

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "formats/file.h"
+#include "formats/json_limits.h"
 #include "graph/error.h"
 
 namespace trestle {
@@ -21,7 +23,7 @@ std::string toJson(const Description& description) {
 
 Description descriptionFromJson(const std::string& text, const Origin& origin) {
   try {
-    const json sections = json::parse(text);
+    const json sections = json::parse(namingFile(origin.place, [&] { return withinJsonLimits(text); }));
     Description description;
     for (const json& fields : sections.get_ref<const json::array_t&>()) {
       Section section{toLower(fields.at("name").get<std::string>()), {}, origin};

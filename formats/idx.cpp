@@ -59,9 +59,16 @@ Header readHeader(gzFile file) {
   return header;
 }
 
-Array parseIdx(gzFile file) {
+Array parseIdx(gzFile file, int64_t fileBytes) {
+  constexpr int64_t bestDeflation = 1032;
   const auto [format, shape] = readHeader(file);
-  const std::vector<std::byte> bytes = readUpTo(file, shape.count() * format.bytes);
+  const int64_t needed = shape.count() * format.bytes;
+  if (needed > fileBytes * (gzdirect(file) != 0 ? 1 : bestDeflation)) {
+    throw InputError(
+        "the shape {} needs {} bytes of data, which a file of {} cannot hold; it may be cut short",
+        toString(shape), needed, fileBytes);
+  }
+  const std::vector<std::byte> bytes = readUpTo(file, needed);
   // Reading to the end is also what makes zlib verify the checksum.
   if (!readUpTo(file, 1).empty())
     throw InputError("there is more data than the shape {} needs", toString(shape));
@@ -78,8 +85,8 @@ auto withFile(const std::filesystem::path& path, const Read& read) {
 }  // namespace
 
 Array readIdx(const std::filesystem::path& path) {
-  const MappedFile readable(path);  // For its errors, which say more than zlib's.
-  return withFile(path, parseIdx);
+  const MappedFile mapped(path);  // Its errors say more than zlib's.
+  return withFile(path, [&](gzFile file) { return parseIdx(file, std::ssize(mapped.bytes())); });
 }
 
 std::optional<MappedArray> mapIdx(const std::filesystem::path& path) {

@@ -10,6 +10,9 @@
 #include "formats/file.h"
 
 // stb is compiled in privately, so that it cannot clash with a program's own copy.
+// Its assertions would abort a debug build, and one fails whenever a sound image is shrunk by a little.
+#define STBI_ASSERT(condition) static_cast<void>(sizeof(condition))
+#define STBIR_ASSERT STBI_ASSERT
 #define STB_IMAGE_IMPLEMENTATION
 #define STB_IMAGE_STATIC
 #define STBI_ONLY_PNG
@@ -28,6 +31,11 @@ namespace {
 
 constexpr int64_t mostBytes = int64_t{1} << 30;
 constexpr int64_t mostPixels = int64_t{1} << 28;
+constexpr std::string_view pngMagic = "\x89PNG";
+constexpr std::string_view bmpMagic = "BM";
+constexpr size_t chunkHeadBytes = 8;
+
+bool isJpeg(std::string_view file) { return file.starts_with('\xff'); }
 
 /// Bytes past the end count as 0.
 size_t numberAt(std::string_view bytes, size_t at, size_t width, bool bigEndian) {
@@ -39,28 +47,77 @@ size_t numberAt(std::string_view bytes, size_t at, size_t width, bool bigEndian)
   return value;
 }
 
-/// Cameras store what the sensor saw, and say in a JPEG's EXIF segment how to turn it: 1 to 8.
-size_t orientationOf(std::string_view file) {
-  constexpr size_t startOfImage = 0xffd8;
-  constexpr size_t startOfScan = 0xffda;
-  constexpr size_t orientationTag = 0x112;
-  constexpr std::string_view exif("Exif\0\0", 6);
-  if (numberAt(file, 0, 2, true) != startOfImage) return 1;
-  for (size_t at = 2; at + 4 < file.size() && numberAt(file, at, 2, true) != startOfScan;
-       at += 2 + numberAt(file, at + 2, 2, true)) {
-    if (!file.substr(at + 4).starts_with(exif)) continue;
-    const std::string_view tiff = file.substr(at + 4 + exif.size());
-    const auto read = [&](size_t place, size_t width) {
-      return numberAt(tiff, place, width, tiff.starts_with("MM"));
-    };
-    const size_t directory = read(4, 4);
-    for (size_t i = 0; i < read(directory, 2); ++i) {
-      const size_t entry = directory + 2 + (12 * i);
-      if (read(entry, 2) == orientationTag && read(entry + 8, 2) <= 8) return read(entry + 8, 2);
+/// The contents of a PNG's chunks of one type; none for another file. stb would allocate what a chunk claims.
+std::vector<std::string_view> chunksOf(std::string_view file, std::string_view type) {
+  constexpr size_t firstChunk = 8;
+  std::vector<std::string_view> chunks;
+  for (size_t at = firstChunk; file.starts_with(pngMagic);) {
+    const size_t length = numberAt(file, at, 4, true);
+    if (at + chunkHeadBytes + length > file.size()) throw InputError("the file is cut short or damaged");
+    if (file.substr(at + 4, 4) == "IEND") break;
+    if (file.substr(at + 4, 4) == type) chunks.push_back(file.substr(at + chunkHeadBytes, length));
+    at += chunkHeadBytes + length + 4;  // Past its checksum.
+  }
+  return chunks;
+}
+
+/// Where the first segment of a JPEG from `at` on starts, past any coded pixels; npos if there is none.
+size_t findSegment(std::string_view file, size_t at) {
+  for (; (at = file.find('\xff', at)) != std::string_view::npos; ++at) {
+    const size_t marker = numberAt(file, at + 1, 1, true);
+    if (marker == 0xd9) break;  // The end of the image.
+    if (marker != 0 && marker != 0xff && (marker < 0xd0 || marker > 0xd8)) return at;
+  }
+  return std::string_view::npos;
+}
+
+size_t endOfSegment(std::string_view file, size_t at) { return at + 2 + numberAt(file, at + 2, 2, true); }
+
+/// Before version 2.28, stb writes past its memory for a Huffman table of more than 256 codes.
+void checkHuffmanTables(std::string_view file) {
+  for (size_t at = findSegment(file, 0); at < file.size(); at = findSegment(file, endOfSegment(file, at))) {
+    // Each table is its number, how many codes it has of each of 16 lengths, and then their values.
+    for (size_t table = at + 4; file[at + 1] == '\xc4' && table < endOfSegment(file, at);) {
+      size_t codes = 0;
+      for (size_t length = 1; length <= 16; ++length) codes += numberAt(file, table + length, 1, true);
+      if (codes > 256) throw InputError("the image is damaged: a Huffman table has {} codes", codes);
+      table += 17 + codes;
     }
-    break;
+  }
+}
+
+/// The EXIF data of a JPEG or a PNG, from its TIFF header on; empty if there is none.
+std::string_view exifOf(std::string_view file) {
+  constexpr char startOfScan = '\xda';
+  constexpr std::string_view exif("Exif\0\0", 6);
+  for (size_t at = isJpeg(file) ? findSegment(file, 0) : file.size();
+       at < file.size() && at + 4 < file.size() && file[at + 1] != startOfScan;
+       at = findSegment(file, endOfSegment(file, at))) {
+    if (file.substr(at + 4).starts_with(exif)) return file.substr(at + 4 + exif.size());
+  }
+  const std::vector<std::string_view> chunks = chunksOf(file, "eXIf");
+  return chunks.empty() ? "" : chunks[0];
+}
+
+/// Cameras store what the sensor saw, and say in EXIF data how to turn it: 1 to 8.
+size_t orientationOf(std::string_view file) {
+  constexpr size_t orientationTag = 0x112;
+  const std::string_view tiff = exifOf(file);
+  const auto read = [&](size_t place, size_t width) {
+    return numberAt(tiff, place, width, tiff.starts_with("MM"));
+  };
+  const size_t directory = read(4, 4);
+  for (size_t i = 0; i < read(directory, 2); ++i) {
+    const size_t entry = directory + 2 + (12 * i);
+    if (read(entry, 2) == orientationTag && read(entry + 8, 2) <= 8) return read(entry + 8, 2);
   }
   return 1;
+}
+
+/// At best a pixel is a bit, which a PNG deflates 1032 to 1, and a JPEG has a bit for each 8 by 8.
+int64_t mostPixelsPerByte(std::string_view file) {
+  if (file.starts_with(pngMagic)) return int64_t{8} * 1032;
+  return file.starts_with(bmpMagic) ? 8 : 8 * 64;
 }
 
 void appendNumber(std::string& bytes, size_t value, size_t width, bool bigEndian) {
@@ -71,21 +128,15 @@ void appendNumber(std::string& bytes, size_t value, size_t width, bool bigEndian
 /// The same PNG with its data stored plainly, since stb takes twice as long to inflate it as libdeflate does.
 /// Empty for one that is huge or unusual, and left to stb. Checksums are left out, as stb reads none.
 std::string inflated(std::string_view file, size_t height, size_t rowSamples) {
-  constexpr size_t firstChunk = 8;
   constexpr size_t bitDepth = 24;
   constexpr size_t mostInflated = size_t{64} << 20;
   constexpr size_t longestBlock = 0xffff;
   const size_t room = height * (1 + (rowSamples * (numberAt(file, bitDepth, 1, true) > 8 ? 2 : 1)));
-  if (!file.starts_with("\x89PNG") || room > mostInflated) return {};
-  std::string png;
+  const std::vector<std::string_view> chunks = chunksOf(file, "IDAT");
+  if (chunks.empty() || room > mostInflated) return {};
+  std::string png(file.substr(0, chunks[0].data() - file.data() - chunkHeadBytes));
   std::string packed;
-  for (size_t at = firstChunk; true; at += numberAt(file, at, 4, true) + 12) {
-    if (at + 8 > file.size()) return {};
-    if (file.substr(at + 4, 4) == "IEND") break;
-    if (file.substr(at + 4, 4) != "IDAT") continue;
-    if (png.empty()) png = file.substr(0, at);
-    packed += file.substr(at + 8, numberAt(file, at, 4, true));
-  }
+  for (const std::string_view chunk : chunks) packed += chunk;
   const std::unique_ptr<libdeflate_decompressor, decltype(&libdeflate_free_decompressor)> inflater(
       libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
   const auto plain = std::make_unique_for_overwrite<char[]>(room);
@@ -129,6 +180,7 @@ void putOnWhite(Picture& picture) {
 
 /// With no pixels, and the channels that the file has.
 Picture headerOf(std::string_view file) {
+  if (isJpeg(file)) checkHuffmanTables(file);
   Picture picture;
   if (stbi_info_from_memory(reinterpret_cast<const stbi_uc*>(file.data()), static_cast<int>(file.size()),
                             &picture.width, &picture.height, &picture.channels) == 0)
@@ -144,9 +196,10 @@ Picture decode(std::string_view file, const Dims& shape) {
   const int64_t pixels = picture.width * std::abs(int64_t{picture.height});  // A BMP's may be negative.
   if (pixels > mostPixels || pixels <= 0)
     throw InputError("it has {} pixels; the limit is from 1 to {}", pixels, mostPixels);
-  // stb would fill in what a BMP lacks.
-  if (file.starts_with("BM") && numberAt(file, 2, 4, false) > file.size())
-    throw InputError("the file is cut short");
+  // stb would fill in what a BMP or a JPEG lacks.
+  if (pixels > std::ssize(file) * mostPixelsPerByte(file) ||
+      (file.starts_with(bmpMagic) && numberAt(file, 2, 4, false) > file.size()))
+    throw InputError("the file is cut short: its {} bytes do not hold all {} pixels", file.size(), pixels);
 
   const bool flat = shape[0] * shape[1] == 1;
   if (flat && shape[2] != pixels && shape[2] != 3 * pixels) {
@@ -155,8 +208,7 @@ Picture decode(std::string_view file, const Dims& shape) {
   }
   const auto wanted = static_cast<int>(flat ? shape[2] / pixels : shape[0]);
   // A PNG can name one colour as transparent, which its header does not tell.
-  const bool opacity = wanted < 4 && (stored % 2 == 0 ||
-                                      (file.starts_with("\x89PNG") && file.find("tRNS") < file.find("IDAT")));
+  const bool opacity = wanted < 4 && (stored % 2 == 0 || !chunksOf(file, "tRNS").empty());
   picture.channels = wanted + (opacity ? 1 : 0);
   const std::string plain = inflated(file, std::abs(picture.height), int64_t{picture.width} * stored);
   if (!plain.empty()) file = plain;
@@ -224,9 +276,11 @@ bool hasImageEnding(const std::filesystem::path& path) {
 
 Dims imageShape(const std::filesystem::path& path) {
   const std::string file = readFile(path, mostBytes);
-  const Picture picture = namingFile(path, [&] { return headerOf(file); });
-  const Dims shape{picture.channels < 3 ? 1 : 3, std::abs(int64_t{picture.height}), picture.width};
-  return orientationOf(file) >= 5 ? Dims{shape[0], shape[2], shape[1]} : shape;
+  return namingFile(path, [&] {
+    const Picture picture = headerOf(file);
+    const Dims shape{picture.channels < 3 ? 1 : 3, std::abs(int64_t{picture.height}), picture.width};
+    return orientationOf(file) >= 5 ? Dims{shape[0], shape[2], shape[1]} : shape;
+  });
 }
 
 void readImage(const std::filesystem::path& path, const Dims& shape, std::span<std::byte> out) {

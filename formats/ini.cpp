@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "formats/ini_repeat.h"
+#include "formats/ini_size.h"
 #include "formats/ini_syntax.h"
 #include "graph/error.h"
 
@@ -15,7 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t layerLimit = 100'000;
 constexpr size_t depthLimit = 32;
 
 struct Override {
@@ -185,25 +185,26 @@ class Splicer {
  private:
   struct File {
     Description layers;
-    int64_t splicedCount;
+    IniSize spliced;
   };
 
-  /// Returns how many sections there will be.
-  int64_t survey(Description& sections, const fs::path& file) {
-    int64_t count = 0;
+  /// Returns how large they will be.
+  IniSize survey(Description& sections, const fs::path& file) {
+    IniSize size;
     for (Section& section : sections) {
       if (backboneOf(section) != nullptr) prepareBackbone(section, sections);
       const Setting* backbone = backboneOf(section);
-      count += backbone != nullptr ? load(*backbone, file).splicedCount : 1;
-      if (count > layerLimit)
-        throw InputError("{}the model has more than {} layers", section.origin.prefix(), layerLimit);
+      size.add(backbone != nullptr ? load(*backbone, file).spliced : IniSize::of(section), section.origin);
     }
-    return count;
+    return size;
   }
 
   void prepareBackbone(Section& section, const Description& all) {
-    const auto block = std::ranges::find(all, section.name.substr(0, section.name.find('/')), &Section::name);
-    if (section.name.find('/') != std::string::npos && block != all.end() && block->find("repeat") != nullptr)
+    const size_t slash = section.name.find('/');
+    const auto block = slash == std::string::npos
+                           ? all.end()
+                           : std::ranges::find(all, section.name.substr(0, slash), &Section::name);
+    if (block != all.end() && block->find("repeat") != nullptr)
       throw InputError("{}a repeated block cannot hold a backbone; write its layers here",
                        section.origin.prefix());
     backboneNames_.insert(section.name);
@@ -229,9 +230,9 @@ class Splicer {
     std::erase_if(layers, [](const Section& section) { return isReservedSection(section.name); });
     if (layers.empty()) throw refuse("the file has no layers");
     open_.push_back(path);
-    const int64_t count = survey(layers, path);
+    const IniSize size = survey(layers, path);
     open_.pop_back();
-    return files_[path] = {std::move(layers), count};
+    return files_[path] = {std::move(layers), size};
   }
 
   Description expand(const Description& sections, const fs::path& file) const {
@@ -293,7 +294,7 @@ Description readIni(const fs::path& path, const std::vector<std::string>& overri
   // An override may have added a backbone section.
   if (std::ranges::any_of(description, backboneOf)) description = splicer.splice(std::move(description));
   std::ranges::for_each(description, makeOnnxLayer);
-  return expandRepeats(description, layerLimit);
+  return expandRepeats(description);
 }
 
 void applyOverride(Description& description, const std::string& text) {

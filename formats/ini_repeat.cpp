@@ -5,6 +5,7 @@
 #include <span>
 
 #include "formats/ini.h"
+#include "formats/ini_size.h"
 #include "graph/error.h"
 
 namespace trestle {
@@ -14,7 +15,8 @@ const Setting* repeatOf(const Section& section) {
   return isReservedSection(section.name) ? nullptr : section.find("repeat");
 }
 
-int64_t countOf(const Section& block, int64_t limit) {
+int64_t countOf(const Section& block) {
+  constexpr int64_t limit = IniSize::mostSections;
   for (const Setting& setting : block.settings) {
     if (setting.key != "repeat" && setting.key != "input_layers") {
       throw InputError(
@@ -90,12 +92,14 @@ void addCopies(Description& result, const Section& block, std::span<const Sectio
 
 }  // namespace
 
-Description expandRepeats(const Description& description, int64_t limit) {
+Description expandRepeats(const Description& description) {
   Description result;
   Renaming outputs;
   std::vector<size_t> own;
+  IniSize size;
   for (auto section = description.begin(); section != description.end(); ++section) {
     if (repeatOf(*section) == nullptr) {
+      size.add(IniSize::of(*section), section->origin);
       own.push_back(result.size());
       result.push_back(*section);
       continue;
@@ -103,7 +107,7 @@ Description expandRepeats(const Description& description, int64_t limit) {
     const auto isMember = [prefix = section->name + "/"](const Section& other) {
       return other.name.starts_with(prefix);
     };
-    const int64_t count = countOf(*section, limit);
+    const int64_t count = countOf(*section);
     const auto last = std::find_if_not(section + 1, description.end(), isMember);
     for (const Section& other : description) {
       if (isMember(other)) checkIsNoCopy(other, *section);
@@ -111,8 +115,8 @@ Description expandRepeats(const Description& description, int64_t limit) {
     if (last == section + 1 || last - (section + 1) != std::ranges::count_if(description, isMember))
       throw InputError("{}[{}] repeats, so its layers, such as [{}/first], must come straight after it",
                        section->origin.prefix(), section->name, section->name);
-    if (std::ssize(result) + (count * (last - section - 1)) > limit)
-      throw InputError("{}the model has more than {} layers", section->origin.prefix(), limit);
+    for (const Section& member : std::span(section + 1, last))
+      size.add(IniSize::of(member), section->origin, count);
     addCopies(result, *section, {section + 1, last}, count, outputs);
     section = last - 1;
   }

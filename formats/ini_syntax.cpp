@@ -15,6 +15,7 @@
 
 #include "formats/file.h"
 #include "formats/ini.h"
+#include "formats/ini_size.h"
 
 namespace trestle {
 namespace {
@@ -57,6 +58,8 @@ std::vector<Line> splitLines(std::string_view text, const std::string& file) {
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
 
   std::vector<Line> lines;
+  const Origin origin{file};
+  IniSize size;
   for (int64_t number = 1; !text.empty(); ++number) {
     Line line{number, std::string(trim(takeLine(text)))};
     bool inComment = line.text.find_first_of("#;") != none;
@@ -73,7 +76,9 @@ std::vector<Line> splitLines(std::string_view text, const std::string& file) {
       line.text += next;
       line.text.resize(line.text.find_last_not_of(" \t\f\v") + 1);
     }
-    if (!isComment(line.text)) lines.push_back({line.number, std::string(trim(line.text))});
+    if (isComment(line.text)) continue;
+    size.add(line.text.starts_with('[') ? IniSize{.sections = 1} : IniSize{.settings = 1}, origin);
+    lines.push_back({line.number, std::string(trim(line.text))});
   }
   return lines;
 }

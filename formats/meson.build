@@ -5,7 +5,7 @@ sources += files(
   'gguf.cpp',
   'event_file.cpp', 'trace_file.cpp',
   'mapped_zip.cpp', 'pickle.cpp', 'torch_file.cpp',
-  'text_file.cpp', 'tokenizer_json.cpp', 'utf8.cpp',
+  'json_limits.cpp', 'text_file.cpp', 'tokenizer_json.cpp', 'utf8.cpp',
 )
 
 # Debian 12's iniparser has no pkg-config file.

@@ -113,7 +113,7 @@ std::optional<MappedArray> mapNpy(const std::filesystem::path& path) {
   const Header header = namingFile(path, [&] { return parseHeader(*file); });
   const TensorType type{header.format.dtype, header.shape};
   const bool asStored = header.order == std::endian::little && !header.columnMajor &&
-                        header.format.bytes == elementFormat(type.dtype).bytes &&
+                        &header.format == &elementFormat(type.dtype) &&
                         std::ssize(header.data) == type.bytes() &&
                         (header.data.data() - file->bytes().data()) % header.format.bytes == 0;
   return asStored ? std::optional(MappedArray{type, {file, header.data.data()}}) : std::nullopt;

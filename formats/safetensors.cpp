@@ -7,6 +7,7 @@
 
 #include "formats/elements.h"
 #include "formats/file.h"
+#include "formats/json_limits.h"
 #include "formats/mapped_safetensors.h"
 
 namespace trestle {
@@ -84,7 +85,7 @@ Contents parseFile(const std::shared_ptr<const MappedFile>& mapped) {
   Contents file;
   std::vector<Entry> entries;
   try {
-    const json header = json::parse(text.substr(sizeof length, length));
+    const json header = json::parse(withinJsonLimits(text.substr(sizeof length, length)));
     for (const auto& [name, fields] : header.get_ref<const json::object_t&>()) {
       if (name != metadataKey) {
         entries.push_back(parseEntry(name, fields));

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/description.h"
+#include "formats/json_limits.h"
 #include "formats/utf8.h"
 
 namespace trestle {
@@ -63,7 +64,7 @@ std::string textAt(const json& object, const std::string& key, const char* owner
 Document parseLine(std::string_view line, const std::string& field) {
   json object;
   try {
-    object = json::parse(line);
+    object = json::parse(withinJsonLimits(line));
   } catch (const json::parse_error& problem) {
     throw InputError("not valid JSON at byte {} of the line; each line must hold one whole object",
                      problem.byte);
@@ -91,6 +92,8 @@ TextFile::TextFile(const std::filesystem::path& path, std::optional<Unit> unit, 
     throw InputError("{} is UTF-16 text; save it as UTF-8", name_);
   if (text_.substr(0, 64).find('\0') != std::string_view::npos)
     throw InputError("{} is not UTF-8 text; if it is compressed, unpack it", name_);
+  if (text_.find('\n') == std::string_view::npos && text_.find('\r') != std::string_view::npos)
+    throw InputError("{} ends its lines with CR alone, as old Macs did; save it with LF or CRLF", name_);
   if (text_.starts_with(byteOrderMark)) text_.remove_prefix(byteOrderMark.size());
 }
 

@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "formats/json_limits.h"
 #include "formats/utf8.h"
 #include "graph/error.h"
 
@@ -66,9 +67,16 @@ std::vector<const json*> partsOf(const json& stage, const char* listKey) {
   return parts;
 }
 
-TokenId idOf(const json& id, const std::string& token) {
-  if (!id.is_number_unsigned() || id.get<uint64_t>() >= mostTokens)
-    throw InputError("the id of '{}' must be a whole number below {}", token, mostTokens);
+/// Tables have a place for every id, so one large number in a small file must not decide their size.
+size_t idLimit(const json& file) {
+  constexpr size_t mostUnused = size_t{1} << 16;
+  return std::min<size_t>(
+      file.at("model").at("vocab").size() + member(file, "added_tokens").size() + mostUnused, mostTokens);
+}
+
+TokenId idOf(const json& id, const std::string& token, size_t limit = mostTokens) {
+  if (!id.is_number_unsigned() || id.get<uint64_t>() >= limit)
+    throw InputError("the id of '{}' must be a whole number below {}", token, limit);
   return id.get<TokenId>();
 }
 
@@ -115,13 +123,13 @@ bool readPreTokenizer(const json& stage, TokenizerSpec& spec) {
   return byteLevel;
 }
 
-void readModel(const json& model, TokenizerSpec& spec) {
+void readModel(const json& model, size_t limit, TokenizerSpec& spec) {
   checkKeys(model, "the model",
             {"type", "vocab", "merges", "ignore_merges", "byte_level", "unk_token", "fuse_unk"});
   spec.ignoreMerges = model.value("ignore_merges", false);
   std::unordered_map<std::string_view, TokenId> ids;
   for (const auto& [token, number] : model.at("vocab").get_ref<const json::object_t&>()) {
-    const TokenId id = ids[token] = idOf(number, token);
+    const TokenId id = ids[token] = idOf(number, token, limit);
     if (token.empty()) throw InputError("token {} is empty", id);
     if (id >= std::ssize(spec.vocabulary)) spec.vocabulary.resize(id + 1);
     if (!spec.vocabulary[id].empty())
@@ -148,12 +156,12 @@ void readModel(const json& model, TokenizerSpec& spec) {
   }
 }
 
-void readAddedTokens(const json& list, TokenizerSpec& spec) {
+void readAddedTokens(const json& list, size_t limit, TokenizerSpec& spec) {
   std::set<TokenId> ids;
   for (const json& token : items(list)) {
     const std::string& text = textOf(token.at("content"));
     checkKeys(token, fmt::format("the added token '{}'", text), {"id", "content", "special", "normalized"});
-    const TokenId id = idOf(token.at("id"), text);
+    const TokenId id = idOf(token.at("id"), text, limit);
     if (text.empty()) throw InputError("token {} is empty", id);
     const bool taken = id < std::ssize(spec.vocabulary) && !spec.vocabulary[id].empty();
     if (!ids.insert(id).second || (taken && spec.vocabulary[id] != text))
@@ -206,8 +214,9 @@ TokenizerSpec read(const json& file) {
   for (const json* part : partsOf(member(file, "decoder"), "decoders")) {
     if (part->at("type") != "ByteLevel") throw unsupported("decoder", textOf(part->at("type")), "ByteLevel");
   }
-  readModel(model, spec);
-  if (const json& added = member(file, "added_tokens"); !added.is_null()) readAddedTokens(added, spec);
+  readModel(model, idLimit(file), spec);
+  if (const json& added = member(file, "added_tokens"); !added.is_null())
+    readAddedTokens(added, idLimit(file), spec);
   readPostProcessor(member(file, "post_processor"), spec);
   return spec;
 }
@@ -250,7 +259,7 @@ std::string modelText(const TokenizerSpec& spec) {
 
 TokenizerSpec tokenizerFromJson(std::string_view text) {
   try {
-    return read(json::parse(text));
+    return read(json::parse(withinJsonLimits(text)));
   } catch (const json::exception& problem) {
     throw InputError("it is damaged, or not a tokenizer.json: {}", problem.what());
   }

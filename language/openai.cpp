@@ -4,10 +4,11 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "formats/json_limits.h"
+
 namespace trestle::openai {
 namespace {
 
-// A client's values may be nested without limit, so they are never copied or printed, which would recurse.
 using Json = nlohmann::json;
 
 constexpr size_t mostStops = 16;
@@ -119,11 +120,13 @@ std::vector<std::string> stopsOf(const Json& value) {
 
 Json objectOf(std::string_view body) {
   try {
-    Json object = Json::parse(body);
+    Json object = Json::parse(withinJsonLimits(body));
     if (!object.is_object()) throw Problem(400, "the body must be a JSON object");
     return object;
   } catch (const Json::exception& problem) {
     throw Problem(400, fmt::format("the body is not JSON: {:.300}", problem.what()));
+  } catch (const InputError& problem) {
+    throw Problem(400, fmt::format("the body is refused: {}", problem.what()));
   }
 }
 

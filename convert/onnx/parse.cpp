@@ -14,6 +14,7 @@ using protozero::pbf_reader;
 using Wire = protozero::pbf_wire_type;
 
 constexpr int deepestNesting = 64;
+constexpr size_t mostInlined = size_t{256} << 20;
 
 /// A protobuf message, read as it is asked. Of a field that is there several times, the last counts.
 class Message {
@@ -299,6 +300,9 @@ class Reader {
   }
 
   void call(Graph& graph, const Message& function, const Operation& operation, int depth) {
+    inlinedBytes_ += function.bytes.size();
+    if (inlinedBytes_ > mostInlined)
+      throw InputError("the calls of its functions come to more than {} MiB", mostInlined >> 20U);
     Inlining scope{
         fmt::format("{}#{}/", function.text(FunctionField::name), operations_), {}, operation.attributes};
     function.forEach(FunctionField::attribute, [&](const Message& value) {
@@ -316,6 +320,7 @@ class Reader {
   const DataReader& readData_;
   std::map<std::pair<std::string, std::string>, Message> functions_;
   int64_t operations_ = 0;
+  size_t inlinedBytes_ = 0;
 };
 
 }  // namespace

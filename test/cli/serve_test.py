@@ -308,7 +308,7 @@ def test_bad_requests_get_errors_of_the_same_shape(server):
     for status, words, asked in [
         (400, "not JSON", {"body": b'{"prompt": "\xff"}'}),
         (400, "JSON object", {"body": "[]"}),
-        (400, "not supported", {"body": '{"tools": ' + "[" * 100000 + "]" * 100000 + "}"}),
+        (400, "256 deep", {"body": '{"tools": ' + "[" * 100000 + "]" * 100000 + "}"}),
         (400, "one string", {"body": {"prompt": ["a", "b"]}}),
         (400, "from 0 to 258", {"body": {"prompt": [259]}}),
         (404, "no such path", {"path": "/v1/embeddings", "body": {}}),

@@ -1,5 +1,8 @@
 """Image files, folders of them and CIFAR's records through the command, against Pillow and NumPy."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -47,6 +50,9 @@ def on_white(image):
     [
         *(("a.png", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "P", "1")),
         ("a.png", "RGB", {"transparency": (0, 0, 0)}),
+        ("a.png", "L", {"transparency": 0}),
+        ("a.png", "P", {"bits": 4}),
+        ("a.bmp", "P", {}),
         *(("a.BMP", mode, {}) for mode in ("RGB", "L", "1")),
         *(("a.jpg", mode, {"subsampling": 0}) for mode in ("RGB", "L", "CMYK")),
         ("a.jpeg", "RGB", {"progressive": True, "subsampling": 0}),
@@ -69,6 +75,29 @@ def test_sixteen_bits_opacity_and_flat_inputs(trestle):
     assert seen(trestle, "a.png", "4:12:20") == pytest.approx(np.array(picture()))
 
 
+@pytest.mark.parametrize(("colour_type", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
+def test_sixteen_bits_of_each_colour_type(trestle, colour_type, channels):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    values = np.random.default_rng(0).integers(65536, size=(5, 7, channels)).astype(">u2")
+    header = b"IHDR" + struct.pack(">2I5B", 7, 5, 16, colour_type, 0, 0, 0)
+    data = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in values))
+    (trestle.folder / "a.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [header, data, b"IEND"]))
+    )
+    expected = values / 257
+    if channels % 2 == 0:
+        expected = 255 + (expected[..., :-1] - 255) * expected[..., -1:] / 255
+    assert seen(trestle, "a.png", "3:5:7") == pytest.approx(np.broadcast_to(expected, (5, 7, 3)), abs=2)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("a.png", "1"), ("a.jpg", "L"), ("a.bmp", "1")])
+def test_an_image_that_packs_very_well_is_not_taken_as_cut_short(trestle, name, mode):
+    Image.new(mode, (2000, 2000)).save(trestle.folder / name, optimize=True, progressive=True)
+    assert not seen(trestle, name, "1:4:4").any()
+
+
 @pytest.mark.parametrize("size", [(255, 256), (300, 500)])
 def test_a_png_of_many_chunks_is_exact(trestle, size):
     noise = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
@@ -76,7 +105,7 @@ def test_a_png_of_many_chunks_is_exact(trestle, size):
     assert seen(trestle, "a.png", f"1:{size[0]}:{size[1]}")[..., 0] == pytest.approx(noise, abs=0.01)
 
 
-@pytest.mark.parametrize("size", [(7, 5), (90, 100)])
+@pytest.mark.parametrize("size", [(7, 5), (62, 50), (90, 100)])
 def test_resizing_averages_as_pillow_does(trestle, size):
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(60, 80, 3), dtype=np.uint8))
     noise.save(trestle.folder / "a.png")
@@ -85,15 +114,15 @@ def test_resizing_averages_as_pillow_does(trestle, size):
     assert ours[1:-1, 1:-1] == pytest.approx(expected[1:-1, 1:-1], abs=1.5)
 
 
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_phones_photo_is_turned_upright(trestle, orientation):
+@pytest.mark.parametrize(("name", "orientation"), [*(("a.jpg", n) for n in range(1, 9)), ("a.png", 6)])
+def test_a_phones_photo_is_turned_upright(trestle, name, orientation):
     exif = Image.Exif()
     exif.endian = "<>"[orientation % 2]
     exif.update({0x10F: "maker", 0x112: orientation})
-    picture(60, 100).convert("RGB").save(trestle.folder / "a.jpg", exif=exif, quality=98)
-    upright = ImageOps.exif_transpose(Image.open(trestle.folder / "a.jpg"))
+    picture(60, 100).convert("RGB").save(trestle.folder / name, exif=exif, quality=98)
+    upright = ImageOps.exif_transpose(Image.open(trestle.folder / name))
     expected = np.array(upright.resize((16, 24), Image.Resampling.BILINEAR))
-    assert seen(trestle, "a.jpg", "3:24:16") == pytest.approx(expected, abs=5)
+    assert seen(trestle, name, "3:24:16") == pytest.approx(expected, abs=5)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.bmp"])
@@ -103,6 +132,14 @@ def test_a_damaged_image_is_refused_by_name(trestle, name):
     for damaged in whole[: len(whole) * 3 // 4], whole[:20], b"", b"<html>Not found</html>":
         (trestle.folder / name).write_bytes(damaged)
         assert name in seen(trestle, name, "3:8:8", status=2)
+
+
+def test_a_jpeg_with_too_many_codes_is_refused_before_it_is_decoded(trestle):
+    picture().convert("RGB").save(trestle.folder / "a.jpg", progressive=True)
+    whole = (trestle.folder / "a.jpg").read_bytes()
+    for table in whole.find(b"\xff\xc4"), whole.rfind(b"\xff\xc4"):
+        (trestle.folder / "a.jpg").write_bytes(whole[: table + 5] + b"\xff" * 16 + whole[table + 21 :])
+        assert "a Huffman table has 4080 codes" in seen(trestle, "a.jpg", "3:8:8", status=2)
 
 
 @pytest.fixture
@@ -134,6 +171,13 @@ def test_folders_train_and_a_checkpoint_alone_names_photos(trestle, photos, engi
     assert [line["class"] for line in lines] == list(COLOURS)
     assert sum(guess["probability"] for guess in lines[0]["top"]) == pytest.approx(1)
     assert trestle.run("predict", "m.safetensors", "--input=1.jpg").stdout.startswith("1.jpg  green ")
+
+
+def test_a_folder_from_macos_is_the_same_class(trestle, photos):
+    (photos / "red").rename(photos / "dore\u0301")
+    trestle.run("train", "m.ini", "--save=m.safetensors")
+    Image.new("RGB", (8, 8), COLOURS["red"]).save(trestle.folder / "a.png")
+    assert trestle.json("predict", "m.safetensors", "--input=a.png")[0]["class"] == "dor\u00e9"
 
 
 def test_an_empty_folder_is_not_a_class(trestle, photos):

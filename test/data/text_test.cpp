@@ -227,6 +227,7 @@ TEST_F(TextSet, NamesTheLineOfAFault) {
     EXPECT_TRUE(refuses([&] { read(file, 4); }, {"a.jsonl:3: ", fault.second}));
   }
   EXPECT_TRUE(refuses([&] { read(folder.write("a.txt", "\xff\xfez"), 4); }, {"a.txt is UTF-16"}));
+  EXPECT_TRUE(refuses([&] { read(folder.write("a.txt", "a\rb\r"), 4); }, {"a.txt ends its lines with CR"}));
   EXPECT_TRUE(refuses([&] { read(folder.write("a.txt", ""), 4); }, {"there is no text"}));
 }
 

@@ -67,7 +67,7 @@ TEST(Safetensors, RefusesBadFiles) {
   EXPECT_TRUE(refuses(read(R"("a":3)", ""), {"damaged"}));
   EXPECT_TRUE(refuses(read(R"("__metadata__":{"k":1})", ""), {"damaged"}));
   EXPECT_TRUE(
-      refuses(read(R"("a":)" + std::string(100'000, '[') + std::string(100'000, ']'), ""), {"damaged"}));
+      refuses(read(R"("a":)" + std::string(100'000, '[') + std::string(100'000, ']'), ""), {"256 deep"}));
   const std::string whole = safetensors("{" + a + "}", "12");
   for (size_t size = 0; size < whole.size(); ++size) {
     EXPECT_TRUE(refuses([&] { safetensorsFrom(whole.substr(0, size)); }, {"w.safetensors"})) << size;
