@@ -17,6 +17,7 @@ subdir('model')
 subdir('convert')
 subdir('language')
 subdir('api')
+subdir('fuzz')
 
 foreach name, suite_sources : suites
   program = executable(name + '_test', suite_sources,
