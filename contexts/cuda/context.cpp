@@ -25,7 +25,8 @@ class CudaContext final : public Context {
   void* allocate(int64_t bytes) override {
     const DeviceScope scope(device_);
     void* memory = nullptr;
-    const cudaError_t status = cudaMalloc(&memory, bytes);
+    // Kernels read quantised rows, which may end anywhere, in aligned pieces of 16 bytes.
+    const cudaError_t status = cudaMalloc(&memory, (bytes + 15) / 16 * 16);
     if (status != cudaErrorMemoryAllocation) check(status, "allocating memory");
     cudaGetLastError();
     return memory;

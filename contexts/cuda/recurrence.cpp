@@ -50,7 +50,8 @@ const auto weight = [&](int chunk, int k, int column) -> T {
 const auto send = [&](int half, const T (&values)[LEFTS]) {
   // Units and rows that do not exist must send zeros: what they hold may have become NaN.
 #pragma unroll
-  for (int block = 0; block < LEFTS; ++block) staged[warp][block][lane] = live ? values[block] : 0;
+  for (int block = 0; block < LEFTS; ++block) (CLUSTER == 1 ? left[half][block][warp] : staged[warp][block])[lane] = live ? values[block] : 0;
+  if (CLUSTER == 1) return;  // st.async needs a cluster of two or more.
   __syncwarp();
 #pragma unroll
   for (int n = lane; n < LEFTS * PIECES * CLUSTER; n += 32) {
@@ -63,6 +64,7 @@ const auto send = [&](int half, const T (&values)[LEFTS]) {
   }
 };
 const auto receive = [&](int i) {
+  if (CLUSTER == 1) { BARRIER(); return; }
   const u32 flag = shared(arrived + i % 2);
   if (THREAD == 0) asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(flag), "r"((u32)sizeof left[0]) : "memory");
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
