@@ -14,9 +14,12 @@ namespace {
 /// Channels come in multiples of the longest vector.
 constexpr int64_t channelGrain = 16;
 
-// Together these keep a piece of the filter's planes, and the sums that it goes into, in the cache.
+/// Keeps a piece of the filter's planes, and the sums that it goes into, near the core.
 constexpr int64_t mostStripWidth = 128;
+/// For workers that share the panels, if the widest would not divide evenly between them.
 constexpr int64_t narrowPanel = 32;
+/// Planes of this many floats in all are far from the core by the time that the next panel reads them.
+constexpr int64_t farFloats = int64_t{1} << 20;
 
 /// Each block meets all the filter's planes, so blocks are longer if those are large or are written too.
 int64_t mostBlockTiles(const Call& call, int64_t tapSize, int64_t tileRows) {
@@ -72,7 +75,8 @@ class WinogradKernel : public Kernel {
                     target[1] * (call.op == &conv2dGradFilterOp ? std::max(threads / 2, 1) : 1)),
         stripWidth(evenLength(source[1], mostStripWidth, channelGrain)),
         streamsFilter(sharesImage && call.op != &conv2dGradFilterOp && call.inputs[1].steady),
-        panelWidth(sharesImage && (!streamsFilter || target[1] % (threads * kernel.panelWidth) != 0)
+        streamsImage(sharesImage && !streamsFilter && planeCount * allTiles.size() * source[1] >= farFloats),
+        panelWidth(sharesImage && target[1] % (threads * kernel.panelWidth) != 0
                        ? std::min(kernel.panelWidth, narrowPanel)
                        : kernel.panelWidth),
         strips(divideUp(source[1], stripWidth)),
@@ -147,6 +151,7 @@ class WinogradKernel : public Kernel {
     for (int64_t plane = 0; plane < planeCount;
          ++plane, block.a += aPitch, block.b += bPitch, block.c += cPitch) {
       if (streamsFilter) block.ahead->urgent = {block.b + bPitch, bPitch, 1};
+      if (streamsImage) block.ahead->urgent = {block.a + aPitch, aPitch, 1};
       kernel.multiply(block);
     }
   }
@@ -166,8 +171,10 @@ class WinogradKernel : public Kernel {
   const bool sharesImage;
   const int64_t stripWidth;
   /// Whether the filter's planes are kept, and read once in each run. They then come from memory and not from
-  /// the cache, so each is fetched during the one before, and panels need not be narrow.
+  /// the cache, so each is fetched during the one before.
   const bool streamsFilter;
+  /// Whether the image's planes are fetched in that way.
+  const bool streamsImage;
   const int64_t panelWidth;
   const int64_t strips;
   const int64_t panels;
