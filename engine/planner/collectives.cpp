@@ -4,6 +4,7 @@
 #include "engine/planner/loops.h"
 #include "graph/error.h"
 #include "graph/ops/collective.h"
+#include "graph/ops/elementwise.h"
 
 namespace trestle {
 namespace {
@@ -13,9 +14,13 @@ Operand flat(DType dtype, int64_t bytes) { return Operand::dense({dtype, {bytes 
 class Packing {
  public:
   explicit Packing(Schedule& schedule) : schedule_(schedule), uses_(schedule) {
-    for (Task& task : std::exchange(schedule.tasks, {})) {
+    std::vector<Task> tasks = std::exchange(schedule.tasks, {});
+    for (Task& task : tasks) {
       if (isCollective(task.call.op)) {
         add(std::move(task));
+      } else if (waitsForBucket(task, tasks)) {
+        const int term = task.outputs[0].buffer;
+        widenings_.emplace(term, std::move(task));
       } else {
         schedule.tasks.push_back(std::move(task));
       }
@@ -31,6 +36,23 @@ class Packing {
   }
 
  private:
+  /// Where launches overlap, the maps that widen a bucket's gradients are one launch. Each by itself would
+  /// come between a gradient and whatever next takes its memory.
+  bool waitsForBucket(const Task& task, const std::vector<Task>& tasks) const {
+    if (!task.context->isConcurrent() || task.call.op != &mapOp || task.inputs.size() != 1) return false;
+    const auto isWrittenOnce = [&](Place place) {
+      return schedule_.buffers[place.buffer].isTemporary() && uses_.writers[place.buffer].size() == 1;
+    };
+    const Place term = task.outputs[0];
+    if (!isWrittenOnce(task.inputs[0]) || !isWrittenOnce(term) || uses_.readers[term.buffer].empty())
+      return false;
+    const int number = uses_.readers[term.buffer][0];
+    if (number == std::ssize(tasks) || tasks[number].call.op != &allReduceOp) return false;
+    const Task& reader = tasks[number];
+    const auto input = std::ranges::find(reader.inputs, term.buffer, &Place::buffer);
+    return isExclusive(reader.call.inputs[input - reader.inputs.begin()], *input);
+  }
+
   void add(Task task) {
     const size_t count = task.outputs.size() - 1;
     Call& call = task.call;
@@ -46,6 +68,8 @@ class Packing {
         const auto copy = [&](Place from, Place to) {
           return Task{copyCall(term, term), task.context, {from}, {to}, task.layers};
         };
+        if (auto widening = widenings_.extract(task.inputs[i].buffer))
+          before.push_back(std::move(widening.mapped()));
         if (!isExclusive(term, task.inputs[i]) || !homes_.emplace(task.inputs[i].buffer, place).second)
           before.push_back(copy(task.inputs[i], place));
         if (std::ranges::count(schedule_.outputs, task.outputs[i].buffer) > 0) {
@@ -79,6 +103,8 @@ class Packing {
   Uses uses_;
   /// The buffers that have become parts of buckets.
   std::map<int, Place> homes_;
+  /// By the buffer that each writes.
+  std::map<int, Task> widenings_;
 };
 
 /// Each goes as late as it can: before the first task that needs the result, or overwrites the input.

@@ -5,6 +5,7 @@
 #include "engine/stretch.h"
 #include "graph/lists.h"
 #include "graph/ops/attention.h"
+#include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/reduce.h"
@@ -163,6 +164,12 @@ TEST(CudaCompile, SharingABatchAddsLittleTraffic) {
   // Copying the gradients into buckets, or passing over the logits again, would exceed these.
   for (const auto& [name, most] : {std::pair("resnet18", 1.08), {"gpt2", 1.04}})
     EXPECT_LT(traffic(stepOf(name, {}, 1)), most * traffic(stepOf(name))) << name;
+}
+
+TEST(CudaCompile, ABucketsGradientsAreWidenedInOneLaunch) {
+  const Schedule shared = stepOf("resnet18", {}, 1);
+  EXPECT_LE(std::ssize(shared.tasks),
+            std::ssize(stepOf("resnet18").tasks) + (3 * callsTo(shared, allReduceOp)));
 }
 
 TEST(CudaCompile, ATransformerCopiesNoGradientOfAttentionAndHoldsOneChunkOfLogits) {
