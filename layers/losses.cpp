@@ -1,3 +1,4 @@
+#include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/softmax.h"
@@ -92,7 +93,12 @@ const Op constantDerivativeOp{
 
 class ConstantDerivative final : public Loss {
   Tensor loss(const Tensor& x, const Tensor& /*label*/) const override {
-    return apply(constantDerivativeOp, {x})[0];
+    const ShareScope* scope = ShareScope::current();
+    if (scope == nullptr) return apply(constantDerivativeOp, {x})[0];
+    // A step weighs each rank's loss as a mean over its samples, but this one's gradient is that of a sum.
+    const double shares =
+        static_cast<double>(scope->share.samples) / static_cast<double>(scope->share.held());
+    return apply(constantDerivativeOp, {x * shares})[0];
   }
 };
 

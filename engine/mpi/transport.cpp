@@ -10,6 +10,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <fstream>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -54,9 +55,10 @@ void perform(const Exchange& exchange, MPI_Comm ranks) {
     const int bytes = narrowed(byteSize(dtype, count));
     check(MPI_Allgather(from, bytes, MPI_BYTE, to, bytes, MPI_BYTE, ranks));
   } else if (kind == Exchange::Kind::reduceScatter) {
-    // Open MPI 4 has no ring for the form with equal counts.
-    check(MPI_Reduce_scatter(from, to, std::vector(sizeOf(ranks), narrowed(count)).data(), summed(dtype),
-                             MPI_SUM, ranks));
+    // Open MPI 4 has no ring for the form with equal counts. It adds these up in an int.
+    const int size = sizeOf(ranks);
+    const std::vector counts(size, narrowed(count * size) / size);
+    check(MPI_Reduce_scatter(from, to, counts.data(), summed(dtype), MPI_SUM, ranks));
   } else {
     constexpr int64_t piece = int64_t{1} << 28;
     for (int64_t done = 0; done < count; done += piece) {
@@ -66,6 +68,16 @@ void perform(const Exchange& exchange, MPI_Comm ranks) {
   }
 }
 
+/// mpirun starts each rank as a group of processes, whose leader may be a script around this one.
+pid_t launcherProcess() {
+  std::ifstream status(fmt::format("/proc/{}/status", getpgrp()));
+  std::string word;
+  while (status >> word && word != "PPid:") continue;
+  pid_t parent = 0;
+  status >> parent;
+  return parent;
+}
+
 /// Unless told otherwise, mpirun binds each rank of a job of one or two to a single core.
 void undoDefaultBinding(int size) {
   const auto isSet = [](const char* variable) { return std::getenv(variable) != nullptr; };
@@ -73,7 +85,7 @@ void undoDefaultBinding(int size) {
       isSet("OMPI_MCA_rmaps_base_mapping_policy"))
     return;
   cpu_set_t cores;
-  if (sched_getaffinity(getppid(), sizeof cores, &cores) == 0 && CPU_COUNT(&cores) > size)
+  if (sched_getaffinity(launcherProcess(), sizeof cores, &cores) == 0 && CPU_COUNT(&cores) > size)
     sched_setaffinity(0, sizeof cores, &cores);
 }
 

@@ -78,6 +78,7 @@ void play(const std::string& scene, const std::string& file, const std::vector<s
   Model model;
   model.loadFromConfig(file, overrides);
   if (scene == "devices") printDevices(model);
+  if (scene == "cores") std::puts(Engine::Global().getRegisteredContext("cpu").detail().c_str());
   if (scene.ends_with("generator"))
     model.setDataset(DatasetMode::train, generated(scene == "unseeded_generator" ? rank : 0));
   model.train();

@@ -237,6 +237,17 @@ VARIANTS = {
         ],
         2e-5,
     ),
+    "a loss that is a sum": (
+        "mlp",
+        sets(
+            "model.loss=",
+            "out.activation=",
+            "loss.type=constant_derivative",
+            "model.clip_grad_by_norm=0",
+            "optimizer.epsilon=10",
+        ),
+        2e-5,
+    ),
     "state without gradients": (
         "mlp",
         sets("model.loss=", "out.activation=", "knn.type=centroid_knn", "knn.num_class=3"),
@@ -330,6 +341,11 @@ def test_each_rank_takes_its_own_gpu_and_its_share_of_the_cores(mpi, trestle):
     assert sorted(output.splitlines()) == [
         f"{r}: GPUs {r % 3} {(r + 1) % 3}, {threads} threads" for r in range(4)
     ]
+
+
+def test_a_rank_gets_the_cores_that_mpirun_would_keep_from_it_even_through_a_script(mpi, trestle):
+    output, _ = mpi.run(1, "sh", "-c", f"'{mpi.program}' cores mlp.ini; true")
+    assert [output.strip()] == [each["detail"] for each in trestle.json("engines") if each["name"] == "cpu"]
 
 
 def test_a_program_with_a_generator(mpi):
