@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "engine/system.h"
@@ -46,7 +47,7 @@ void printPart(std::string_view text) {
   if (silent) return;
   clearProgress();
   fmt::print("{}", text);
-  if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
+  if (std::fflush(stdout) != 0) throw Error("cannot write to standard output: {}", std::strerror(errno));
 }
 
 void printJson(const Json& object) { print(object.dump(-1, ' ', false, Json::error_handler_t::replace)); }

@@ -81,6 +81,8 @@ Plan::Plan(Runtime& runtime, Schedule schedule) : runtime_(runtime), schedule_(s
     if (task.call.op == &transferOp || runsOnHost(task.call)) continue;
     try {
       kernel = createKernel(schedule_, task, runtime.stream(*task.context));
+    } catch (const std::bad_alloc&) {
+      throw;
     } catch (const std::exception& error) {
       throw Error("[{}] the engine '{}' could not make a kernel for {}: {}", join(task.layers),
                   task.context->name, task.call.op->name, error.what());

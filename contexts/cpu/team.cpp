@@ -15,6 +15,7 @@
 #endif
 
 #include "engine/system.h"
+#include "graph/error.h"
 #include "graph/per_thread.h"
 
 namespace trestle::cpu {
@@ -140,7 +141,12 @@ class Team {
   void run(int workers, const Job& job) {
     while (std::ssize(mailboxes_) < workers - 1) {
       const auto mailbox = std::make_shared<Mailbox>();
-      std::thread(&Mailbox::serve, mailbox, static_cast<int>(mailboxes_.size()) + 1).detach();
+      try {
+        std::thread(&Mailbox::serve, mailbox, static_cast<int>(mailboxes_.size()) + 1).detach();
+      } catch (const std::system_error&) {
+        throw Error("there is no memory for {} threads, or the system allows no more; set threads lower",
+                    workers);
+      }
       mailboxes_.push_back(mailbox);
     }
     for (int worker = 1; worker < workers; ++worker) mailboxes_[worker - 1]->post(job);
