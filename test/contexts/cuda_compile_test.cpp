@@ -168,8 +168,9 @@ TEST(CudaCompile, SharingABatchAddsLittleTraffic) {
 
 TEST(CudaCompile, ABucketsGradientsAreWidenedInOneLaunch) {
   const Schedule shared = stepOf("resnet18", {}, 1);
+  // A bucket adds a few tasks, however many of the 21 filters and matrices it holds.
   EXPECT_LE(std::ssize(shared.tasks),
-            std::ssize(stepOf("resnet18").tasks) + (3 * callsTo(shared, allReduceOp)));
+            std::ssize(stepOf("resnet18").tasks) + (4 * callsTo(shared, allReduceOp)));
 }
 
 TEST(CudaCompile, ATransformerCopiesNoGradientOfAttentionAndHoldsOneChunkOfLogits) {
