@@ -36,6 +36,13 @@ std::string fromHex(std::string_view text) {
   return bytes;
 }
 
+TokenId idAt(const json& file, const char* key) {
+  const json& id = file.at(key);
+  if (!id.is_number_unsigned() || id.get<uint64_t>() >= mostTokens)
+    throw InputError("the model's tokenizer is damaged: its '{}' is not an id", key);
+  return id.get<TokenId>();
+}
+
 }  // namespace
 
 std::string toJson(const PieceSpec& spec) {
@@ -53,12 +60,12 @@ PieceSpec pieceSpecFromJson(const std::string& text) {
     const json file = json::parse(withinJsonLimits(text));
     PieceSpec spec{fromHex(file.at("sentencepiece").get_ref<const std::string&>()),
                    file.at("pieces"),
-                   file.at("unknown"),
-                   file.at("end"),
-                   file.at("pad"),
-                   file.at("start")};
+                   idAt(file, "unknown"),
+                   idAt(file, "end"),
+                   idAt(file, "pad"),
+                   idAt(file, "start")};
     for (const TokenId id : {spec.unknown, spec.end, spec.pad}) {
-      if (id < 0 || id >= std::ssize(spec.pieces))
+      if (id >= std::ssize(spec.pieces))
         throw InputError("the model's tokenizer is damaged: it has no token {}", id);
     }
     return spec;

@@ -35,6 +35,10 @@ json write(const Fields& fields) {
 }
 
 TextFormat readText(const json& text) {
+  for (const json& id : text.value("end_tokens", json::array())) {
+    if (!id.is_number_unsigned() || id.get<uint64_t>() > INT32_MAX)
+      throw InputError("an end token is not an id");
+  }
   return {text.value("chat_template", ""), text.value("bos_token", ""), text.value("eos_token", ""),
           text.value("end_tokens", std::vector<int32_t>{}), text.value("starts_with_bos", true)};
 }

@@ -4,6 +4,8 @@
 #include <random>
 
 #include "data/dataset.h"
+#include "data/piece_tokenizer.h"
+#include "data/profile.h"
 #include "data/tokenizer_trainer.h"
 #include "formats/utf8.h"
 #include "test/support/expect.h"
@@ -36,6 +38,16 @@ TEST(Tokenizer, StreamsOnlyWholeCharacters) {
   for (int i = 0; i < 20'000; ++i) {
     const std::string piece = decoder.push(static_cast<TokenId>(random() % 259));
     ASSERT_EQ(validUtf8Start(piece), piece);
+  }
+}
+
+TEST(Tokenizer, RefusesStoredIdsThatAreNotIds) {
+  for (const std::string id : {"1e300", "0.5", "-1", "4294967296"}) {
+    const std::string pieces =
+        R"({"sentencepiece": "", "pieces": ["a"], "unknown": 0, "pad": 0, "start": 0, "end": )" + id + "}";
+    EXPECT_TRUE(refuses([&] { pieceSpecFromJson(pieces); }, {"'end' is not an id"}));
+    const std::string profile = R"({"labels": {}, "inputs": {"a": {"text": {"end_tokens": [)" + id + "]}}}}";
+    EXPECT_TRUE(refuses([&] { profileFromJson(profile); }, {"not an id"}));
   }
 }
 

@@ -67,13 +67,14 @@ def made_by_the_command(program):
     run("convert", "gpt.safetensors", "gpt/")
     with safe_open("m.safetensors", "np") as file:
         metadata = file.metadata()
+    text = {"chat_template": "t", "end_tokens": [1], "starts_with_bos": False}
     return {
         "bin": read("m.bin"),
         "config": [*read("gpt/config.json"), *map(json.dumps, other_configs())],
         "description": [metadata["description"]],
         "gguf": read("gpt.gguf"),
         "onnx": [*read("m.onnx"), onnx.parser.parse_model(GRAPH).SerializeToString()],
-        "profile": [metadata["data"]],
+        "profile": [metadata["data"], json.dumps({"inputs": {"a": {"text": text}}, "labels": {}})],
         "safetensors": read("m.safetensors"),
         "tokenizer": [*read("tokenizer.json"), small_tokenizer()],
     }
