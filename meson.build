@@ -82,6 +82,8 @@ meson.override_dependency('trestle', trestle)
 meson.override_dependency('trestle-api', trestle_api)
 meson.override_dependency('trestle-plugin', declare_dependency(dependencies: [trestle_plugin, trestle_module]))
 
+# With a static library, a module takes its symbols from the program.
+module_options = is_static ? ['b_lundef=false'] : []
 cuda_module = []
 if get_option('enable-cuda')
   subdir('contexts/cuda')
@@ -89,30 +91,31 @@ if get_option('enable-cuda')
   cuda_module = shared_library('trestle_cuda', cuda_sources,
     dependencies: [trestle_module, cuda],
     link_with: cudnn_frontend,
-    override_options: is_static ? ['b_lundef=false'] : [],
+    override_options: module_options,
     install: true,
     install_rpath: '$ORIGIN:$ORIGIN/trestle:@0@/lib64:@0@/lib'.format(cuda_root),
     kwargs: exports_api,
   )
 endif
 
-# Modules too, which only a process that a launcher has started loads.
+# Modules too, which only a process that a launcher has started loads. A wheel would misplace a shared_module.
 mpi = dependency('mpi', language: 'c', required: get_option('mpi'), include_type: 'system')
 rank_modules = []
 if mpi.found()
-  rank_modules += shared_module('trestle_mpi', 'engine/mpi/transport.cpp',
+  rank_modules += shared_library('trestle_mpi', 'engine/mpi/transport.cpp',
     dependencies: [trestle_module, mpi],
     cpp_args: ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX'],
+    override_options: module_options,
     install: true,
     install_rpath: '$ORIGIN:$ORIGIN/trestle',
     kwargs: exports_entry,
   )
 endif
 if mpi.found() and get_option('enable-cuda') and nccl.found()
-  rank_modules += shared_module('trestle_nccl', 'contexts/cuda/nccl.cpp',
+  rank_modules += shared_library('trestle_nccl', 'contexts/cuda/nccl.cpp',
     dependencies: [trestle_module, cuda, nccl],
     link_with: cuda_module,
-    override_options: ['optimization=1'],
+    override_options: ['optimization=1'] + module_options,
     install: true,
     install_rpath: '$ORIGIN:$ORIGIN/trestle:@0@/lib64:@0@/lib'.format(cuda_root),
     kwargs: exports_entry,

@@ -28,7 +28,9 @@ def test_pip_installs_the_package_and_the_command(slow, source, user):
     commit = user.run("git", "-C", source, "rev-parse", "HEAD").strip()
     install_and_train(user, "first", "-Csetup-args=-Dwerror=true", f"git+file://{source}@{commit}")
     (wheel,) = user.folder.glob("cache/**/trestle_nn-*-abi3-*.whl")
-    assert {"trestle/_core.pyi", "trestle/py.typed"} < set(zipfile.ZipFile(wheel).namelist())
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"trestle/_core.pyi", "trestle/py.typed"} < set(names)
+    assert all(re.match(r"\.?trestle[^/]*/", name) for name in names)
 
     install_and_train(user, "second", wheel)
     assert re.search(r"^ptx ", user.run("second/bin/trestle", "engines"), re.M)
