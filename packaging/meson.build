@@ -16,18 +16,19 @@ description = configuration_data({
   'INCLUDEDIR': include_root,
 })
 
-# With ${libdir} for the library's folder, which both pkg-config and CMake expand.
+# With ${libdir} for the library's folder, which both pkg-config and CMake expand. pkgconf escapes the spaces in such
+# a word only if its neighbours are -l or -L flags.
 if is_static
   # Layers and engines register themselves, so no object may be dropped; and modules need the symbols.
-  link = ['-Wl,--export-dynamic,--whole-archive,${libdir}/libtrestle.a,--no-whole-archive', '-ldeflate', '-lhwy', '-lhwy_contrib', '-liniparser', '-lpcre2-8', '-lsentencepiece', '-lutf8proc', '-lz', '-fopenmp']
+  link = ['-Wl,--export-dynamic,--whole-archive,${libdir}/libtrestle.a,--no-whole-archive', '-ldeflate', '-lhwy', '-lhwy_contrib', '-liniparser', '-lpcre2-8', '-lsentencepiece', '-lutf8proc', '-lz']
   if onednn.found()
-    link += onednn_files.length() > 0 ? ['${libdir}/trestle/libdnnl.so.3', '-Wl,-rpath,${libdir}/trestle'] : ['-ldnnl']
+    link += onednn_files.length() > 0 ? ['-L${libdir}/trestle', '-l:libdnnl.so.3', '-Wl,-rpath,${libdir}/trestle'] : ['-ldnnl']
   endif
   # What a C compiler leaves out when it links.
-  link += ['-lstdc++', '-lm'] + (has_libmvec ? ['-lmvec'] : [])
+  link += ['-lstdc++', '-fopenmp', '-lm'] + (has_libmvec ? ['-lmvec'] : [])
   description.set('PLUGIN_LINK', '')
 else
-  link = ['-L${libdir}', '-ltrestle', '-Wl,-rpath,${libdir}']
+  link = ['-L${libdir}', '-Wl,-rpath,${libdir}', '-ltrestle']
   # An engine plugin uses none of the library, and so does not come to depend on it.
   description.set('PLUGIN_LINK', '-Wl,--push-state,--as-needed,${libdir}/libtrestle.so,--pop-state')
 endif

@@ -42,6 +42,18 @@ def folder(tmp_path, source):
     return shutil.copytree(source / "Applications", tmp_path / "user")
 
 
+@pytest.fixture
+def with_space(tree, tmp_path):
+    """The tree, by a name that flags must quote."""
+    (tmp_path / "with space").symlink_to(tree.prefix)
+    return tmp_path / "with space"
+
+
+def build_with_cmake(tree, folder, project, prefix):
+    (folder / "CMakeLists.txt").write_text(project)
+    tree.shell(f"cmake -B out -G Ninja '-DCMAKE_PREFIX_PATH={prefix}' && cmake --build out", folder)
+
+
 def test_plugins_built_through_pkg_config_train_like_the_cpu(tree, folder, source):
     flags = "$(pkg-config --cflags --libs trestle-plugin)"
     tree.shell(f"cc {FLAGS} MinimalEngine/minimal.c {flags} -lm -o minimal.so", folder)
@@ -65,11 +77,10 @@ def test_plugins_built_through_pkg_config_train_like_the_cpu(tree, folder, sourc
             np.testing.assert_allclose(ours[key], expected[key], atol=1e-4, err_msg=key)
 
 
-def test_programs_build_through_pkg_config_and_cmake(tree, folder):
+def test_programs_build_through_pkg_config_and_cmake(tree, folder, with_space):
     tree.shell("c++ -std=c++20 Spirals/main.cpp $(pkg-config --cflags --libs trestle) -o spirals", folder)
     assert "accuracy 1" in tree.shell("./spirals", folder)
-    (folder / "CMakeLists.txt").write_text(CMAKE)
-    tree.shell(f"cmake -B out -G Ninja -DCMAKE_PREFIX_PATH={tree.prefix} && cmake --build out", folder)
+    build_with_cmake(tree, folder, CMAKE, with_space)
     assert "accuracy 1" in tree.shell("out/spirals", folder)
     assert "five plain C kernels" in tree.shell("trestle engines --plugin out/libminimal.so", folder)
 
@@ -80,11 +91,11 @@ def test_a_program_for_nntrainer_needs_only_other_flags(tree, folder, source):
     assert tree.shell("./stripes", folder).endswith("epoch 20, accuracy 100\na column\n")
 
 
-def test_c_programs_build_through_pkg_config_and_cmake(tree, folder):
-    flags = "-std=c99 -Wall -Wextra -pedantic -Werror $(pkg-config --cflags --libs trestle-api)"
-    tree.shell(f"cc PlainC/main.c {flags} -o plain_c", folder)
-    (folder / "CMakeLists.txt").write_text(C_ONLY)
-    tree.shell(f"cmake -B out -G Ninja -DCMAKE_PREFIX_PATH={tree.prefix} && cmake --build out", folder)
+def test_c_programs_build_through_pkg_config_and_cmake(tree, folder, with_space):
+    path = next(with_space.rglob("pkgconfig"))
+    flags = tree.shell(f"PKG_CONFIG_PATH='{path}' pkg-config --cflags --libs trestle-api", folder).strip()
+    tree.shell(f"cc -std=c99 -Wall -Wextra -pedantic -Werror PlainC/main.c {flags} -o plain_c", folder)
+    build_with_cmake(tree, folder, C_ONLY, with_space)
     for program in "./plain_c", "out/plain_c":
         assert "(0.3, -0.2) is inside" in tree.shell(program, folder)
 
@@ -93,7 +104,7 @@ def test_nothing_points_back_at_the_checkout(tree, folder, source):
     libraries = tree.shell(
         f"ldd $(find {tree.prefix} -type f -name 'libtrestle*.so' -o -path '*/bin/trestle')", folder
     )
-    assert "libdnnl" in libraries
+    assert "libhwy" in libraries
     assert "not found" not in libraries
     assert str(source) not in libraries
     assert str((source / ".venv").resolve()) not in libraries
