@@ -18,7 +18,8 @@ elif wants_onednn and fs.exists(private_prefix / 'include/oneapi/dnnl/dnnl.hpp')
   # A wheel would keep a found library's folder in its search path, and that folder is a temporary one.
   library = is_wheel ? declare_dependency(link_args: private_prefix / 'lib/libdnnl.so.3') : cpp.find_library('dnnl', dirs: private_prefix / 'lib')
   onednn = declare_dependency(compile_args: ['-isystem', private_prefix / 'include'], dependencies: library)
-  licence = run_command('sh', '-c', 'ls "$0"/lib/python*/site-packages/onednn_cpu*/LICENSE.txt', private_prefix, check: true)
+  # Debian's own Python says dist-packages.
+  licence = run_command('sh', '-c', 'ls "$0"/lib/python*/*-packages/onednn_cpu*/LICENSE.txt', private_prefix, check: true)
   onednn_files = [private_prefix / 'lib/libdnnl.so.3', licence.stdout().strip()]
 elif get_option('onednn').enabled()
   error('oneDNN 3 or later was not found. Run scripts/setup, which installs it into .venv.')

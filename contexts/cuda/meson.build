@@ -8,7 +8,7 @@ if cuda_root == ''
   cuda_root = fs.parent(fs.parent(run_command('readlink', '-f', nvcc.full_path(), check: true).stdout().strip()))
 endif
 
-wheel_headers = run_command('sh', '-c', 'ls -d "$0"/lib/python*/site-packages/include', private_prefix, check: false)
+wheel_headers = run_command('sh', '-c', 'ls -d "$0"/lib/python*/*-packages/include', private_prefix, check: false)
 cuda_arguments = []
 foreach folder : [cuda_root / 'include'] + wheel_headers.stdout().strip().split('\n')
   if folder not in ['', '/usr/include']
@@ -75,6 +75,15 @@ with_nvcc = generator(find_program('ccache', 'env'),
   ],
 )
 cuda_sources = [cuda_sources, files('bundle.cpp', 'cached_attention.cpp', 'paged_attention.cpp', 'parts.cpp', 'quantized.cpp', 'thin_product.cpp'), with_nvcc.process('cumsum.cu')]
+
+# CUB is compiled into that last file, and its notice heads each of its headers. CUDA 13 moved them.
+foreach header : [cuda_root / 'include/cccl/cub/device/device_scan.cuh', cuda_root / 'include/cub/device/device_scan.cuh']
+  if fs.exists(header)
+    notice = configure_file(output: 'CUB-LICENSE.txt', command: ['sed', '/^$/Q', header], capture: true)
+    install_data(notice, install_dir: get_option('libdir') / 'trestle', install_tag: 'runtime')
+    break
+  endif
+endforeach
 
 cuda_options = configuration_data({'TRESTLE_CUDA_FAST_MATH': get_option('cuda-fast-math').to_string()})
 cuda_options.set_quoted('TRESTLE_CUDA_PTX_FOLDER', get_option('cuda-write-ptx') ? meson.project_build_root() / 'cuda-ptx' : '')

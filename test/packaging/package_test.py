@@ -43,7 +43,9 @@ def test_the_debian_package_trains_and_names_what_it_needs(packages, user):
     user.run("dpkg-deb", "--raw-extract", packages[1], tree)
     user.train(tree / "usr/bin/trestle")
     user.run("env", "-C", tree, "md5sum", "--check", "DEBIAN/md5sums")
-    assert "nlohmann" in (tree / "usr/share/doc/trestle/copyright").read_text()
+    licences = (tree / "usr/share/doc/trestle/copyright").read_text()
+    assert "nlohmann" in licences
+    assert ("==== cub\n" in licences) == any(tree.rglob("libtrestle_cuda.so"))
 
     libraries = tree / "usr/lib" / user.run("cc", "-print-multiarch").strip()
     binaries = [tree / "usr/bin/trestle", libraries / "libtrestle.so", *libraries.glob("trestle/*")]
@@ -67,7 +69,8 @@ def test_the_debian_package_trains_and_names_what_it_needs(packages, user):
 
 def test_the_npm_tarball_has_its_own_libraries(slow, user, trestle, binding, source):
     binding("node")
-    user.run("tar", "xf", user.run(source / "scripts/npm-pack", trestle.path.parent).strip())
+    name = user.run(source / "scripts/npm-pack", trestle.path.parent, "new folder").strip()
+    user.run("tar", "xf", f"new folder/{name}")
     tree = user.folder / "package"
     user.check_bundle(tree, tree / "trestle.node", *tree.glob("lib/trestle-plugins/*"))
 
