@@ -17,7 +17,10 @@ ARM_BUILD = SOURCE / "build-aarch64"
 
 pytestmark = [
     pytest.mark.skipif(os.environ.get("TRESTLE_FULL") != "1", reason="slow; runs with scripts/test --full"),
-    pytest.mark.skipif(platform.machine() != "x86_64", reason="the cross compilers are set up on x86-64"),
+    pytest.mark.skipif(
+        platform.machine() != "x86_64" or platform.freedesktop_os_release()["ID"] != "debian",
+        reason="cross-compiling is set up only on Debian for x86-64",
+    ),
 ]
 
 # The name is not ASCII, as `char` is unsigned on Arm and a layer's name seeds its weights.

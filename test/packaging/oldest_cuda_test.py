@@ -10,9 +10,24 @@ import pytest
 
 def test_the_manual_the_build_and_the_pins_name_one_release(source):
     (release,) = re.findall(r"needs CUDA\s(12\.\d+)", (source / "docs/building.md").read_text())
-    assert f"< 12{int(release[3:]):02}0\n" in (source / "contexts/cuda/meson.build").read_text()
+    for file in "contexts/cuda/meson.build", "scripts/setup":
+        text = (source / file).read_text()
+        assert f"< 12{int(release[3:]):02}0" in text
+        assert f"CUDA {release} or later" in text
     pins = re.findall(r"==(\d+\.\d+)", (source / "scripts/requirements/oldest-cuda.txt").read_text())
     assert set(pins) == {release}
+
+
+@pytest.mark.parametrize(("version", "is_taken"), [(12060, False), (12080, True), (13000, True)])
+def test_the_scripts_pass_over_an_older_toolkit(source, user, version, is_taken):
+    for folder in "bin", "include":
+        (user.folder / folder).mkdir()
+    (user.folder / "bin/nvcc").touch(0o755)
+    (user.folder / "include/cudnn_graph.h").touch()
+    (user.folder / "include/cuda_runtime_api.h").write_text(f"#define CUDART_VERSION  {version}\n")
+    script = 'source "$1" && find_cuda && echo "$cuda_root"'
+    found = user.run("bash", "-c", script, "bash", source / "scripts/setup", CUDA_HOME=user.folder)
+    assert (found.strip() == str(user.folder)) == is_taken
 
 
 def test_the_host_code_compiles(slow, source, trestle, tmp_path):
