@@ -3,6 +3,7 @@
 #include "engine/pool.h"
 #include "engine/variable.h"
 #include "graph/error.h"
+#include "graph/recent.h"
 
 namespace trestle {
 
@@ -87,15 +88,14 @@ Replay* Executable::replayFor(std::span<std::byte* const> addresses, std::byte* 
   if (launches_.size() < fewestLaunches || queue_->stream->native() == nullptr) return nullptr;
   std::vector<std::byte*> all(addresses.begin(), addresses.end());
   all.push_back(temporaries);
-  const auto known = std::ranges::find(recordings_, all, &Recording::addresses);
-  if (known == recordings_.end()) {
+  if (!bringToFront(recordings_, mostRecordings,
+                    [&](const Recording& one) { return one.addresses == all; })) {
     recordings_.push_front({std::move(all), nullptr});
-    if (recordings_.size() > mostRecordings) recordings_.pop_back();
     return nullptr;
   }
-  recordings_.splice(recordings_.begin(), recordings_, known);
-  if (!known->replay) known->replay = queue_->stream->record(launches_);
-  return known->replay.get();
+  std::unique_ptr<Replay>& replay = recordings_.front().replay;
+  if (!replay) replay = queue_->stream->record(launches_);
+  return replay.get();
 }
 
 }  // namespace trestle

@@ -5,6 +5,7 @@
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/shape.h"
+#include "graph/recent.h"
 #include "model/runner.h"
 
 namespace trestle {
@@ -40,14 +41,10 @@ void run(Plan& plan, const std::vector<Array>& inputs) {
 Plan& Plans::get(const std::string& key, const std::vector<Array>& idle,
                  const std::function<Program()>& write) {
   std::erase_if(plans_, [](const auto& entry) { return entry.second.isOutdated(); });
-  if (const auto found = std::ranges::find_if(plans_, [&](const auto& entry) { return entry.first == key; });
-      found != plans_.end()) {
-    plans_.splice(plans_.begin(), plans_, found);
-    return found->second;
-  }
   const auto began = std::chrono::steady_clock::now();
+  if (bringToFront(plans_, most_, [&](const auto& entry) { return entry.first == key; }))
+    return plans_.front().second;
   const SiteScope scope(runner_->network.home());
-  if (plans_.size() == most_) plans_.pop_back();
   Plan& made = plans_
                    .emplace_front(std::piecewise_construct, std::tuple(key),
                                   std::forward_as_tuple(runner_->runtime, write()))

@@ -7,6 +7,7 @@
 #include "graph/ops/classes.h"
 #include "graph/ops/shape.h"
 #include "graph/random.h"
+#include "graph/recent.h"
 #include "layers/initializer.h"
 #include "layers/loss.h"
 #include "layers/run_layer.h"
@@ -209,14 +210,9 @@ struct Module::State : std::enable_shared_from_this<State> {
     if (Tracer* tracer = Tracer::current())
       tracer->switches.push_back({[self = shared_from_this()] { return self->training; }, training});
     const Key key{typesOf(inputs), {isLoss, training, isRecording()}, SiteScope::current()->productType};
-    const auto known = std::ranges::find(calls, key, &std::pair<Key, LayerCall>::first);
-    if (known != calls.end()) {
-      calls.splice(calls.begin(), calls, known);
-    } else {
-      constexpr size_t mostCalls = 64;
+    constexpr size_t mostCalls = 64;
+    if (!bringToFront(calls, mostCalls, [&](const auto& entry) { return entry.first == key; }))
       calls.emplace_front(std::piecewise_construct, std::tie(key), std::tie(weights, inputs, training, body));
-      if (calls.size() > mostCalls) calls.pop_back();
-    }
     return calls.front().second.run(inputs);
   }
 };

@@ -4,6 +4,7 @@
 #include "engine/ranks.h"
 #include "engine/variable.h"
 #include "formats/description_json.h"
+#include "graph/recent.h"
 #include "model/fp8.h"
 #include "model/loss_scale.h"
 #include "model/quantizer.h"
@@ -35,13 +36,8 @@ Runner::Runner(const std::vector<std::shared_ptr<Layer>>& layers, const ModelSet
 Plan& Runner::plan(std::string key, const BatchType& batch, const std::function<Program()>& build) {
   key += planKey(batch);
   std::erase_if(plans_, [&](const auto& entry) { return entry.first == key && entry.second->isOutdated(); });
-  const auto found = std::ranges::find_if(plans_, [&](const auto& entry) { return entry.first == key; });
-  if (found != plans_.end()) {
-    plans_.splice(plans_.begin(), plans_, found);
-  } else {
-    if (plans_.size() == mostPlans) plans_.pop_back();
+  if (!bringToFront(plans_, mostPlans, [&](const auto& entry) { return entry.first == key; }))
     plans_.emplace_front(key, std::make_unique<Plan>(runtime, build()));
-  }
   return *plans_.front().second;
 }
 

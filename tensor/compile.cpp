@@ -2,6 +2,7 @@
 
 #include "graph/error.h"
 #include "graph/lists.h"
+#include "graph/recent.h"
 #include "tensor/create.h"
 #include "tensor/function.h"
 #include "tensor/tape.h"
@@ -256,17 +257,11 @@ size_t Compiled::traces() const { return state_->traces.size(); }
 Tensors Compiled::operator()(const Tensors& arguments) const {
   if (Tracer::current() != nullptr || !std::ranges::all_of(arguments, &Tensor::hasValues))
     return state_->function(arguments);
+  constexpr size_t mostTraces = 64;
   auto& traces = state_->traces;
   const Key key(arguments);
-  const auto known = std::ranges::find_if(
-      traces, [&](const auto& entry) { return entry.first == key && entry.second.holdsFor(arguments); });
-  if (known != traces.end()) {
-    traces.splice(traces.begin(), traces, known);
-  } else {
-    constexpr size_t mostTraces = 64;
-    traces.emplace_front(key, Traced(state_->function, arguments));
-    if (traces.size() > mostTraces) traces.pop_back();
-  }
+  const auto fits = [&](const auto& entry) { return entry.first == key && entry.second.holdsFor(arguments); };
+  if (!bringToFront(traces, mostTraces, fits)) traces.emplace_front(key, Traced(state_->function, arguments));
   return traces.front().second.run(arguments);
 }
 
