@@ -7,15 +7,20 @@
 
 namespace trestle {
 
-/// Takes little-endian fields from the front of a file's bytes. Throws InputError at their end.
+/// Takes little-endian fields from the front of a file's bytes. Throws `complaint`, which must outlive it, at
+/// their end.
 class ByteReader {
  public:
-  explicit ByteReader(std::string_view bytes, uint64_t skipped = 0) : rest_(bytes) { take(skipped); }
+  explicit ByteReader(std::string_view bytes, uint64_t skipped = 0,
+                      std::string_view complaint = "it is cut short or damaged")
+      : rest_(bytes), complaint_(complaint) {
+    take(skipped);
+  }
 
   std::string_view rest() const { return rest_; }
 
   std::string_view take(uint64_t count, size_t each = 1) {
-    if (count > rest_.size() / each) throw InputError("it is cut short or damaged");
+    if (count > rest_.size() / each) throw InputError("{}", complaint_);
     const std::string_view taken = rest_.substr(0, count * each);
     rest_.remove_prefix(taken.size());
     return taken;
@@ -31,6 +36,7 @@ class ByteReader {
 
  private:
   std::string_view rest_;
+  std::string_view complaint_;
 };
 
 }  // namespace trestle

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <ostream>
 
+#include "formats/byte_reader.h"
 #include "formats/description.h"
 #include "formats/utf8.h"
 
@@ -14,6 +15,8 @@ namespace {
 constexpr std::string_view magic = "GGUF";
 constexpr int64_t defaultAlignment = 32;
 constexpr size_t largestHeader = size_t{256} << 20;
+const std::string cutShort =
+    fmt::format("its header is cut short, damaged, or over the limit of {} MiB", largestHeader >> 20);
 constexpr uint64_t mostEntries = 1 << 17;
 constexpr uint64_t mostNumbers = uint64_t{1} << 48;
 constexpr uint32_t mostAxes = 4;
@@ -48,26 +51,11 @@ std::string typeNames() {
 
 int64_t roundUp(int64_t size, int64_t alignment) { return (size + alignment - 1) / alignment * alignment; }
 
-class Reader {
+class Reader : public ByteReader {
  public:
-  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+  explicit Reader(std::string_view bytes) : ByteReader(bytes, 0, cutShort) {}
 
-  const char* position() const { return rest_.data(); }
-
-  std::string_view take(uint64_t count, size_t each = 1) {
-    if (count > rest_.size() / each)
-      throw InputError("its header is cut short, damaged, or over the limit of {} MiB", largestHeader >> 20);
-    const std::string_view taken = rest_.substr(0, count * each);
-    rest_.remove_prefix(taken.size());
-    return taken;
-  }
-
-  template <class T>
-  T number() {
-    T value{};
-    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
-    return value;
-  }
+  const char* position() const { return rest().data(); }
 
   std::string_view text() { return take(number<uint64_t>()); }
 
@@ -121,9 +109,6 @@ class Reader {
       }
     }
   }
-
- private:
-  std::string_view rest_;
 };
 
 void readVersion(Reader& header, std::string_view file) {
