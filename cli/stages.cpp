@@ -4,6 +4,7 @@
 
 #include "cli/progress.h"
 #include "model/datasets.h"
+#include "model/evaluation.h"
 #include "model/inspect.h"
 #include "model/quantize.h"
 #include "model/runner.h"
@@ -37,9 +38,7 @@ Stage measure(const std::string& name, Model& model, const Options& options) {
     stage.parameters += std::ssize(values);
     stage.nonzero += std::ssize(values) - std::ranges::count(values, 0.0F);
   }
-  for (const DatasetMode mode : {DatasetMode::test, DatasetMode::valid}) {
-    if (!stage.score && hasSamples(model, mode)) stage.score = model.evaluate(mode);
-  }
+  if (const DatasetMode mode = scoredSet(model); hasSamples(model, mode)) stage.score = model.evaluate(mode);
   stage.seconds = benchmark(model, false, false, options.seconds).stepSeconds;
   return stage;
 }
