@@ -1,4 +1,4 @@
-"""Includes point one way, and few files know the operating system."""
+"""Includes point one way, every source is built, and few files know the operating system."""
 
 import re
 
@@ -39,6 +39,17 @@ def test_a_folder_includes_only_from_those_before_it(source):
         if used in FOLDERS and used != user:
             assert FOLDERS.index(used) < FOLDERS.index(user), f"{user} includes {used}"
             assert used != "contexts", f"{user} must reach contexts through the registry"
+
+
+def test_a_source_is_listed_in_a_build_file(source):
+    """A layer or a conformance case registers itself, so one that is left out would just be missing."""
+    listed = {
+        (build.parent / name).resolve()
+        for folder in FOLDERS
+        for build in [source / "meson.build", *(source / folder).rglob("meson.build")]
+        for name in re.findall(r"'([\w./]+\.cpp)'", build.read_text())
+    }
+    assert [path for path in files(source) if path.suffix == ".cpp" and path not in listed] == []
 
 
 def test_only_the_cuda_context_and_one_header_see_cuda(source):
