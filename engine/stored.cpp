@@ -4,14 +4,15 @@
 
 #include "engine/plan.h"
 #include "engine/planner/bundles.h"
+#include "engine/planner/keep.h"
 #include "engine/planner/rewrites.h"
 #include "engine/variable.h"
-#include "engine/view_source.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/shape.h"
+#include "graph/views.h"
 
 namespace trestle {
 namespace {
@@ -66,12 +67,6 @@ const StoredWeight* weightBehind(const Tensor& x, bool transposed, const Replace
   return isWhole && strides[along] == 1 && strides[across] == columns ? &weight : nullptr;
 }
 
-Replaced updatedBy(const Program& program) {
-  Replaced updated;
-  for (const Update& update : program.updates) updated.insert(update.variable.get());
-  return updated;
-}
-
 /// Floats wider than the product's are narrowed once, by a cast that the planner keeps.
 Tensor productWith(const Tensor& x, std::vector<StoredMatrix> matrices) {
   for (auto& [rows, quantization] : matrices) {
@@ -98,7 +93,7 @@ void store(Variable& variable, std::vector<StoredRows> pieces, bool transposed) 
 }
 
 std::vector<std::shared_ptr<Variable>> storedVariables(const Program& program) {
-  const Replaced updated = updatedBy(program);
+  const auto updated = updatedBy(program);
   std::vector<std::shared_ptr<Variable>> variables;
   for (const Tensor& first : sortedNodes(rootsOf(program))) {
     const std::shared_ptr<Variable>& variable = first.node().variable;
@@ -144,7 +139,7 @@ Program readStored(const Program& program) {
 
 Program storeNarrowed(const Program& program) {
   constexpr int64_t large = int64_t{1} << 16;
-  const Replaced updated = updatedBy(program);
+  const auto updated = updatedBy(program);
   return rewrite(program, [&](const Tensor& first, const Tensors& inputs) -> Tensors {
     const Node& node = first.node();
     if (node.op != &matmulOp || program.borrowed || !contextOf(node).factory.has(bundleOp)) return {};
@@ -155,8 +150,7 @@ Program storeNarrowed(const Program& program) {
         b.count() != b.size(-2) * b.size(-1) || byteSize(source.tensor.dtype(), 1) <= byteSize(b.dtype(), 1))
       return {};
     Tensor wide = source.tensor;
-    for (const Node* view : source.views)
-      wide = makeNode(*view->op, {wide}, view->attrs, {{wide.dtype(), view->types[0].shape}})[0];
+    for (const Node* view : source.views) wide = sameView(*view, wide);
     const Tensor product = productWith(inputs[0], {{transpose(reshape(wide, {b.size(-2), b.size(-1)}))}});
     return isClaimed(product.node()) ? Tensors{product} : Tensors{};
   });

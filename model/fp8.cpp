@@ -10,6 +10,7 @@
 #include "graph/ops/reduce.h"
 #include "graph/ops/scaled_matmul.h"
 #include "graph/ops/shape.h"
+#include "graph/views.h"
 
 namespace trestle {
 namespace {
@@ -20,21 +21,17 @@ std::set<const Node*> nodesBehind(const Tensors& roots) {
   return nodes;
 }
 
-bool isView(const Tensor& x) { return x.node().op != nullptr && x.node().op->view != nullptr; }
-
 /// What a factor is a view or a rounded copy of. A product and its two gradients share these.
 Tensor sourceOf(const Tensor& factor) {
-  if (isView(factor)) return sourceOf(factor.node().inputs[0]);
+  if (isView(factor.node())) return sourceOf(factor.node().inputs[0]);
   const bool isRounded = isCast(factor.node()) && factor.node().inputs[0].dtype() == DType::f32;
   return isRounded ? factor.node().inputs[0] : factor;
 }
 
 /// The same views of `source`.
 Tensor viewLike(const Tensor& factor, const Tensor& source) {
-  if (!isView(factor)) return source;
-  const Node& view = factor.node();
-  return makeNode(*view.op, {viewLike(view.inputs[0], source)}, view.attrs,
-                  {{source.dtype(), factor.shape()}})[0];
+  const Node& node = factor.node();
+  return isView(node) ? sameView(node, viewLike(node.inputs[0], source)) : source;
 }
 
 /// Rows times one matrix, in the whole tiles that matrix units take.

@@ -6,13 +6,13 @@
 #include "engine/planner/keep.h"
 #include "engine/stored.h"
 #include "engine/variable.h"
-#include "engine/view_source.h"
 #include "graph/ops/collective.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/matmul.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
+#include "graph/views.h"
 #include "model/surgery.h"
 
 namespace trestle {
@@ -64,9 +64,7 @@ std::map<const Variable*, Use> findUses(const Trace& trace) {
   std::map<const Variable*, Use> uses;
   for (const Tensor& first : sortedNodes(rootsOf(trace))) {
     const Node& node = first.node();
-    if (node.op == nullptr || node.op == &mapOp || node.op->view != nullptr ||
-        node.op->name.ends_with("norm"))
-      continue;
+    if (node.op == nullptr || node.op == &mapOp || isView(node) || node.op->name.ends_with("norm")) continue;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const ViewSource source(node.inputs[i]);
       const Variable* weight = weightOf(source);

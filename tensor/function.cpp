@@ -6,6 +6,7 @@
 #include "graph/lists.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/shape.h"
+#include "graph/views.h"
 #include "tensor/create.h"
 #include "tensor/tape.h"
 #include "tensor/trace.h"
@@ -213,8 +214,7 @@ Function::Derivative Function::differentiate(const std::string& flags) const {
   auto route = derivative.routes.begin();
   for (const Tensor& gradient : gradients(ends, seeds, wrt)) {
     Tensor x = gradient;
-    for (; x.node().op != nullptr && x.node().op->view != nullptr; x = x.node().inputs[0])
-      route->views.insert(route->views.begin(), x);
+    for (; isView(x.node()); x = x.node().inputs[0]) route->views.insert(route->views.begin(), x);
     route->source = std::ranges::find(operands, x.id(), &Tensor::id) - operands.begin();
     if (route->source == operands.size()) {
       route->source += computed.size();
@@ -239,7 +239,7 @@ Tensors residuals(const Tensors& forward, const Tensors& backward) {
     pending.pop_back();
     if (!seen.insert(x.id()).second) continue;
     const Node& node = x.node();
-    if (computed.contains(&node) && !node.inputs.empty() && node.op->view == nullptr) {
+    if (computed.contains(&node) && !node.inputs.empty() && !isView(node)) {
       kept.push_back(x);
     } else {
       pending.insert(pending.end(), node.inputs.begin(), node.inputs.end());

@@ -5,6 +5,7 @@
 #include "engine/variable.h"
 #include "graph/lists.h"
 #include "graph/ops/conv.h"
+#include "graph/views.h"
 
 namespace trestle::onnx {
 namespace {
@@ -80,11 +81,7 @@ std::pair<std::string, std::string> guardedIndex(Writer& out, const Node& node, 
 }
 
 /// Whether these are the model's own input, which it refuses where they are out of range, as a runtime does.
-bool areGivenIds(Tensor x) {
-  while (x.node().op != nullptr && (x.node().op->view != nullptr || isCast(x.node())))
-    x = Tensor(x.node().inputs[0]);
-  return x.node().op == nullptr;
-}
+bool areGivenIds(const Tensor& x) { return ViewSource(x).tensor.node().op == nullptr; }
 
 Names gathered(Writer& out, const Node& node) {
   const Tensor& x = node.inputs[0];

@@ -37,8 +37,7 @@ int sampleRank(const Call& call) {
   if (call.op != &mapOp && call.op != &loopOp && call.op != &reduceOp) return 0;
   if (call.attrs.has("body") && !call.attrs.expr("body").positions.empty()) return 0;
   if (call.attrs.has("axes") && call.attrs.dims("axes").contains(0)) return 0;
-  const Dims& domain =
-      call.op == &loopOp ? call.attrs.dims("domain") : (call.op == &mapOp ? result : call.inputs[0]).shape;
+  const Dims& domain = domainOf(call);
   return domain.size() == result.shape.size() && domain[0] == result.shape[0] ? domain.size() : 0;
 }
 

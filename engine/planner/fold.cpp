@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "engine/planner/keep.h"
 #include "engine/planner/rewrites.h"
 #include "graph/ops/codes.h"
 #include "graph/ops/conv.h"
@@ -47,9 +48,7 @@ struct Chain {
 
 class Folding {
  public:
-  explicit Folding(const Program& program) : uses_(countUses(program)) {
-    for (const Update& update : program.updates) updated_.insert(update.variable.get());
-  }
+  explicit Folding(const Program& program) : uses_(countUses(program)), updated_(updatedBy(program)) {}
 
   Tensors visit(const Tensor& first, const Tensors& inputs) {
     const Node& node = first.node();
@@ -116,7 +115,7 @@ class Folding {
   }
 
   std::unordered_map<const Node*, int> uses_;
-  std::set<const Variable*> updated_;
+  std::unordered_set<const Variable*> updated_;
   /// These are by the serial numbers of the new nodes. A fixed one has the same value at every run.
   std::set<uint64_t> fixed_;
   std::map<uint64_t, Chain> chains_;

@@ -10,11 +10,11 @@
 #include "graph/ops/matmul.h"
 #include "graph/ops/pool.h"
 #include "graph/ops/shape.h"
+#include "graph/views.h"
 
 namespace trestle {
 namespace {
 
-bool isView(const Node& node) { return node.op != nullptr && node.op->view != nullptr; }
 bool isBytes(const Tensor& codes) { return codes.dtype() == DType::u8 || codes.dtype() == DType::i8; }
 bool isSingle(const Grid& grid) { return grid.scale.count() == 1 && grid.zero.count() == 1; }
 Tensor single(const Tensor& x) { return reshape(cast(x, DType::f32), {}); }

@@ -9,9 +9,14 @@ const Op keepOp{.name = "keep", .definition = [](const Tensors& in, const Attrs&
 
 Tensor keep(const Tensor& x) { return makeNode(keepOp, {x}, {}, {x.type()})[0]; }
 
-std::unordered_set<const Node*> fixedNodes(const Program& program) {
+std::unordered_set<const Variable*> updatedBy(const Program& program) {
   std::unordered_set<const Variable*> updated;
   for (const Update& update : program.updates) updated.insert(update.variable.get());
+  return updated;
+}
+
+std::unordered_set<const Node*> fixedNodes(const Program& program) {
+  const auto updated = updatedBy(program);
   std::unordered_set<const Node*> fixed;
   for (const Tensor& first : sortedNodes(rootsOf(program))) {
     const Node& node = first.node();

@@ -12,7 +12,9 @@ namespace trestle {
 extern const Op keepOp;
 Tensor keep(const Tensor& x);
 
-/// Those that depend on no input, and on no variable that the program updates.
+std::unordered_set<const Variable*> updatedBy(const Program& program);
+
+/// The nodes that depend on no input, and on no variable that the program updates.
 std::unordered_set<const Node*> fixedNodes(const Program& program);
 
 }  // namespace trestle

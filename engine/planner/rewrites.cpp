@@ -11,6 +11,7 @@
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/scaled_matmul.h"
+#include "graph/views.h"
 
 namespace trestle {
 namespace {
@@ -69,7 +70,7 @@ bool isConstant(const Node& node) {
 /// Null unless it is a variable or a view of one.
 const Variable* variableBehind(const Tensor& x) {
   const Node* node = &x.node();
-  while (node->op != nullptr && node->op->view != nullptr) node = &node->inputs[0].node();
+  while (isView(*node)) node = &node->inputs[0].node();
   return node->variable.get();
 }
 
@@ -226,7 +227,7 @@ Program simplify(const Program& program) {
       built = absorbCheapInputs(node, inputs);
       // A map that changes nothing has become its input, which is already in its final form.
       if (built.node().op != &mapOp || built.node().site != node.site) return {built};
-    } else if (node.op->view != nullptr && isConstant(inputs[0].node())) {
+    } else if (isView(node) && isConstant(inputs[0].node())) {
       built = makeNode(mapOp, {}, inputs[0].node().attrs, node.types)[0];
     } else {
       built = makeNode(*node.op, inputs, node.attrs, node.types)[0];
@@ -236,8 +237,7 @@ Program simplify(const Program& program) {
 }
 
 Hoisted hoistVariableWork(const Program& program) {
-  std::set<const Variable*> updated;
-  for (const Update& update : program.updates) updated.insert(update.variable.get());
+  auto updated = updatedBy(program);
 
   Hoisted hoisted;
   // For each new variable that stands for unchanging work, that work in terms of the program's variables.
