@@ -21,7 +21,7 @@ void Tally::clear() {
 }
 
 Sums::Values Tally::total() const {
-  runner_.checkIds();
+  runner_.checkData();
   Sums::Values values = taken_;
   for (size_t i = 0; i < sums_.variables.size(); ++i) values[i] += runner_.readNumber(*sums_.variables[i]);
   return values;

@@ -32,7 +32,7 @@ void inferBatches(Model& model, const Samples& samples, const std::function<void
     plan.run();
     use(plan, *batch);
   }
-  runner.checkIds();
+  runner.checkData();
 }
 
 std::vector<Array> infer(Model& model, const Samples& samples) {

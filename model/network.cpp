@@ -62,16 +62,16 @@ class Network::LayerPass final : public Pass {
       return select(id > -1, select(id < limit, 0, flag), flag);
     };
     const Tensor bad = mapAs({DType::i64, x.shape()}, check, x);
-    update(network_.badIds_->tensor(),
-           [&](const Tensor& flag) { return map(maximum, flag, reshape(max(bad, allAxes(x.rank())), {})); });
+    flagBadData(
+        [&](const Tensor& flag) { return map(maximum, flag, reshape(max(bad, allAxes(x.rank())), {})); });
     return cast(x, DType::i64);
   }
 
-  /// Its flag has a count of 0.
+  /// Rounding would turn a NaN into a number. Its flag has a count of 0.
   void checkFinite(const Tensor& x) {
     const Tensor largest =
         reshape(max(map([](Scalar value) { return abs(value); }, x), allAxes(x.rank())), {});
-    update(network_.badIds_->tensor(), [&](const Tensor& old) {
+    flagBadData([&](const Tensor& old) {
       const auto flag = [&](Scalar old, Scalar size) { return select(size < HUGE_VAL, old, layer_ + 1); };
       return mapAs(old.type(), flag, old, largest);
     });
@@ -92,6 +92,11 @@ class Network::LayerPass final : public Pass {
   }
 
  private:
+  void flagBadData(const std::function<Tensor(const Tensor&)>& change) {
+    network_.checksData_ = true;
+    update(network_.badData_->tensor(), change);
+  }
+
   Network& network_;
   int layer_;
   Trace& trace_;
@@ -104,7 +109,7 @@ Network::Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelS
   findInputs();
   const SiteScope scope(home_);
   step_ = std::make_shared<Variable>("step", TensorType{DType::i64, {}});
-  badIds_ = std::make_shared<Variable>("the layer that met a bad id", TensorType{DType::i64, {}});
+  badData_ = std::make_shared<Variable>("the layer that met bad data", TensorType{DType::i64, {}});
 
   Tensors inputs;
   for (const Field& field : inputFields_) {
@@ -120,8 +125,6 @@ Network::Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelS
     loss(first, head, placeholder({DType::f32, first.outputs[head.layer][0].shape()}));
   quantizer_ = Quantizer::create(*this, first);
   if (quantizer_) quantizer_->declareRanges(trace(inputs, true), trace(inputs, false));
-  // Rounding would turn a NaN into a number, so steps flag it as they do a bad id.
-  if (!ranges().empty()) idCounts_.try_emplace(inputLayers_[0]);
 }
 
 Network::~Network() = default;
@@ -268,7 +271,6 @@ const Weight& Network::declare(int layer, const WeightSpec& spec) {
 }
 
 void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& inputs) {
-  idCounts_[layer] = count;
   // Through views and concatenation, and no further: ids that were computed say nothing about the input.
   for (std::vector pending{std::pair(x, false)}; !pending.empty();) {
     const auto [next, partly] = std::move(pending.back());
@@ -287,7 +289,7 @@ void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& 
   }
 }
 
-InputError Network::badIdError(int64_t flag) const {
+InputError Network::badDataError(int64_t flag) const {
   const int layer = static_cast<int>((flag % flagsPerCount) - 1);
   if (flag < flagsPerCount)
     return graph_.vertices[layer].layer->error(

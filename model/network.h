@@ -89,9 +89,9 @@ class Network {
   std::vector<Variable*> ranges() const;
   /// i64: the number of steps taken.
   Variable& step() const { return *step_; }
-  /// i64 that steps set if an id is out of range; null if no layer takes ids.
-  Variable* badIds() const { return idCounts_.empty() ? nullptr : badIds_.get(); }
-  InputError badIdError(int64_t flag) const;
+  /// i64 that steps set if they meet a value that a layer cannot take; null while no trace checks any.
+  Variable* badData() const { return checksData_ ? badData_.get() : nullptr; }
+  InputError badDataError(int64_t flag) const;
 
  private:
   class LayerPass;
@@ -115,8 +115,8 @@ class Network {
   std::map<std::string, Weight> weights_;
   std::vector<const Weight*> fileOrder_;
   std::shared_ptr<Variable> step_;
-  std::shared_ptr<Variable> badIds_;
-  std::map<int, int64_t> idCounts_;
+  std::shared_ptr<Variable> badData_;
+  bool checksData_ = false;
   std::unique_ptr<Quantizer> quantizer_;
   bool declaring_ = true;
 };

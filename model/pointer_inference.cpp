@@ -117,7 +117,7 @@ std::vector<float*> Model::inference(unsigned int batch, const std::vector<float
     if (outputs_[i].shape() != shape) outputs_[i] = Array(DType::f32, shape);
     plan.fetch(i, outputs_[i].bytes());
   }
-  runner_->checkIds();
+  runner_->checkData();
   return pointersTo(outputs_);
 }
 

@@ -115,7 +115,7 @@ class Calibration {
       for (size_t i = 0; i < points.size(); ++i)
         use(points[i].range, fetch(*plan, i, program.outputs[i].type()).values<float>());
     }
-    runner.checkIds();
+    runner.checkData();
   }
 
   Model& model_;

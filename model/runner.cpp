@@ -97,12 +97,12 @@ void Runner::copyRanges(Runner& from) {
   }
 }
 
-void Runner::checkIds() {
-  if (network.badIds() == nullptr) return;
-  const int64_t flag = read(*network.badIds()).values<int64_t>()[0];
+void Runner::checkData() {
+  if (network.badData() == nullptr) return;
+  const int64_t flag = read(*network.badData()).values<int64_t>()[0];
   if (flag == 0) return;
-  clear(*network.badIds());
-  throw network.badIdError(flag);
+  clear(*network.badData());
+  throw network.badDataError(flag);
 }
 
 Array Runner::read(Variable& variable) { return trestle::read(runtime, variable); }

@@ -35,8 +35,8 @@ class Runner {
   void checkCalibrated();
   /// Those that have the same name there.
   void copyRanges(Runner& from);
-  /// Throws if a step since the last call has met an id that is out of range.
-  void checkIds();
+  /// Throws if a step since the last call has met bad data, such as an id that is out of range.
+  void checkData();
   /// These wait for the device.
   Array read(Variable& variable);
   double readNumber(Variable& variable);

@@ -175,7 +175,7 @@ struct TrainingBatch {
     for (size_t i = 0; i < objective.labels.size(); ++i)
       network.learn(trace, network.heads()[i], objective.labels[i]);
     for (const auto& [name, update] : trace.updates)
-      (update.variable.get() == network.badIds() ? program.updates : learnt).push_back(update);
+      (update.variable.get() == network.badData() ? program.updates : learnt).push_back(update);
     if (batch.share && batch.share->ranks > 1 && !ShareScope::current()->poolsStatistics)
       averageOverRanks(learnt);
     return objective.loss;

@@ -266,5 +266,20 @@ TEST_P(Steps, ConstantDerivativeSendsBackOnes) {
   EXPECT_THAT(allWeights(*model), ElementsAre(-7, -7, -2, -2));
 }
 
+TEST(Ids, AreCheckedEvenIfOnlyInferenceReadsThem) {
+  class Rounding final : public Layer {
+    Tensors forward(Pass& pass, const Tensors& inputs) const override {
+      return pass.training() ? inputs : Tensors{pass.ids(inputs[0], 4)};
+    }
+  };
+  const auto model = modelOf({}, {"input|input_shape=2"});
+  const auto layer = std::make_shared<Rounding>();
+  layer->setProperty({"name=rounding"});
+  model->addLayer(layer);
+  EXPECT_THAT(model->inference({floats({1, 2}, {1.5, 3})})[0].toVector(), ElementsAre(1, 3));
+  EXPECT_THAT([&] { model->inference({floats({1, 2}, {1, 4})}); },
+              ::testing::ThrowsMessage<InputError>(::testing::HasSubstr("a whole number from 0 to 3")));
+}
+
 }  // namespace
 }  // namespace trestle::test
