@@ -3,7 +3,6 @@
 #include "convert/adapters.h"
 #include "engine/variable.h"
 #include "graph/op.h"
-#include "graph/ops/softmax.h"
 #include "model/model.h"
 #include "model/runner.h"
 
@@ -16,9 +15,7 @@ Tensors nodesOf(Network& network, const std::vector<Field>& fields) {
   Tensors inputs;
   for (const Field& field : fields)
     inputs.push_back(placeholder({DType::f32, {1, 1, 1, field.shape.count()}}));
-  Tensor scores = network.results(network.trace(inputs, false))[0];
-  if (scores.node().op == &softmaxOp) scores = scores.node().inputs[0];
-  return sortedNodes({scores});
+  return sortedNodes({network.scores(network.trace(inputs, false))});
 }
 
 /// For each node, a text that is equal where two graphs are.

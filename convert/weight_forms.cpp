@@ -180,7 +180,7 @@ std::vector<WeightForm> formsOf(const Network& network, const Weight& weight) {
                                                     {"moving_variance", {"running_var", "moving_variance"}},
                                                     {"slope", {"weight", "alpha"}},
                                                     {"embedding", {"weight", "embeddings", "embedding"}}};
-  const Layer& layer = *network.graph().vertices[weight.layer].layer;
+  const Layer& layer = network.layerAt(weight.layer);
   const std::string& name = weight.spec.name;
   const Dims& shape = weight.spec.shape;
   const size_t cut = name.rfind('_');

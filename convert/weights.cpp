@@ -79,7 +79,7 @@ class Matcher {
   std::vector<std::string> sought;
 
  private:
-  const Layer& layerOf(const Weight& weight) const { return *network_.graph().vertices[weight.layer].layer; }
+  const Layer& layerOf(const Weight& weight) const { return network_.layerAt(weight.layer); }
 
   bool startsLayer(const std::string& prefix) const {
     return std::ranges::any_of(network_.graph().vertices, [&](const LayerGraph::Vertex& vertex) {
@@ -230,7 +230,7 @@ void checkMatches(const Matcher& matcher, bool partial) {
 void warnOfEpsilon(const Network& network, const std::vector<Matcher::Pair>& pairs) {
   std::vector<std::string> layers;
   for (const Matcher::Pair& pair : pairs) {
-    const Layer& layer = *network.graph().vertices[pair.weight->layer].layer;
+    const Layer& layer = network.layerAt(pair.weight->layer);
     if (pair.weight->spec.name == "gamma" && pair.form.name == "weight" &&
         layer.describe().find("epsilon") == nullptr)
       layers.push_back(layer.label());
@@ -279,13 +279,7 @@ WeightReport loadWeights(Model& model, const WeightSource& source, const WeightO
   runner.restart();
   runner.lacksOptimizerState = false;
 
-  std::vector<std::string> frozen;
-  for (const Weight* weight : runner.network.weights()) {
-    if (weight->spec.hasGradient && !weight->trained &&
-        std::ranges::count(matcher.report.fresh, weight->variable->name) > 0)
-      frozen.push_back(weight->variable->name);
-  }
-  if (!frozen.empty()) warn("these weights are neither loaded nor trained: " + join(frozen));
+  warnOfFrozen(runner.network, matcher.report.fresh);
   return std::move(matcher.report);
 }
 
@@ -315,7 +309,7 @@ void saveTorchWeights(Model& model, const fs::path& path) {
   std::map<std::string, Array> tensors;
   model.exchangeWeights();
   for (const Weight* weight : network.weights()) {
-    const Layer& layer = *network.graph().vertices[weight->layer].layer;
+    const Layer& layer = network.layerAt(weight->layer);
     if (layer.getType() == "onnx")
       throw layer.error("has the weights of an ONNX graph, whose names and layouts are not PyTorch's");
     const WeightForm form = formsOf(network, *weight).front();

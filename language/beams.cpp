@@ -8,7 +8,6 @@
 #include "graph/ops/index.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
-#include "graph/ops/softmax.h"
 #include "graph/ops/sort.h"
 #include "language/row_mixing.h"
 #include "layers/translation.h"
@@ -185,8 +184,7 @@ Beams::Traced Beams::trace(const std::vector<Array>& step) {
   BeamDecoding decoding(cache_, traced.program, in[2], in[1], longestTarget_);
   decoding.bystanders = encoder_;
   const Tensor target = reshape(cast(in[0], DType::f32), {batch, 1, 1, -1});
-  Tensor scores = network.results(network.trace({traced.source, target}, false, {}, &decoding))[0];
-  if (scores.node().op == &softmaxOp) scores = scores.node().inputs[0];
+  const Tensor scores = network.scores(network.trace({traced.source, target}, false, {}, &decoding));
   traced.program.outputs = {candidatesOf(squeeze(scores, 1))};
   traced.memory = memoryOf(traced.program, traced.source);
   return traced;

@@ -273,8 +273,7 @@ std::vector<GrpoStats> trainGrpo(const LanguageModel& language, const std::vecto
   runner.profile.edit(runner.network.inputFields()[0]).names.tokenizer = toJson(language.tokenizer().spec());
 
   std::vector<GrpoStats> history;
-  const auto steps = static_cast<int64_t>(runner.readNumber(runner.network.step()));
-  for (int64_t round = steps / settings.passes; round < settings.rounds; ++round) {
+  for (int64_t round = runner.stepsTaken() / settings.passes; round < settings.rounds; ++round) {
     const GrpoStats& stats = history.emplace_back(run.train(round));
     const bool isFinite = std::isfinite(stats.loss);
     if (isFinite && callbacks.round) callbacks.round(stats);

@@ -3,7 +3,6 @@
 #include "data/token_rows.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/shape.h"
-#include "graph/ops/softmax.h"
 #include "language/chat_template.h"
 #include "language/row_mixing.h"
 #include "model/datasets.h"
@@ -107,8 +106,7 @@ Tokens LanguageModel::endTokens() const {
 }
 
 Tensor LanguageModel::scores(const Trace& trace) const {
-  Tensor all = model_->runner().network.results(trace)[0];
-  if (all.node().op == &softmaxOp) all = all.node().inputs[0];
+  const Tensor all = model_->runner().network.scores(trace);
   // A model's vocabulary is often rounded up.
   return slice(reshape(all, {-1, all.size(3)}), 1, 0, tokenizer_.size());
 }

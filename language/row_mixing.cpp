@@ -112,7 +112,7 @@ std::string findRowMixing(Network& network, size_t input, const std::set<std::st
   } catch (const InputError& problem) {
     // The layer that it names takes only so many rows.
     for (const int layer : network.graph().order) {
-      const Layer& own = *network.graph().vertices[layer].layer;
+      const Layer& own = network.layerAt(layer);
       if (std::string_view(problem.what()).find(own.label()) != std::string_view::npos) return own.getName();
     }
     throw;

@@ -12,11 +12,9 @@ namespace {
 
 Tensor receive(Program& program, const BatchType& batch, const Field& field) {
   const Column& column = batch.columns.at(program.inputs.size());
-  const auto batched = [&](const Dims& sample) {
-    return Dims{batch.held(), sample[0], sample[1], sample[2]};
-  };
-  const Tensor& raw = program.inputs.emplace_back(placeholder({column.dtype, batched(column.shape)}));
-  const TensorType type{DType::f32, batched(field.shape)};
+  const Tensor& raw =
+      program.inputs.emplace_back(placeholder({column.dtype, batched(batch.held(), column.shape)}));
+  const TensorType type{DType::f32, batched(batch.held(), field.shape)};
   switch (column.encoding) {
     case Column::Encoding::pixels: return mapAs(type, [](Scalar x) { return x.to(DType::f32) / 255; }, raw);
     case Column::Encoding::classIds: return oneHot(raw, field.shape[2]);

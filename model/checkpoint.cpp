@@ -13,6 +13,7 @@
 #include "model/coded_weight.h"
 #include "model/fp8.h"
 #include "model/runner.h"
+#include "model/surgery.h"
 
 namespace trestle {
 namespace {
@@ -34,11 +35,10 @@ bool usesAdam(const Model& model) {
   return model.optimizer() != nullptr && model.optimizer()->getType() == "adam" &&
          model.optimizer()->groups().empty();
 }
-int64_t stepOf(Runner& runner) { return runner.read(runner.network.step()).values<int64_t>()[0]; }
 
 /// nntrainer keeps moments for the base weights of LoRA too, though it does not train them.
 bool hasMoments(Model& model, const Weight& weight) {
-  return weight.spec.hasGradient && *model.runner().network.graph().vertices[weight.layer].layer->trainable;
+  return weight.spec.hasGradient && *model.runner().network.layerAt(weight.layer).trainable;
 }
 
 std::vector<Variable*> momentsOf(Model& model) {
@@ -60,7 +60,7 @@ void saveBin(Model& model, const fs::path& path) {
   BinFile file;
   for (const Weight* weight : runner.network.weights())
     file.weights.push_back(runner.read(*weight->variable));
-  if (const int64_t step = stepOf(runner); step > 0) {
+  if (const int64_t step = runner.stepsTaken(); step > 0) {
     file.progress.emplace(runner.epoch, std::min<int64_t>(step, UINT32_MAX));
     file.adamMarker = usesAdam(model);
     for (Variable* slot : momentsOf(model)) file.moments.push_back(runner.read(*slot));
@@ -141,7 +141,7 @@ void embed(Model& model, Description& description, TensorFile& file) {
 
 void saveSafetensors(Model& model, const fs::path& path) {
   Runner& runner = model.runner();
-  const int64_t step = stepOf(runner);
+  const int64_t step = runner.stepsTaken();
   TensorFile file{{},
                   {{"trestle_format", runner.profile.scales() ? "2" : "1"},
                    {"epoch", std::to_string(runner.epoch)},
@@ -346,13 +346,11 @@ LoadReport loadMatching(Model& model, const fs::path& path) {
   for (const auto& [name, array] : file.tensors) arrays[name] = &array;
 
   LoadReport report;
-  std::vector<std::string> frozen;
   for (const Weight* weight : runner.network.weights()) {
     const Variable& variable = *weight->variable;
     const auto found = arrays.find(variable.name);
     const bool matches = found != arrays.end() && fits(variable, *found->second);
     (matches ? report.matched : report.fresh).push_back(variable.name);
-    if (!matches && weight->spec.hasGradient && !weight->trained) frozen.push_back(variable.name);
     if (matches || found == arrays.end()) continue;
     report.skipped.push_back(
         {variable.name, fmt::format("the file has {}, the model {}", toString(found->second->type()),
@@ -365,7 +363,7 @@ LoadReport loadMatching(Model& model, const fs::path& path) {
   }
   if (report.matched.empty())
     throw InputError("no weight in {} fits the model by name and shape: {}", path.string(), toString(report));
-  if (!frozen.empty()) warn(fmt::format("these weights are neither loaded nor trained: {}", join(frozen)));
+  warnOfFrozen(runner.network, report.fresh);
 
   for (const std::string& name : report.matched) model.setWeight(name, *arrays[name]);
   for (Variable* range : runner.network.ranges()) {

@@ -7,8 +7,8 @@
 namespace trestle {
 namespace {
 
-TensorDim batched(const Model& model, const Dims& sample) {
-  return TensorDim::of({*model.batchSize, sample[0], sample[1], sample[2]});
+TensorDim dimensionOf(const Model& model, const Dims& sample) {
+  return TensorDim::of(batched(*model.batchSize, sample));
 }
 
 }  // namespace
@@ -33,16 +33,16 @@ void Model::forEachLayer(const std::function<void(Layer&, NoLayerContext&, void*
 
 std::vector<TensorDim> Model::getInputDimension() {
   std::vector<TensorDim> shapes;
-  for (const Field& field : runner().network.inputFields()) shapes.push_back(batched(*this, field.shape));
+  for (const Field& field : runner().network.inputFields()) shapes.push_back(dimensionOf(*this, field.shape));
   return shapes;
 }
 
 std::vector<TensorDim> Model::getOutputDimension() {
   const Network& network = runner().network;
   std::vector<TensorDim> shapes;
-  for (const Field& field : network.labelFields()) shapes.push_back(batched(*this, field.shape));
+  for (const Field& field : network.labelFields()) shapes.push_back(dimensionOf(*this, field.shape));
   if (!shapes.empty()) return shapes;
-  for (const Dims& shape : network.resultShapes()) shapes.push_back(batched(*this, shape));
+  for (const Dims& shape : network.resultShapes()) shapes.push_back(dimensionOf(*this, shape));
   return shapes;
 }
 

@@ -268,10 +268,7 @@ DataProfile profileOf(Model& model, bool named) {
 }
 
 std::vector<Field> namedFields(Model& model, const DataProfile& profile, bool withLabels) {
-  const Network& network = model.runner().network;
-  std::vector<Field> fields = network.inputFields();
-  for (const Field& label : withLabels ? network.labelFields() : std::vector<Field>{})
-    fields.push_back(label);
+  std::vector<Field> fields = model.runner().network.fields(withLabels);
   for (Field& field : fields) {
     field.known = profile.of(field).names;
     field.keepsColumns = field.keepsClasses = true;

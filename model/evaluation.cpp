@@ -65,7 +65,7 @@ RunStats evaluateOn(Model& model, DatasetMode mode, const Samples& samples) {
     if (const int64_t own = Share{options.rank, options.ranks, batch->size}.count(); own > 0) {
       if (plan == nullptr || batch->size != options.batchSize)
         plan = &runner.evaluationPlan({own, samples.columns()});
-      feed(*plan, *batch);
+      plan->feed(batch->columns);
       plan->run();
     }
     tally.add(batch->size);

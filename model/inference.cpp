@@ -38,7 +38,7 @@ void inferBatches(Model& model, const Samples& samples, const std::function<void
 std::vector<Array> infer(Model& model, const Samples& samples) {
   std::vector<Array> outputs;
   for (const Dims& shape : model.runner().network.resultShapes())
-    outputs.emplace_back(DType::f32, Dims{samples.size(), shape[0], shape[1], shape[2]});
+    outputs.emplace_back(DType::f32, batched(samples.size(), shape));
   int64_t first = 0;
   inferBatches(model, samples, [&](Plan& plan, const Batch& batch) {
     for (size_t i = 0; i < outputs.size(); ++i) {

@@ -30,9 +30,7 @@ bool canTrain(Model& model) {
 }
 
 std::unique_ptr<Samples> randomSamples(Model& model, bool training) {
-  const Network& network = model.runner().network;
-  std::vector<Field> fields = network.inputFields();
-  for (const Field& label : training ? network.labelFields() : std::vector<Field>{}) fields.push_back(label);
+  const std::vector<Field> fields = model.runner().network.fields(training);
   return createDataset("random", {fmt::format("samples={}", *model.batchSize)})->open(fields, *model.seed);
 }
 
@@ -80,12 +78,9 @@ Summary summarize(Model& model) {
   }
   std::map<int, size_t> rows;
   for (const int layer : network.graph().order) {
-    const Dims& shape = network.shape(layer);
     rows[layer] = summary.layers.size();
-    summary.layers.push_back({network.site(layer)->layer,
-                              network.graph().vertices[layer].layer->getType(),
-                              network.site(layer)->engine,
-                              {*model.batchSize, shape[0], shape[1], shape[2]},
+    summary.layers.push_back({network.site(layer)->layer, network.layerAt(layer).getType(),
+                              network.site(layer)->engine, batched(*model.batchSize, network.shape(layer)),
                               parameters[layer]});
     for (const LayerGraph::Edge& edge : network.graph().vertices[layer].inputs)
       summary.layers.back().inputs.push_back(rows.at(edge.layer));
@@ -148,7 +143,7 @@ Benchmark benchmark(Model& model, bool training, bool profile, double seconds) {
         result.memoryBytes = stepper.planFor(batch.size, true).memoryBytes();
     }
     plan = &planFor(model, *samples, training);
-    feed(*plan, batch);
+    plan->feed(batch.columns);
     plan->run();
     model.runner().runtime.synchronize();
   });

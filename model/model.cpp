@@ -20,7 +20,7 @@ bool isCurrent(const Network& network) {
   size_t field = 0;
   while (field < network.inputFields().size()) {
     const int layer = network.inputLayers()[field];
-    const std::vector<Dims>& shapes = *network.graph().vertices[layer].layer->inputShape;
+    const std::vector<Dims>& shapes = *network.layerAt(layer).inputShape;
     if (std::ranges::count(network.inputLayers(), layer) != std::ssize(shapes)) return false;
     for (const Dims& shape : shapes) {
       if (network.inputFields()[field++].shape != shape) return false;

@@ -3,10 +3,12 @@
 #include "engine/engine.h"
 #include "engine/plan.h"
 #include "engine/variable.h"
+#include "graph/lists.h"
 #include "graph/ops/classes.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/reduce.h"
 #include "graph/ops/shape.h"
+#include "graph/ops/softmax.h"
 #include "graph/random.h"
 #include "layers/decoding.h"
 #include "layers/initializer.h"
@@ -36,7 +38,7 @@ class Network::LayerPass final : public Pass {
   bool training() const override { return trace_.training; }
   /// A distributed layer takes each row for a whole sequence.
   Decoding* decoding() const override {
-    const Layer& layer = *network_.graph_.vertices[layer_].layer;
+    const Layer& layer = network_.layerAt(layer_);
     if (trace_.decoding == nullptr || *layer.distribute) return nullptr;
     return trace_.decoding->bystanders.contains(*layer.name) ? nullptr : trace_.decoding;
   }
@@ -111,11 +113,7 @@ Network::Network(const std::vector<std::shared_ptr<Layer>>& layers, const ModelS
   step_ = std::make_shared<Variable>("step", TensorType{DType::i64, {}});
   badData_ = std::make_shared<Variable>("the layer that met bad data", TensorType{DType::i64, {}});
 
-  Tensors inputs;
-  for (const Field& field : inputFields_) {
-    inputs.push_back(
-        placeholder({DType::f32, {*settings.batchSize, field.shape[0], field.shape[1], field.shape[2]}}));
-  }
+  const Tensors inputs = inputsFor(*settings.batchSize);
   const Trace first = trace(inputs, true);
   declaring_ = false;
   for (const Tensors& outputs : first.outputs) shapes_.push_back(sampleShape(outputs[0]));
@@ -158,7 +156,7 @@ void Network::findInputs() {
   });
   if (layers.empty()) throw InputError("the model has no input; give a layer an input_shape");
   for (const int number : graph_.reorder(layers, settings_.inputLayers)) {
-    const Layer& layer = *graph_.vertices[number].layer;
+    const Layer& layer = layerAt(number);
     for (const Dims& shape : *layer.inputShape) {
       inputLayers_.push_back(number);
       inputFields_.push_back({*layer.name, shape});
@@ -178,8 +176,7 @@ void Network::findHeads() {
         throw layer.error("is a loss, so nothing can follow it: no layer, activation, flatten or distribute");
       }
       const std::string before =
-          vertex.inputs.empty() ? "none"
-                                : graph_.vertices[vertex.inputs[0].layer].layer->activation.valueOr("none");
+          vertex.inputs.empty() ? "none" : layerAt(vertex.inputs[0].layer).activation.valueOr("none");
       head.link = head.loss->link() == "none" ? before : head.loss->link();
       if (before != "none" && before == head.loss->link()) {
         warn(layer
@@ -219,22 +216,33 @@ std::vector<Field> Network::labelFields() const {
   return fields;
 }
 
+std::vector<Field> Network::fields(bool withLabels) const {
+  return withLabels ? joined(inputFields_, labelFields()) : inputFields_;
+}
+
+std::vector<int> Network::resultLayers() const {
+  std::vector<int> layers;
+  for (int layer = 0; layer < std::ssize(graph_.vertices); ++layer) {
+    if (graph_.vertices[layer].consumers.empty()) layers.push_back(layer);
+  }
+  return layers.size() == resultShapes_.size() ? layers : std::vector(resultShapes_.size(), -1);
+}
+
 int Network::ownerOfWeights(int layer) const {
-  for (size_t hops = 0; graph_.vertices[layer].layer->sharedFrom.has(); ++hops) {
-    const Layer& user = *graph_.vertices[layer].layer;
+  for (size_t hops = 0; layerAt(layer).sharedFrom.has(); ++hops) {
+    const Layer& user = layerAt(layer);
     if (*user.sharedFrom == *user.name) break;  // As in the first step of what nntrainer has unrolled.
     layer = graph_.find(*user.sharedFrom, user.sharedFrom);
     if (hops > graph_.vertices.size())
       throw user.sharedFrom.error("the layers share from each other in a circle");
-    if (!user.sharesWith(*graph_.vertices[layer].layer))
-      throw user.sharedFrom.error("that layer is of another type");
+    if (!user.sharesWith(layerAt(layer))) throw user.sharedFrom.error("that layer is of another type");
   }
   return layer;
 }
 
 const Weight& Network::declare(int layer, const WeightSpec& spec) {
   const int ownerNumber = ownerOfWeights(layer);
-  const Layer& owner = *graph_.vertices[ownerNumber].layer;
+  const Layer& owner = layerAt(ownerNumber);
   const std::string name = *owner.name + ":" + spec.name;
   if (spec.shape.size() != 4)
     throw InputError("the weight {} must be B:C:H:W, not {}", name, toString(spec.shape));
@@ -285,24 +293,23 @@ void Network::noteIds(int layer, const Tensor& x, int64_t count, const Tensors& 
     Field& field = inputFields_[input - inputs.begin()];
     field.idCount = field.idCount == 0 ? count : std::min(field.idCount, count);
     field.partlyIds = field.partlyIds || partly;
-    field.takesWords = field.takesWords && graph_.vertices[layer].layer->getType() == "embedding";
+    field.takesWords = field.takesWords && layerAt(layer).getType() == "embedding";
   }
 }
 
 InputError Network::badDataError(int64_t flag) const {
   const int layer = static_cast<int>((flag % flagsPerCount) - 1);
   if (flag < flagsPerCount)
-    return graph_.vertices[layer].layer->error(
-        "met NaN or an infinity in the data, which cannot be quantised");
-  return graph_.vertices[layer].layer->error(
+    return layerAt(layer).error("met NaN or an infinity in the data, which cannot be quantised");
+  return layerAt(layer).error(
       fmt::format("met an id or a length in the data that is not a whole number from 0 to {}",
                   (flag / flagsPerCount) - 1));
 }
 
 void Network::traceLayer(int layer, Tensors inputs, Trace& trace) {
-  const Layer& own = *graph_.vertices[layer].layer;
+  const Layer& own = layerAt(layer);
   for (const LayerGraph::Edge& edge : graph_.vertices[layer].inputs) {
-    const Layer& source = *graph_.vertices[edge.layer].layer;
+    const Layer& source = layerAt(edge.layer);
     const Tensors& outputs = trace.outputs[edge.layer];
     if (!source.repeatsOutput() && edge.output >= std::ssize(outputs)) {
       throw own.inputLayers.error(
@@ -323,7 +330,7 @@ Trace Network::trace(const Tensors& inputs, bool training, const Tensor& firstSa
   for (size_t i = 0; i < inputs.size(); ++i) fed[inputLayers_[i]].push_back(inputs[i]);
   for (const int layer : graph_.order) {
     const SiteScope scope(sites_[layer]);
-    inLayer(*graph_.vertices[layer].layer, [&] { traceLayer(layer, fed[layer], trace); });
+    inLayer(layerAt(layer), [&] { traceLayer(layer, fed[layer], trace); });
     if (!quantizer_ || quantizer_->ranges().empty() || decoding != nullptr) continue;
     for (const Tensor& x : fed[layer]) LayerPass(*this, layer, trace).checkFinite(x);
   }
@@ -333,14 +340,14 @@ Trace Network::trace(const Tensors& inputs, bool training, const Tensor& firstSa
 void Network::learn(Trace& trace, const Head& head, const Tensor& label) {
   const SiteScope scope(sites_[head.layer]);
   LayerPass pass(*this, head.layer, trace);
-  inLayer(*graph_.vertices[head.layer].layer, [&] { head.loss->learn(pass, trace.raw[head.layer], label); });
+  inLayer(layerAt(head.layer), [&] { head.loss->learn(pass, trace.raw[head.layer], label); });
 }
 
 Tensor Network::loss(const Trace& trace, const Head& head, const Tensor& label) const {
   const SiteScope scope(sites_[head.layer]);
   const Tensor& x = head.loss->link() == "none" ? trace.outputs[head.layer][0] : trace.raw[head.layer];
-  const Tensor loss = inLayer(*graph_.vertices[head.layer].layer,
-                              [&] { return head.loss->loss(cast(x, DType::f32), label); });
+  const Tensor loss =
+      inLayer(layerAt(head.layer), [&] { return head.loss->loss(cast(x, DType::f32), label); });
   // An evaluation reads the logits for its accuracy too, and would compute them twice.
   return trace.training ? classifyInChunks(loss) : loss;
 }
@@ -353,6 +360,18 @@ Tensors Network::results(const Trace& trace) const {
     for (const Tensor& output : trace.outputs[layer]) results.push_back(cast(output, DType::f32));
   }
   return results;
+}
+
+Tensor Network::scores(const Trace& trace) const {
+  const Tensor first = results(trace)[0];
+  return first.node().op == &softmaxOp ? first.node().inputs[0] : first;
+}
+
+Tensors Network::inputsFor(int64_t batch) const {
+  Tensors inputs;
+  for (const Field& field : inputFields_)
+    inputs.push_back(placeholder({DType::f32, batched(batch, field.shape)}));
+  return inputs;
 }
 
 }  // namespace trestle

@@ -45,6 +45,9 @@ struct Trace {
   Decoding* decoding = nullptr;
 };
 
+/// B:C:H:W from C:H:W.
+inline Dims batched(int64_t batch, const Dims& sample) { return {batch, sample[0], sample[1], sample[2]}; }
+
 class Network {
  public:
   /// Checks every layer's shapes and declares the weights. Nothing is allocated yet.
@@ -62,9 +65,14 @@ class Network {
   Tensor loss(const Trace& trace, const Head& head, const Tensor& label) const;
   /// The outputs of the layers that nothing reads, in declaration order.
   Tensors results(const Trace& trace) const;
+  /// The first of them, from before any softmax that it ends in.
+  Tensor scores(const Trace& trace) const;
+  /// Placeholders for `trace`.
+  Tensors inputsFor(int64_t batch) const;
 
   const ModelSettings& settings() const { return settings_; }
   const LayerGraph& graph() const { return graph_; }
+  const Layer& layerAt(int layer) const { return *graph_.vertices[layer].layer; }
   const std::shared_ptr<const Site>& site(int layer) const { return sites_[layer]; }
   /// Where the model's own counters live: with the last layer.
   const std::shared_ptr<const Site>& home() const { return home_; }
@@ -74,9 +82,13 @@ class Network {
   /// In the order of the labels.
   const std::vector<Head>& heads() const { return heads_; }
   std::vector<Field> labelFields() const;
+  /// The inputs, and then perhaps the labels.
+  std::vector<Field> fields(bool withLabels) const;
   /// C:H:W of each layer's first output.
   const Dims& shape(int layer) const { return shapes_[layer]; }
   const std::vector<Dims>& resultShapes() const { return resultShapes_; }
+  /// The layer behind each result; -1 if some last layer has several, so that it cannot be told.
+  std::vector<int> resultLayers() const;
   /// The layer itself, or the one that it shares from.
   int ownerOfWeights(int layer) const;
   /// In the order of a .bin file.

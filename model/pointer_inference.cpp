@@ -7,8 +7,6 @@
 namespace trestle {
 namespace {
 
-Dims batched(int64_t batch, const Dims& sample) { return {batch, sample[0], sample[1], sample[2]}; }
-
 void checkPointers(int64_t batch, const std::vector<float*>& pointers, size_t count, const char* what) {
   if (batch < 1 || batch > INT32_MAX)
     throw InputError("a batch has 1 to {} samples, not {}", INT32_MAX, batch);
@@ -32,12 +30,10 @@ Plan& runOn(Model& model, Plan& (Runner::*planFor)(const BatchType&), int64_t ba
 double lossOf(Model& model, int64_t batch, std::vector<float*> values, const std::vector<float*>& labels) {
   Runner& runner = model.runner();
   checkPointers(batch, labels, runner.network.heads().size(), "label");
-  std::vector<Field> fields = runner.network.inputFields();
-  for (const Field& label : runner.network.labelFields()) fields.push_back(label);
   values.insert(values.end(), labels.begin(), labels.end());
   Variable& sum = *runner.state.evaluation.variables[Sums::loss];
   runner.clear(sum);
-  runOn(model, &Runner::evaluationPlan, batch, fields, values);
+  runOn(model, &Runner::evaluationPlan, batch, runner.network.fields(true), values);
   return runner.read(sum).values<float>()[0] / static_cast<double>(batch);
 }
 

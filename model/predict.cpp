@@ -63,25 +63,13 @@ std::unique_ptr<Samples> openFiles(Model& model, const DataProfile& profile,
   return samples;
 }
 
-/// The layer behind each output; -1 if some last layer has several, so that it cannot be told.
-std::vector<int> outputLayers(const Network& network) {
-  std::vector<int> layers;
-  for (int layer = 0; const LayerGraph::Vertex& vertex : network.graph().vertices) {
-    if (vertex.consumers.empty()) layers.push_back(layer);
-    ++layer;
-  }
-  return layers.size() == network.resultShapes().size() ? layers
-                                                        : std::vector(network.resultShapes().size(), -1);
-}
-
 /// All but the values.
 Prediction describeOutput(const Network& network, const DataProfile& profile, int layer) {
   if (layer < 0) return {};
   const Dims& shape = network.shape(layer);
   const auto head = std::ranges::find(network.heads(), layer, &Head::layer);
-  const std::string link = head != network.heads().end()
-                               ? head->link
-                               : network.graph().vertices[layer].layer->activation.valueOr("none");
+  const std::string link =
+      head != network.heads().end() ? head->link : network.layerAt(layer).activation.valueOr("none");
   const Names& names = profile.of({network.site(layer)->layer, shape, Field::Role::values}).names;
   const bool probabilities = link == "softmax" || link == "sigmoid";
   const bool byColumn = names.classes.empty() && std::ssize(names.columns) == shape.count() &&
@@ -140,7 +128,7 @@ Predictions predict(Model& model, const std::vector<fs::path>& files) {
   Predictions predictions;
   for (int64_t i = 0; i < samples->size(); ++i) predictions.samples.push_back(samples->placeOf(i));
   std::vector<Array> outputs = infer(model, *samples);
-  for (size_t i = 0; const int layer : outputLayers(model.runner().network))
+  for (size_t i = 0; const int layer : model.runner().network.resultLayers())
     predictions.outputs.emplace_back(describeOutput(model.runner().network, profile, layer)).values =
         std::move(outputs[i++]);
   return predictions;
@@ -150,7 +138,7 @@ Confusion confusionMatrix(Model& model, DatasetMode mode) {
   const std::unique_ptr<Samples> samples = openSamples(model, mode);
   const Network& network = model.runner().network;
   const Field label = network.labelFields()[0];
-  const std::vector<int> layers = outputLayers(network);
+  const std::vector<int> layers = network.resultLayers();
   const size_t output = std::ranges::find(layers, network.heads()[0].layer) - layers.begin();
   const int64_t width = label.shape[-1];
   const int64_t count = classCount(label);

@@ -180,7 +180,7 @@ std::unique_ptr<Quantizer> Quantizer::create(const Network& network, const Trace
       continue;
     const CodeFormat* format = choices.formatFor(weight->variable->name);
     if (format == nullptr) continue;
-    const Layer& layer = *network.graph().vertices[weight->layer].layer;
+    const Layer& layer = network.layerAt(weight->layer);
     if (format->bits < 8 && std::ranges::count(format->levels, 0) == 0 && isOn(layer, "keep_zeros"))
       throw layer.error(fmt::format("is pruned, and {} has no code for 0; take int4 for it", format->name));
     const auto [axis, isOfProduct] = use->second;

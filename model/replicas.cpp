@@ -35,8 +35,8 @@ void agreeOnModel(Model& model) {
         fmt::format("{} on {}", runner.network.site(layer)->layer, runner.network.site(layer)->engine));
   Ranks::world().agree("the model", facts);
 
-  facts = {fmt::format("step {}, {} samples after epoch {}", runner.readNumber(runner.network.step()),
-                       runner.position, runner.epoch)};
+  facts = {
+      fmt::format("step {}, {} samples after epoch {}", runner.stepsTaken(), runner.position, runner.epoch)};
   for (const Weight* weight : runner.network.weights()) {
     Variable& variable = *weight->variable;
     const bool trusted = runner.state.trusted[weight] == variable.version;

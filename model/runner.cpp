@@ -107,6 +107,8 @@ void Runner::checkData() {
 
 Array Runner::read(Variable& variable) { return trestle::read(runtime, variable); }
 double Runner::readNumber(Variable& variable) { return read(variable).toVector<double>().at(0); }
+int64_t Runner::stepsTaken() { return read(network.step()).values<int64_t>()[0]; }
+
 void Runner::write(Variable& variable, const Array& values) { trestle::write(runtime, variable, values); }
 void Runner::write(const Weight& weight, const CodedWeight& codes) {
   if (network.quantizer() == nullptr || !network.quantizer()->hold(weight, codes))
@@ -153,7 +155,5 @@ std::vector<Variable*> trainingVariables(Model& model) {
   std::ranges::copy(model.runner().state.numbersOf(fp8Owner), std::back_inserter(variables));
   return variables;
 }
-
-void feed(Plan& plan, const Batch& batch) { plan.feed(batch.columns); }
 
 }  // namespace trestle

@@ -40,6 +40,7 @@ class Runner {
   /// These wait for the device.
   Array read(Variable& variable);
   double readNumber(Variable& variable);
+  int64_t stepsTaken();
   void write(Variable& variable, const Array& values);
   /// The weight is held as those codes if it can be, and otherwise gets their values.
   void write(const Weight& weight, const CodedWeight& codes);
@@ -73,8 +74,5 @@ std::vector<Variable*> trainingVariables(Model& model);
 /// Those of them that are the optimizer's slots, and those that hold a HostScheduler's state, by its names.
 std::vector<Variable*> optimizerVariables(Model& model);
 std::map<std::string, Variable*> scheduleVariables(Model& model);
-
-/// Sets the plan's inputs to the batch's columns.
-void feed(Plan& plan, const Batch& batch);
 
 }  // namespace trestle

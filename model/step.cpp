@@ -285,7 +285,7 @@ struct TrainingBatch {
     }
     Tensors updated =
         trestle::descend(optimizer, weight.variable->name, step, weight.spec.decay, weight.spec.l2);
-    if (isMatrix(weight.spec) && isOn(*network.graph().vertices[weight.layer].layer, "keep_zeros"))
+    if (isMatrix(weight.spec) && isOn(network.layerAt(weight.layer), "keep_zeros"))
       updated[0] = map([](Scalar old, Scalar next) { return select(equal(old, 0), 0, next); }, step.weight,
                        updated[0]);
     if (!sharded) learnt.push_back({weight.variable, updated[0]});

@@ -30,7 +30,7 @@ Stepper::Stepper(Model& model, std::vector<Column> columns, bool records, const 
       batchesPerStep_(*model.accumulate),
       scheduleState_(readScheduleState(model)),
       fp8Size_(*model.precision == "fp8" && loss == nullptr ? *model.batchSize : 0),
-      step_(runner_.read(runner_.network.step()).values<int64_t>()[0]),
+      step_(runner_.stepsTaken()),
       taken_(step_) {
   runner_.clear(*runner_.state.groupSamples);  // An error may have ended the last pass within a step.
   if (loss != nullptr && Ranks::world().size() > 1)
@@ -66,7 +66,7 @@ Plan& Stepper::planFor(int64_t batchSize, bool updates) {
 bool Stepper::run(const Batch& batch) {
   const bool updates = ++batches_ % batchesPerStep_ == 0 || batch.last;
   Plan& plan = planFor(batch.size, updates);
-  feed(plan, batch);
+  plan.feed(batch.columns);
   plan.run();
   if (updates) ++step_;
   if (batch.size == fp8Size_ && measures()) --toMeasure_;

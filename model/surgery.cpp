@@ -1,14 +1,14 @@
 #include "model/surgery.h"
 
+#include "engine/variable.h"
+
 namespace trestle {
 
 std::vector<Dims> unflattenedShapes(Network& network) {
   const SiteScope scope(network.home());
-  Tensors inputs;
-  for (const Field& field : network.inputFields())
-    inputs.push_back(placeholder({DType::f32, {1, field.shape[0], field.shape[1], field.shape[2]}}));
   std::vector<Dims> shapes;
-  for (const Tensor& raw : network.trace(inputs, false).raw) shapes.push_back(raw.shape().slice(1, 4));
+  for (const Tensor& raw : network.trace(network.inputsFor(1), false).raw)
+    shapes.push_back(raw.shape().slice(1, 4));
   return shapes;
 }
 
@@ -32,6 +32,15 @@ bool isOn(const Layer& layer, const std::string& key) {
 
 bool isMatrix(const WeightSpec& spec) {
   return spec.name == "filter" || spec.name.find("weight") != std::string::npos;
+}
+
+void warnOfFrozen(const Network& network, const std::vector<std::string>& fresh) {
+  std::vector<std::string> frozen;
+  for (const Weight* weight : network.weights()) {
+    if (weight->spec.hasGradient && !weight->trained && std::ranges::count(fresh, weight->variable->name) > 0)
+      frozen.push_back(weight->variable->name);
+  }
+  if (!frozen.empty()) warn("these weights are neither loaded nor trained: " + join(frozen));
 }
 
 }  // namespace trestle

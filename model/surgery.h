@@ -18,4 +18,7 @@ bool isOn(const Layer& layer, const std::string& key);
 /// Whether pruning by magnitude may put zeros into it: filters and the matrices of products.
 bool isMatrix(const WeightSpec& spec);
 
+/// Of the weights that a partial load leaves `fresh`, warns of those that training will not change either.
+void warnOfFrozen(const Network& network, const std::vector<std::string>& fresh);
+
 }  // namespace trestle

@@ -39,14 +39,11 @@ Graph traced(Model& model, const BatchType& batch, const Writer::VariableReader&
     if (writtenShape(x.shape()) != x.shape()) name = out.add("Reshape", {name, out.list(x.shape())});
     out.bind(x, out.cast(name, dtype, DType::f32));
   }
-  std::vector<std::string> layers;
-  for (const LayerGraph::Vertex& vertex : network.graph().vertices) {
-    if (vertex.consumers.empty()) layers.push_back(vertex.layer->getName());
-  }
+  const std::vector<int> layers = network.resultLayers();
   for (size_t i = 0; i < program.outputs.size(); ++i) {
     Tensor& y = program.outputs[i];
-    const std::string stem =
-        layers.size() == program.outputs.size() ? layers[i] : fmt::format("output_{}", i);
+    const std::string stem = i < layers.size() && layers[i] >= 0 ? network.layerAt(layers[i]).getName()
+                                                                 : fmt::format("output_{}", i);
     out.graph.outputs.push_back(portOf(out.fresh(stem), DType::f32, y.shape()));
     y = reshape(y, writtenShape(y.shape()));
   }
