@@ -171,7 +171,9 @@ if with_ptx and get_option('enable-tests')
   executable('ptx_kernels', 'benchmarks/ptx_kernels.cpp', dependencies: trestle, override_options: ['optimization=0'])
 endif
 subdir('benchmarks/primitives')
-executable('tensor_ops', 'benchmarks/tensor_ops.cpp', dependencies: trestle, override_options: ['optimization=1'])
+foreach name : ['layer_steps', 'tensor_ops']
+  executable(name, 'benchmarks' / name + '.cpp', dependencies: trestle, override_options: ['optimization=1'])
+endforeach
 if get_option('enable-tests')
   subdir('test')
 endif

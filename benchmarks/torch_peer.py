@@ -210,8 +210,11 @@ def prepare_step(network: Network, row: Row, mode: str, layout: str) -> worker.S
             step()
             facts["peak_mib"] = (torch.cuda.max_memory_allocated() - left_over) / 2**20
     wait(row.device)
-    if not captured:
-        return worker.Step(step, facts, lambda: wait(row.device))
+    return as_graph(step, facts) if captured else worker.Step(step, facts, lambda: wait(row.device))
+
+
+def as_graph(step: Callable[[], object], facts: dict[str, Any]) -> worker.Step:
+    """The step must have been warmed up on the side stream."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side_stream()):
         step()

@@ -52,7 +52,7 @@ def enter(state: str) -> None:
         sys.exit("the harness has gone")
 
 
-def step_ms(step: Step, device: str) -> float:
+def step_ms(step: Step, device: str, window_seconds: float) -> float:
     def window(calls: int) -> float:
         began = time.perf_counter()
         for _ in range(calls):
@@ -65,7 +65,7 @@ def step_ms(step: Step, device: str) -> float:
     windows: list[float] = []
     while len(windows) < WINDOWS:
         windows.append(window(calls))
-        if windows[-1] < WINDOW_SECONDS[device] / 2:  # Also after longer ones, which were then disturbed.
+        if windows[-1] < window_seconds / 2:  # Also after longer ones, which were then disturbed.
             calls, windows = 2 * calls, []
     # The fastest, where Trestle gives its median: a peer leans on the host, and is easily disturbed.
     return min(windows) / (calls * step.steps_per_call) * 1e3
@@ -101,7 +101,7 @@ def serve(prepare: Callable[[networks.Network, Row, str], Step], release: Callab
             result["peak_mib"] = peak_resident_mib()
         else:
             enter("alone")
-            result["step_ms"] = step_ms(step, row.device)
+            result["step_ms"] = step_ms(step, row.device, WINDOW_SECONDS[row.device])
         say({"result": result})
         del step
         release()
