@@ -108,6 +108,8 @@ const bool added = addCases({
     attending("heads_of_64_padded", {5, 1, 70, 64}, {5, 1, 100, 64}, {.scale = 0.5, .window = 20}, true),
     attending("heads_of_128", {1, 2, 150, 128}, {1, 1, 150, 128},
               {.scale = 0.3, .causal = true, .window = 70}),
+    attending("unequal_heads", {2, 2, 67, 24}, {2, 1, 130, 88}, {.scale = 0.3}),
+    attending("narrower_values", {1, 1, 64, 40}, {1, 1, 128, 8}, {.scale = 0.3, .causal = true}),
     biased("by_key", {3, 2, 70, 8}, {3, 2, 37, 8}, {3, 1, 1, 37}, -1e38),
     biased("by_head", {2, 4, 67, 16}, {2, 2, 70, 5}, {1, 4, 67, 70}, -HUGE_VAL),
     biased("blind_queries", {2, 1, 20, 4}, {2, 1, 2, 4}, {2, 1, 20, 2}, -HUGE_VAL),

@@ -327,7 +327,8 @@ KernelRule attentionRule(const codegen::Target& target) {
   const auto create = [=](const Call& call, Stream& any) -> std::unique_ptr<Kernel> {
     auto& stream = static_cast<CudaStream&>(any);
     const DeviceScope scope(stream.device);
-    Candidates candidates = generatedCandidates(generateWarpgroupAttention(call, target), stream);
+    Candidates candidates =
+        generatedCandidates(generateMatrixAttention(call, target, stream.options.tf32), stream);
     candidates.source += fmt::format("cuDNN {}", cudnnGetVersion());
     candidates.list.emplace_back([&]() -> std::unique_ptr<Kernel> {
       std::unique_ptr<Kernel> kernel = createCudnnAttention(call, stream);

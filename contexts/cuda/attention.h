@@ -1,5 +1,5 @@
 // Attention and its gradient, with no matrix of scores in memory: the faster of cuDNN and our kernel for
-// Hopper, or where neither applies a plain one that goes tile by tile.
+// the matrix units, or where neither applies a plain one that goes tile by tile.
 #pragma once
 
 #include "contexts/cuda/tuning.h"
@@ -12,8 +12,9 @@ KernelRule attentionRule(const codegen::Target& target);
 /// Takes any claimed call. It uses no matrix units, and sums in a fixed order.
 codegen::Routine generateAttention(const Call& call, const codegen::Target& target);
 
-/// For Hopper, and 16-bit heads of 64 or 128; otherwise none.
-std::vector<codegen::Routine> generateWarpgroupAttention(const Call& call, const codegen::Target& target);
+/// For heads of up to 128 values, in whole units of 16 bytes, if the card has room; otherwise none.
+std::vector<codegen::Routine> generateMatrixAttention(const Call& call, const codegen::Target& target,
+                                                      bool tf32);
 /// The sizes, the mask and the operands, for the kernels of those two that write this output.
 std::string attentionText(const Call& call, size_t output);
 

@@ -57,7 +57,7 @@ cudnn_frontend = static_library('trestle_cudnn', 'cudnn.cpp',
 )
 cuda_sources = files(
   'attention.cpp', 'background.cpp', 'collectives.cpp', 'compiler.cpp', 'context.cpp', 'convolutions.cpp', 'cublas.cpp', 'device.cpp', 'generated.cpp', 'products.cpp',
-  'recurrence.cpp', 'replay.cpp', 'nonzero.cpp', 'rows.cpp', 'rules.cpp', 'sort.cpp', 'stream.cpp', 'stretch.cpp', 'patch_loop.cpp', 'tiled_convolution.cpp', 'tiled_product.cpp', 'tuning.cpp', 'unfolded.cpp', 'warpgroup_attention.cpp', 'winograd.cpp',
+  'recurrence.cpp', 'replay.cpp', 'nonzero.cpp', 'rows.cpp', 'rules.cpp', 'sort.cpp', 'stream.cpp', 'stretch.cpp', 'patch_loop.cpp', 'tiled_convolution.cpp', 'tiled_product.cpp', 'tuning.cpp', 'unfolded.cpp', 'matrix_attention.cpp', 'winograd.cpp',
 )
 
 # For files that use the primitives on the GPU. A card that is not listed compiles the PTX as it loads it.

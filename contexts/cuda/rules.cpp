@@ -201,8 +201,11 @@ std::vector<codegen::Routine> routinesFor(const Call& call, const codegen::Targe
   for (const Single& single : singles) {
     if (single.op == call.op) return {single.generate(call, target).value()};
   }
-  if (call.op == &attentionOp || call.op == &attentionGradOp)
-    return joined(generateWarpgroupAttention(call, target), {generateAttention(call, target)});
+  if (call.op == &attentionOp || call.op == &attentionGradOp) {
+    for (const bool tf32 : {false, true})
+      routines = joined(routines, generateMatrixAttention(call, target, tf32));
+    return joined(routines, {generateAttention(call, target)});
+  }
   if (call.op == &talliedLoopOp) return generateRows(call, target);
   if (call.op == &productLoopOp) return {generateTiledProduct(call, target)};
   if (call.op == &stretchOp)

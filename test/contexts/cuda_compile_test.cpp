@@ -50,6 +50,8 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "long_row_loop",
                            "attention_warpgroups",
                            "attention_grad_warpgroups",
+                           "attention_warps",
+                           "attention_grad_warps",
                            "attention_tiled",
                            "attention_grad_tiled",
                            "matmul_direct",
@@ -65,7 +67,7 @@ TEST(CudaCompile, TheConformanceTableReachesEveryKindOfKernelAndAllCompile) {
                            "conv2d_grad_input_tiled"}) {
     EXPECT_TRUE(programs.contains(name)) << name;
   }
-  expectToCompile(programs, isFullRun() ? SIZE_MAX : 20);
+  expectToCompile(programs, isFullRun() ? SIZE_MAX : 14);
 }
 
 TEST(CudaCompile, TheConformanceTableHasAPathOnOtherCards) {

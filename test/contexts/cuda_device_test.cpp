@@ -5,6 +5,7 @@
 #include "contexts/cuda/libraries.h"
 #include "engine/plan.h"
 #include "engine/variable.h"
+#include "graph/ops/attention.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
@@ -69,17 +70,41 @@ double distance(const std::vector<float>& values, const std::vector<float>& exac
 }
 
 /// The largest of the outputs' errors.
-double errorOf(const std::vector<std::vector<float>>& results) {
-  static const auto exact = libraryWork("reference", {});
+double errorOf(const std::vector<std::vector<float>>& results, const std::vector<std::vector<float>>& exact) {
   double worst = 0;
   for (size_t output = 0; output < exact.size(); ++output)
     worst = std::max(worst, distance(results[output], exact[output]));
   return worst;
 }
 
+double errorOf(const std::vector<std::vector<float>>& libraryResults) {
+  static const auto exact = libraryWork("reference", {});
+  return errorOf(libraryResults, exact);
+}
+
 TEST_F(CudaDevice, SinglePrecisionIsTrueUnlessTf32IsAskedFor) {
   EXPECT_LT(errorOf(libraryWork("cuda", {.tf32 = true})), 2e-3);
   EXPECT_LT(errorOf(libraryWork("cuda", {})), 1e-5);
+}
+
+// The values are all positive, so that a bias in the rounding would add up along the keys.
+TEST_F(CudaDevice, AttentionOverManyKeysKeepsSinglePrecision) {
+  const SiteScope scope(Site{"attention", "cuda"});
+  const std::vector<Feed> feeds{randomFeed({1, 2, 200, 48}, 2), randomFeed({1, 2, 8000, 48}, 2),
+                                randomFeed({1, 2, 8000, 64})};
+  const auto attend = [&](DType dtype, const RunOptions& options) {
+    Tensors x;
+    for (const Feed& feed : feeds) x.push_back(cast(feed.placeholder, dtype));
+    const Tensor y = attention(x[0], x[1], x[2] + 1, {.scale = 0.15});
+    const Tensor valueGradient = gradients({y}, {y}, {x[2]})[0];
+    std::vector<std::vector<float>> results;
+    for (const Array& result : evaluate({y, valueGradient}, feeds, options))
+      results.push_back(result.toVector<float>());
+    return results;
+  };
+  const auto exact = attend(DType::f64, {});
+  EXPECT_LT(errorOf(attend(DType::f32, {}), exact), 2e-6);
+  EXPECT_LT(errorOf(attend(DType::f32, {.tf32 = true}), exact), 2e-3);
 }
 
 TEST_F(CudaDevice, DeterministicRunsGiveTheSameBits) {

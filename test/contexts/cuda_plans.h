@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <set>
+#include <span>
 #include <thread>
 
 #include "contexts/codegen/dialect.h"
