@@ -81,6 +81,13 @@ Case normalized(const std::string& name, const Dims& x, const Dims& weights, con
 const Window same3x3{.size = {3, 3}, .padBefore = {1, 1}, .padAfter = {1, 1}};
 
 const bool added = addCases({
+    {"matmul_heads_inside_rows",
+     {{{7, 40, 3, 48}}, {{7, 56, 3, 48}}, {{7, 1, 48, 40}}},
+     [](const Tensors& x) -> Tensors {
+       const Tensor heads = transpose(x[0], 1, 2);
+       return {matmul(heads, permute(x[1], {0, 2, 3, 1})), matmul(heads, x[2])};
+     },
+     false},
     product({1, 1}, {1, 1}),
     product({7, 13}, {13, 5}),
     product({1, 300}, {300, 17}),

@@ -47,10 +47,20 @@ Layout layoutOf(const Gemm& gemm, const Gemm::Matrix& matrix, int64_t rows, int6
   return layout;
 }
 
+/// The library steps through one axis of the batch, and each place along the others is a launch. So the
+/// longest goes last.
+Gemm gemmOf(const Call& call) {
+  Gemm gemm(call);
+  const int64_t longest = std::ranges::max_element(gemm.batch) - gemm.batch.begin();
+  for (Dims* axes : {&gemm.batch, &gemm.a.batchStrides, &gemm.b.batchStrides, &gemm.c.batchStrides})
+    std::swap((*axes)[longest], (*axes)[-1]);
+  return gemm;
+}
+
 /// What all the candidates for a call share.
 struct Problem {
   Problem(const Call& call, const Epilogue& epilogue, bool tf32)
-      : gemm(call),
+      : gemm(gemmOf(call)),
         epilogue(epilogue),
         dtype(call.outputs[0].dtype),
         scaled(call.op == &scaledMatmulOp),
@@ -115,7 +125,6 @@ class CublasKernel final : public Kernel {
       static constexpr std::array doubles{0.0, 1.0};
       return problem.dtype == DType::f64 ? static_cast<const void*>(&doubles[value]) : &singles[value];
     };
-    // The library steps through the last axis of the batch.
     const Dims outer = gemm.batch.with(-1, 1);
     Dims index = Dims::filled(outer.size(), 0);
     const auto at = [&](void* start, const Gemm::Matrix& matrix) {
@@ -149,7 +158,7 @@ Candidates cublasCandidates(const Call& call, CudaStream& stream) {
   Candidates candidates{.source = fmt::format("cuBLASLt {}", cublasLtGetVersion())};
   const std::optional<Epilogue> epilogue = Epilogue::of(call, -1);
   if (!epilogue || epilogue->activation.value_or(Prim::relu) != Prim::relu) return candidates;
-  if (Gemm(call).batch[-1] > INT32_MAX) return candidates;  // It counts them in 32 bits.
+  if (gemmOf(call).batch[-1] > INT32_MAX) return candidates;  // It counts them in 32 bits.
   const auto problem = std::make_shared<const Problem>(call, *epilogue, stream.options.tf32);
   const Gemm& gemm = problem->gemm;
 

@@ -49,6 +49,23 @@ class Unfused final : public Kernel {
 
 bool isMatmul(const Call& call) { return call.op == &matmulOp || call.op == &scaledMatmulOp; }
 
+/// A batch whose axes do not merge, such as heads that lie inside rows, takes many launches. If they would be
+/// short, it is cheaper to copy the factors so that one is enough.
+void requireFewLaunches(Call& call) {
+  Gemm::require(call);
+  const Dims batch = Gemm(call).batch;
+  const int64_t launches = batch.count() / std::ranges::max(batch);
+  constexpr int64_t bytesWorthALaunch = int64_t{4} << 20;
+  if (launches <= 2 || bytesMoved(call) > launches * bytesWorthALaunch) return;
+  Call copied = call;
+  for (const int factor : {0, 1}) {
+    const Dims order = allAxes(call.inputs[factor].shape.size());
+    if (!call.inputs[factor].isDense(order.with(-2, order[-1]).with(-1, order[-2])))
+      copied.inputs[factor].require(order);
+  }
+  if (Gemm(copied).batch.size() == 1) call = copied;
+}
+
 Call withoutEpilogue(const Call& call) {
   return {call.op,
           isMatmul(call) ? Attrs{} : Window::from(call.attrs).attrs().with("groups", groupsOf(call.attrs)),
@@ -119,7 +136,7 @@ bool claimProduct(Call& call) {
     if (direct) std::get<0>(filterAndResult(call)).require({2, 3, 1, 0});
   }
   if (direct) return true;
-  if (call.op == &matmulOp) Gemm::require(call);
+  if (call.op == &matmulOp) requireFewLaunches(call);
   if (call.epilogue() == nullptr) return true;
 
   // Any other epilogue is better left to the planner, which may fuse it with what follows.
