@@ -2,6 +2,7 @@
 #include "graph/ops/elementwise.h"
 #include "graph/ops/index.h"
 #include "graph/ops/reduce.h"
+#include "graph/ops/shape.h"
 #include "layers/layer.h"
 
 namespace trestle {
@@ -16,12 +17,9 @@ class Flip final : public Layer {
     Tensor x = inputs[0];
     for (const auto& [axis, word] : {std::pair(3, "horizontal"), {2, "vertical"}}) {
       if (!pass.training() || direction_->find(word) == std::string::npos) continue;
-      const auto last = static_cast<double>(x.size(axis) - 1);
-      const Tensor reversed =
-          gather(x, mapAs({DType::i64, {x.size(axis)}}, [&] { return last - indexAlong(-1); }), axis);
       x = mapAs(
           x.type(), [](Scalar uniform, Scalar a, Scalar b) { return select(uniform < 0.5, a, b); },
-          pass.uniform({x.size(0), 1, 1, 1}), x, reversed);
+          pass.uniform({x.size(0), 1, 1, 1}), x, flip(x, axis));
     }
     return {x};
   }

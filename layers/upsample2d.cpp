@@ -22,11 +22,12 @@ class Upsample2d final : public Layer {
     const Tensor below = pick([&] { return halves(-1) / (2 * factor); });
     const Tensor above =
         pick([&] { return minimum(halves(-1) / (2 * factor) + 1, static_cast<double>(x.size(axis) - 1)); });
-    return map(
-        [&](Scalar a, Scalar b) {
-          return a + (b - a) * ((halves(axis - 4) % (2 * factor)).to(DType::f32) / (2 * factor));
-        },
-        below, above);
+    const Tensor shares = mapAs({DType::f32, Dims::filled(4, 1).with(axis, size)}, [&] {
+      return (halves(axis - 4) % (2 * factor)).to(DType::f32) / (2 * factor);
+    });
+    return mapAs(
+        below.type(), [](Scalar a, Scalar b, Scalar share) { return a + (b - a) * share; }, below, above,
+        shares);
   }
 
   Tensors forward(Pass& /*pass*/, const Tensors& inputs) const override {

@@ -44,28 +44,27 @@ Routine generateScatter(const Call& call, const Target& target, bool determinist
   addStep(routine, clear, target);
 
   // Without atomics, a thread owns some of a column's totals and goes through the whole index in order.
-  // With them, it takes some of the index.
+  // With them, it takes some of the index, and a warp reads values that lie side by side.
   const int64_t inner = x.shape.slice(axis + 1, x.shape.size()).count();
   const int64_t columns = x.shape.with(axis, 1).count();
   const int threads = std::min(mapThreads, target.threads);
-  const int64_t sharers = std::min(ceilDivide(int64_t{target.processors} * threads * 8, columns),
-                                   deterministic ? y.shape[axis] : x.shape[axis]);
+  const int64_t fillers = ceilDivide(int64_t{target.processors} * threads * 8, columns);
+  const int64_t sharers = deterministic ? std::min(fillers, y.shape[axis])
+                                        : std::min(std::max(fillers, target.warp / inner), x.shape[axis]);
   const auto shares = static_cast<int64_t>(std::bit_floor<uint64_t>(sharers));
   routine.steps.push_back(
-      {fmt::format("const u64 thread = (u64)BLOCK * THREADS + THREAD, column = thread % {columns}, share = "
-                   "thread / {columns};\n"
-                   "if (share >= {shares}) return;\n"
-                   "GLOBAL {x}* const x = (GLOBAL {x}*)ARGUMENT(0) + column / {inner} * {xPlane} + column % "
-                   "{inner};\n"
-                   "GLOBAL {sum}* const y = (GLOBAL {sum}*)ARGUMENT({totals}) + column / {inner} * {yPlane} "
-                   "+ column % {inner};\n"
+      {fmt::format("const u64 thread = (u64)BLOCK * THREADS + THREAD, column = thread % {inner};\n"
+                   "const u64 share = thread / {inner} % {shares}, plane = thread / {inner} / {shares};\n"
+                   "if (plane >= {planes}) return;\n"
+                   "GLOBAL {x}* const x = (GLOBAL {x}*)ARGUMENT(0) + plane * {xPlane} + column;\n"
+                   "GLOBAL {sum}* const y = (GLOBAL {sum}*)ARGUMENT({totals}) + plane * {yPlane} + column;\n"
                    "for (u64 i = {first}; i < {count}; i += {step}) {{\n"
                    "const u64 place = ((GLOBAL i64*)ARGUMENT(1))[i];\n"
                    "if (place >= {size}{foreign}) continue;\n"
                    "const {sum} term = {term};\n"
                    "GLOBAL {sum}* const total = y + place * {inner};\n"
                    "{add};\n}}\n",
-                   fmt::arg("columns", columns), fmt::arg("shares", shares), fmt::arg("inner", inner),
+                   fmt::arg("planes", columns / inner), fmt::arg("shares", shares), fmt::arg("inner", inner),
                    fmt::arg("x", toString(x.dtype)), fmt::arg("sum", toString(totals.dtype)),
                    fmt::arg("totals", totalsArgument), fmt::arg("xPlane", x.shape[axis] * inner),
                    fmt::arg("yPlane", y.shape[axis] * inner), fmt::arg("count", x.shape[axis]),

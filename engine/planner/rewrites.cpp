@@ -25,13 +25,15 @@ bool isCheap(const Node& node) {
   return bytesRead < node.types[0].bytes();
 }
 
-/// Whether a map's result is sines or cosines that the reader broadcasts. Each is worth working out just
-/// once.
+/// Whether a map's result is sines, cosines or remainders that the reader broadcasts. Each is worth working
+/// out just once.
 bool isTable(const Tensor& x, const Node& reader) {
   return x.count() < reader.types[0].shape.count() &&
          std::ranges::any_of(
              x.node().attrs.expr("body").code,
-             [](const Instr& instr) { return instr.prim == Prim::sin || instr.prim == Prim::cos; });
+             [](const Instr& instr) {
+               return instr.prim == Prim::sin || instr.prim == Prim::cos || instr.prim == Prim::remainder;
+             });
 }
 
 /// A map's result, as the next op would load it.

@@ -83,15 +83,17 @@ HWY_INLINE Vector exp(Vector x) {
 #endif
 }
 
-HWY_INLINE Vector expm1(Vector x) {
-  return hn::IfThenElse(hn::Lt(x, splat(20)), hn::Expm1(floats, x), exp(x));
-}
-
 /// For x from -87 to 88.
 HWY_INLINE Vector boundedExpm1(Vector x) {
   const Octaves parts(x);
   const Vector power = Octaves::powerOf(parts.shifted);
   return hn::MulAdd(hn::Mul(power, parts.r), parts.series(), hn::Sub(power, splat(1)));
+}
+
+HWY_INLINE Vector expm1(Vector x) {
+  const Vector y = hn::CopySign(boundedExpm1(hn::Max(x, splat(-20))), x);
+  const auto isBounded = hn::Lt(x, splat(88));
+  return hn::AllTrue(floats, isBounded) ? y : hn::IfThenElse(isBounded, y, exp(x));
 }
 
 HWY_INLINE Vector tanh(Vector x) {
