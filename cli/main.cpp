@@ -99,7 +99,9 @@ class Parser {
         ->type_name("T");
     command->add_flag("--for-torch", options_.forTorch,
                       "Write only weights, with PyTorch's names and layouts");
-    command->add_option("OUT", options_.converted, "A new .safetensors or .gguf file, or else a new folder")
+    command
+        ->add_option("OUT", options_.converted,
+                     "A new .safetensors, .onnx or .gguf file, or else a new folder")
         ->type_name("")
         ->required();
 

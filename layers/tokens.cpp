@@ -93,7 +93,7 @@ const bool registered =
         "token_head",
         "A score for each token, from a table like an embedding's. `shared_from` can tie it to one.") &&
     layerTypes().add<CrossTokens>("cross_tokens",
-                                  "A softmax over W, and the cross-entropy averaged over the rows that "
+                                  "Loss: a softmax over W, and the cross-entropy averaged over the rows that "
                                   "count, however they are batched.");
 
 }  // namespace
