@@ -63,7 +63,7 @@ void requireFewLaunches(Call& call) {
     if (!call.inputs[factor].isDense(order.with(-2, order[-1]).with(-1, order[-2])))
       copied.inputs[factor].require(order);
   }
-  if (Gemm(copied).batch.size() == 1) call = copied;
+  if (Gemm(copied).batch.size() == 1) call = std::move(copied);
 }
 
 Call withoutEpilogue(const Call& call) {
