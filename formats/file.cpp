@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "engine/system.h"
+#include "formats/description.h"
 #include "formats/partial_file.h"
 
 namespace trestle {
@@ -127,12 +128,15 @@ void writeStream(const fs::path& file, const fs::path& shown,
 
 }  // namespace
 
+std::string endingOf(const fs::path& path) { return toLower(path.extension().string()); }
+
 std::string readFile(const fs::path& path, int64_t limit) {
   return reporting(cannotRead, path, [&] {
     const os::File file(path, Use::read);
     const int64_t size = inspect(file, path).size;
     // One byte more than a file should have shows where it ends, with no second call. A pipe has no size.
     std::string text;
+    if (size <= limit) os::reserve(text, size + 1);
     for (int64_t filled = 0; std::max(size, filled) <= limit;) {
       if (filled == std::ssize(text)) text.resize(filled == 0 ? size + 1 : filled + 65536);
       const int64_t count = file.readSome(std::span(text).subspan(filled));

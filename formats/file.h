@@ -14,6 +14,9 @@
 
 namespace trestle {
 
+/// The end of its name from the last dot, in lower case.
+std::string endingOf(const std::filesystem::path& path);
+
 /// The bytes of a file or a pipe. Throws InputError if there are more than `limit`.
 std::string readFile(const std::filesystem::path& path, int64_t limit);
 

@@ -8,6 +8,7 @@
 
 #include "formats/description.h"
 #include "formats/file.h"
+#include "formats/jpeg.h"
 
 // stb is compiled in privately, so that it cannot clash with a program's own copy.
 // Its assertions would abort a debug build, and one fails whenever a sound image is shrunk by a little.
@@ -16,7 +17,6 @@
 #define STB_IMAGE_IMPLEMENTATION
 #define STB_IMAGE_STATIC
 #define STBI_ONLY_PNG
-#define STBI_ONLY_JPEG
 #define STBI_ONLY_BMP
 #define STBI_NO_STDIO
 #define STBI_NO_LINEAR
@@ -72,19 +72,6 @@ size_t findSegment(std::string_view file, size_t at) {
 }
 
 size_t endOfSegment(std::string_view file, size_t at) { return at + 2 + numberAt(file, at + 2, 2, true); }
-
-/// Before version 2.28, stb writes past its memory for a Huffman table of more than 256 codes.
-void checkHuffmanTables(std::string_view file) {
-  for (size_t at = findSegment(file, 0); at < file.size(); at = findSegment(file, endOfSegment(file, at))) {
-    // Each table is its number, how many codes it has of each of 16 lengths, and then their values.
-    for (size_t table = at + 4; file[at + 1] == '\xc4' && table < endOfSegment(file, at);) {
-      size_t codes = 0;
-      for (size_t length = 1; length <= 16; ++length) codes += numberAt(file, table + length, 1, true);
-      if (codes > 256) throw InputError("the image is damaged: a Huffman table has {} codes", codes);
-      table += 17 + codes;
-    }
-  }
-}
 
 /// The EXIF data of a JPEG or a PNG, from its TIFF header on; empty if there is none.
 std::string_view exifOf(std::string_view file) {
@@ -161,17 +148,20 @@ std::string inflated(std::string_view file, size_t height, size_t rowSamples) {
 
 /// Rows of pixels, each of `channels` bytes.
 struct Picture {
-  std::unique_ptr<stbi_uc, void (*)(void*)> pixels{nullptr, stbi_image_free};
+  std::unique_ptr<uint8_t, void (*)(void*)> pixels{nullptr, std::free};
   int height = 0;
   int width = 0;
   int channels = 0;
+  /// How much of the height and of the width the image fills. A shrunk JPEG may end within its last pixels.
+  float heightFilled = 1;
+  float widthFilled = 1;
 };
 
 /// Drops each pixel's last channel, its opacity.
 void putOnWhite(Picture& picture) {
   const int colours = --picture.channels;
-  stbi_uc* out = picture.pixels.get();
-  const stbi_uc* in = out;
+  uint8_t* out = picture.pixels.get();
+  const uint8_t* in = out;
   for (int64_t left = int64_t{picture.height} * picture.width; left > 0; --left, in += colours + 1) {
     const int opacity = in[colours];
     for (int c = 0; c < colours; ++c) *out++ = ((in[c] * opacity) + (255 * (255 - opacity)) + 127) / 255;
@@ -180,7 +170,10 @@ void putOnWhite(Picture& picture) {
 
 /// With no pixels, and the channels that the file has.
 Picture headerOf(std::string_view file) {
-  if (isJpeg(file)) checkHuffmanTables(file);
+  if (isJpeg(file)) {
+    const JpegReader reader(file);
+    return {.height = reader.height(), .width = reader.width(), .channels = reader.isGrey() ? 1 : 3};
+  }
   Picture picture;
   if (stbi_info_from_memory(reinterpret_cast<const stbi_uc*>(file.data()), static_cast<int>(file.size()),
                             &picture.width, &picture.height, &picture.channels) == 0)
@@ -188,15 +181,12 @@ Picture headerOf(std::string_view file) {
   return picture;
 }
 
-Picture decode(std::string_view file, const Dims& shape) {
-  const auto bytes = [&] { return reinterpret_cast<const stbi_uc*>(file.data()); };
-  const auto size = [&] { return static_cast<int>(file.size()); };
-  Picture picture = headerOf(file);
-  int stored = picture.channels;
-  const int64_t pixels = picture.width * std::abs(int64_t{picture.height});  // A BMP's may be negative.
+/// The channels to decode to, for an input of this shape. Throws unless the picture can fill it.
+int channelsFor(std::string_view file, int64_t height, int64_t width, const Dims& shape) {
+  const int64_t pixels = width * std::abs(height);  // A BMP's may be negative.
   if (pixels > mostPixels || pixels <= 0)
     throw InputError("it has {} pixels; the limit is from 1 to {}", pixels, mostPixels);
-  // stb would fill in what a BMP or a JPEG lacks.
+  // Before the memory is taken. And stb would fill in what a BMP lacks.
   if (pixels > std::ssize(file) * mostPixelsPerByte(file) ||
       (file.starts_with(bmpMagic) && numberAt(file, 2, 4, false) > file.size()))
     throw InputError("the file is cut short: its {} bytes do not hold all {} pixels", file.size(), pixels);
@@ -206,14 +196,42 @@ Picture decode(std::string_view file, const Dims& shape) {
     throw InputError("its {} pixels do not fit a flat input of {}; give the input a height and a width",
                      pixels, shape[2]);
   }
-  const auto wanted = static_cast<int>(flat ? shape[2] / pixels : shape[0]);
+  return static_cast<int>(flat ? shape[2] / pixels : shape[0]);
+}
+
+/// `shape` is turned as the picture is stored. A large picture comes shrunk, to no less than three times that
+/// size, from where resizing gives much the same as from the whole.
+Picture decodeJpeg(std::string_view file, const Dims& shape) {
+  JpegReader reader(file);
+  const int height = reader.height();
+  const int width = reader.width();
+  Picture picture{.channels = channelsFor(file, height, width, shape)};
+  int factor = shape[0] * shape[1] == 1 ? 1 : 8;
+  while (factor > 1 && (height < 3 * shape[1] * factor || width < 3 * shape[2] * factor)) factor /= 2;
+  reader.shrink(factor);
+  picture.height = reader.height();
+  picture.width = reader.width();
+  picture.heightFilled = static_cast<float>(height) / static_cast<float>(picture.height * factor);
+  picture.widthFilled = static_cast<float>(width) / static_cast<float>(picture.width * factor);
+  picture.pixels.reset(
+      static_cast<uint8_t*>(std::malloc(int64_t{picture.height} * picture.width * picture.channels)));
+  if (!picture.pixels) throw std::bad_alloc();
+  reader.read(picture.channels, picture.pixels.get());
+  return picture;
+}
+
+Picture decodePngOrBmp(std::string_view file, const Dims& shape) {
+  Picture picture = headerOf(file);
+  int stored = picture.channels;
+  const int wanted = channelsFor(file, picture.height, picture.width, shape);
   // A PNG can name one colour as transparent, which its header does not tell.
   const bool opacity = wanted < 4 && (stored % 2 == 0 || !chunksOf(file, "tRNS").empty());
   picture.channels = wanted + (opacity ? 1 : 0);
   const std::string plain = inflated(file, std::abs(picture.height), int64_t{picture.width} * stored);
   if (!plain.empty()) file = plain;
-  picture.pixels.reset(
-      stbi_load_from_memory(bytes(), size(), &picture.width, &picture.height, &stored, picture.channels));
+  picture.pixels.reset(stbi_load_from_memory(reinterpret_cast<const stbi_uc*>(file.data()),
+                                             static_cast<int>(file.size()), &picture.width, &picture.height,
+                                             &stored, picture.channels));
   if (!picture.pixels) {
     const char* reason = stbi_failure_reason();
     throw InputError("the image cannot be decoded: {}", reason != nullptr ? reason : "it is damaged");
@@ -223,25 +241,25 @@ Picture decode(std::string_view file, const Dims& shape) {
 }
 
 void convert(std::string_view file, const Dims& shape, std::span<std::byte> out) {
-  const Picture picture = decode(file, shape);
   const size_t orientation = orientationOf(file);
   const bool sideways = orientation >= 5;
+  const bool flat = shape[0] * shape[1] == 1;
+  const Dims turned = sideways && !flat ? Dims{shape[0], shape[2], shape[1]} : shape;
+  const Picture picture = isJpeg(file) ? decodeJpeg(file, turned) : decodePngOrBmp(file, turned);
   const int channels = picture.channels;
 
   // The wanted size, as the picture is stored.
-  int height = picture.height;
-  int width = picture.width;
-  if (shape[0] * shape[1] > 1) {
-    height = static_cast<int>(shape[sideways ? 2 : 1]);
-    width = static_cast<int>(shape[sideways ? 1 : 2]);
-  }
-  const stbi_uc* pixels = picture.pixels.get();
-  std::vector<stbi_uc> resized;
+  int height = flat ? picture.height : static_cast<int>(turned[1]);
+  int width = flat ? picture.width : static_cast<int>(turned[2]);
+  const uint8_t* pixels = picture.pixels.get();
+  std::vector<uint8_t> resized;
   if (height != picture.height || width != picture.width) {
     resized.resize(out.size());
-    if (stbir_resize_uint8_generic(pixels, picture.width, picture.height, 0, resized.data(), width, height, 0,
-                                   channels, STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP,
-                                   STBIR_FILTER_TRIANGLE, STBIR_COLORSPACE_LINEAR, nullptr) == 0) {
+    if (stbir_resize_region(pixels, picture.width, picture.height, 0, resized.data(), width, height, 0,
+                            STBIR_TYPE_UINT8, channels, STBIR_ALPHA_CHANNEL_NONE, 0, STBIR_EDGE_CLAMP,
+                            STBIR_EDGE_CLAMP, STBIR_FILTER_TRIANGLE, STBIR_FILTER_TRIANGLE,
+                            STBIR_COLORSPACE_LINEAR, nullptr, 0, 0, picture.widthFilled,
+                            picture.heightFilled) == 0) {
       throw std::bad_alloc();
     }
     pixels = resized.data();
@@ -270,7 +288,7 @@ void convert(std::string_view file, const Dims& shape, std::span<std::byte> out)
 }  // namespace
 
 bool hasImageEnding(const std::filesystem::path& path) {
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   return ending == ".png" || ending == ".jpg" || ending == ".jpeg" || ending == ".jfif" || ending == ".bmp";
 }
 

@@ -1,5 +1,6 @@
 sources += files(
   'csv.cpp', 'description.cpp', 'description_json.cpp', 'elements.cpp', 'file.cpp', 'idx.cpp', 'image.cpp',
+  'jpeg.cpp',
   'ini.cpp', 'ini_repeat.cpp',
   'ini_syntax.cpp', 'nntrainer_bin.cpp', 'npy.cpp', 'safetensors.cpp',
   'gguf.cpp',
@@ -17,6 +18,7 @@ private_dependencies += [
   iniparser,
   dependency('nlohmann_json', include_type: 'system'),
   dependency('stb', include_type: 'system').partial_dependency(compile_args: true),
+  dependency('libjpeg', include_type: 'system'),
   dependency('libdeflate', include_type: 'system'),
   dependency('libutf8proc', include_type: 'system'),
   dependency('zlib', include_type: 'system'),

@@ -44,6 +44,12 @@ class Dims {
   int size_ = 0;
 };
 
+/// The divisor is positive.
+constexpr int64_t divideUp(int64_t count, int64_t divisor) {
+  return (count / divisor) + (count % divisor > 0 ? 1 : 0);
+}
+constexpr int64_t roundUp(int64_t count, int64_t multiple) { return divideUp(count, multiple) * multiple; }
+
 /// "[32, 784]".
 std::string toString(const Dims& dims);
 /// "1:28:28", as shapes are written in a model file.

@@ -20,7 +20,7 @@ description = configuration_data({
 # a word only if its neighbours are -l or -L flags.
 if is_static
   # Layers and engines register themselves, so no object may be dropped; and modules need the symbols.
-  link = ['-Wl,--export-dynamic,--whole-archive,${libdir}/libtrestle.a,--no-whole-archive', '-ldeflate', '-lhwy', '-lhwy_contrib', '-liniparser', '-lpcre2-8', '-lsentencepiece', '-lutf8proc', '-lz']
+  link = ['-Wl,--export-dynamic,--whole-archive,${libdir}/libtrestle.a,--no-whole-archive', '-ldeflate', '-lhwy', '-lhwy_contrib', '-liniparser', '-ljpeg', '-lpcre2-8', '-lsentencepiece', '-lutf8proc', '-lz']
   if onednn.found()
     link += onednn_files.length() > 0 ? ['-L${libdir}/trestle', '-l:libdnnl.so.3', '-Wl,-rpath,${libdir}/trestle'] : ['-ldnnl']
   endif

@@ -93,13 +93,19 @@ struct stat statusOf(int descriptor) {
 }  // namespace
 
 // Large buffers ask for huge pages: fewer faults at the start, and fewer misses in address translation.
-void* allocate(int64_t bytes, int64_t alignment) {
-  constexpr int64_t hugePage = 2 << 20;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, bytes >= hugePage ? hugePage : alignment, bytes) != 0) return nullptr;
+constexpr int64_t largePage = 2 << 20;
+
+void preferLargePages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  if (bytes >= hugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+  size_t rest = bytes;
+  if (std::align(largePage, largePage, memory, rest) != nullptr) madvise(memory, rest, MADV_HUGEPAGE);
 #endif
+}
+
+void* allocate(int64_t bytes, int64_t alignment) {
+  void* memory = nullptr;
+  if (posix_memalign(&memory, bytes >= largePage ? largePage : alignment, bytes) != 0) return nullptr;
+  preferLargePages(memory, bytes);
   return memory;
 }
 

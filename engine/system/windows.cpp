@@ -25,6 +25,8 @@ fs::path fileOf(HMODULE module) {
 
 void* allocate(int64_t bytes, int64_t alignment) { return _aligned_malloc(bytes, alignment); }
 void release(void* memory) noexcept { _aligned_free(memory); }
+// They need a privilege that few users have.
+void preferLargePages(void* /*memory*/, int64_t /*bytes*/) {}
 
 int64_t totalMemoryBytes() {
   MEMORYSTATUSEX status{.dwLength = sizeof status};

@@ -134,12 +134,30 @@ def test_a_damaged_image_is_refused_by_name(trestle, name):
         assert name in seen(trestle, name, "3:8:8", status=2)
 
 
-def test_a_jpeg_with_too_many_codes_is_refused_before_it_is_decoded(trestle):
+def test_a_jpeg_is_refused_only_for_flaws_that_lose_pixels(trestle):
     picture().convert("RGB").save(trestle.folder / "a.jpg", progressive=True)
-    whole = (trestle.folder / "a.jpg").read_bytes()
-    for table in whole.find(b"\xff\xc4"), whole.rfind(b"\xff\xc4"):
-        (trestle.folder / "a.jpg").write_bytes(whole[: table + 5] + b"\xff" * 16 + whole[table + 21 :])
-        assert "a Huffman table has 4080 codes" in seen(trestle, "a.jpg", "3:8:8", status=2)
+    whole, expected = (trestle.folder / "a.jpg").read_bytes(), seen(trestle, "a.jpg", "3:8:8")
+    table, last = whole.find(b"\xff\xc4"), whole.rfind(b"\xff\xc4")
+    for harmless in whole[:table] + b"stray" + whole[table:], whole + b"a trailer":
+        (trestle.folder / "a.jpg").write_bytes(harmless)
+        assert seen(trestle, "a.jpg", "3:8:8") == pytest.approx(expected)
+    for damaged, cause in (
+        (whole[: table + 5] + b"\xff" * 16 + whole[table + 21 :], "Huffman table"),
+        (whole[:last], "cut short"),
+        (whole[: whole.rfind(b"\xff\xda") + 10] + b"\xff\xd9", "premature end"),
+        (whole[:last] + whole[table : whole.find(b"\xff\xc4", whole.find(b"\xff\xda"))] * 100, "100 scans"),
+    ):
+        (trestle.folder / "a.jpg").write_bytes(damaged)
+        assert cause in seen(trestle, "a.jpg", "3:8:8", status=2)
+
+
+@pytest.mark.parametrize("size", [(191, 100), (193, 97), (389, 195), (1203, 901)])
+def test_a_large_jpeg_gives_what_resizing_all_its_pixels_would(trestle, size):
+    blobs = np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8)
+    Image.fromarray(blobs).resize(size).save(trestle.folder / "a.jpg", quality=95)
+    expected = np.array(Image.open(trestle.folder / "a.jpg").resize((32, 16), Image.Resampling.BILINEAR))
+    error = np.abs(seen(trestle, "a.jpg", "3:16:32") - expected)[1:-1, 1:-1]
+    assert error.mean() < 1.2 and error.max() < 7
 
 
 @pytest.fixture
