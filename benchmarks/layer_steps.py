@@ -91,8 +91,10 @@ def twin_step(row: Row, options: argparse.Namespace, layout: torch.memory_format
     modules = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
     modules.train(training).to(memory_format=layout)
     weights = [*modules.parameters(), *(part for part in parts if isinstance(part, nn.Parameter))]
+    # Given no negative value, PyTorch would skip half of these formulas.
+    draw = torch.randn if case.keys.startswith(("activation", "prelu", "rectifier")) else torch.rand
     inputs = [
-        torch.randint(case.ids[i], (case.batch, *shape)) if i in case.ids else torch.rand(case.batch, *shape)
+        torch.randint(case.ids[i], (case.batch, *shape)) if i in case.ids else draw(case.batch, *shape)
         for i, shape in enumerate(case.inputs)
     ]
     offsets = {i: nn.Parameter(torch.ones(1)) for i in range(len(inputs)) if training and i not in case.ids}

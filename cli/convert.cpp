@@ -24,7 +24,7 @@ void newModel(const Options& options) {
 void convertModel(const Options& options) {
   namespace fs = std::filesystem;
   const fs::path target = options.converted;
-  const std::string ending = toLower(target.extension().string());
+  const std::string ending = endingOf(target);
   for (const char* other : {".bin", ".ini", ".tflite"}) {
     if (ending == other)
       throw InputError(

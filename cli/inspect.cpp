@@ -45,7 +45,7 @@ std::vector<TraceSlice> timeline(const std::vector<Plan::Timing>& profile) {
 }
 
 void checkTracePath(const std::filesystem::path& path) {
-  if (toLower(path.extension().string()) != ".json" && std::filesystem::is_regular_file(path))
+  if (endingOf(path) != ".json" && std::filesystem::is_regular_file(path))
     throw InputError("--trace would replace {}, which is not a .json file; choose another name",
                      path.string());
   checkWritable(path);

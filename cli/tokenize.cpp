@@ -24,7 +24,7 @@ std::string inputOf(const TokenizeOptions& own) {
 void trainTokenizer(const Options& options) {
   const TokenizeOptions& own = options.tokenize;
   TokenizerTrainer trainer(own.size, own.specials, own.pattern);
-  if (std::filesystem::path(own.tokenizer).extension() != ".json")
+  if (endingOf(own.tokenizer) != ".json")
     throw InputError("--output {}: a tokenizer's file must end in .json", own.tokenizer);
   checkWritable(own.tokenizer);
   for (const std::string& path : own.files) {

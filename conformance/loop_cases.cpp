@@ -202,6 +202,20 @@ const bool added = addCases({
      [](const Tensors& x) -> Tensors {
        return {concat({x[0], x[1], x[0]}, 1) * 2, concat({x[0], x[2]}, 2)};
      }},
+    {"concat_nested",
+     {{{2, 3, 5}}, {{2, 1, 5}}, {{2, 4, 2}}},
+     [](const Tensors& x) -> Tensors {
+       const Tensor shared = concat({x[1], x[0]}, 1);
+       const Tensor inner = concat({x[2], concat({x[0] * 2, x[1]}, 1), shared}, 2);
+       return {concat({inner, concat({shared, x[2], shared}, 2)}, 0), shared};
+     }},
+    {"gelu",
+     {{{7, 300}, -6, 6}, {{300}}},
+     [](const Tensors& x) -> Tensors {
+       const auto gelu = [](Scalar v) { return v * (1 + erf(v * std::sqrt(0.5))) * 0.5; };
+       return {map(gelu, x[0]), map([&](Scalar v, Scalar b) { return gelu(v + b) + b; }, x[0], x[1]),
+               map([&](Scalar v, Scalar b) { return (3 * gelu(-v)) - b; }, x[0], x[1])};
+     }},
     {"gather",
      {{{3, 11, 5}}, {{17}, -2, 12, 1, DType::i32}},
      [](const Tensors& x) -> Tensors {

@@ -26,6 +26,7 @@ sources += files(
   'planner/rows.cpp',
   'planner/schedule.cpp',
   'planner/shrink.cpp',
+  'planner/stretches.cpp',
   'planner/updates.cpp',
   'plugin/call_view.cpp',
   'plugin/loader.cpp',
@@ -36,7 +37,6 @@ sources += files(
   'runtime.cpp',
   'steps.cpp',
   'stored.cpp',
-  'stretch.cpp',
   'variable.cpp',
 )
 if host_machine.system() == 'windows'

@@ -1,11 +1,67 @@
 #include "graph/dtype.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
+#include <vector>
 
 #include "graph/error.h"
 
 namespace trestle {
+namespace {
+
+/// An axis of a copy, with its strides on both sides.
+struct Axis {
+  int64_t size = 1;
+  int64_t to = 0;
+  int64_t from = 0;
+};
+
+/// At least two, and else as few as the layouts allow. The last is the one along which `to` is densest, and
+/// the one before it, of the rest, that along which `from` is.
+std::vector<Axis> axesOfCopy(const Dims& shape, const Dims& toStrides, const Dims& fromStrides) {
+  std::vector<Axis> given;
+  for (int a = 0; a < shape.size(); ++a) {
+    if (shape[a] > 1) given.push_back({shape[a], toStrides[a], fromStrides[a]});
+  }
+  std::ranges::sort(given, std::greater(), [](const Axis& axis) { return std::abs(axis.to); });
+  std::vector<Axis> axes;
+  for (const Axis& axis : given) {
+    if (!axes.empty() && axes.back().to == axis.size * axis.to && axes.back().from == axis.size * axis.from) {
+      axes.back() = {axes.back().size * axis.size, axis.to, axis.from};
+    } else {
+      axes.push_back(axis);
+    }
+  }
+  while (axes.size() < 2) axes.insert(axes.begin(), Axis{});
+  std::ranges::sort(axes.begin(), axes.end() - 1, std::greater(),
+                    [](const Axis& axis) { return std::abs(axis.from); });
+  return axes;
+}
+
+template <class To, class From>
+void copyAlong(std::span<const Axis> axes, To* to, const From* from) {
+  const Axis rows = axes[0];
+  if (axes.size() > 2) {
+    for (int64_t i = 0; i < rows.size; ++i)
+      copyAlong(axes.subspan(1), to + (i * rows.to), from + (i * rows.from));
+    return;
+  }
+  const Axis columns = axes[1];
+  // A transposition goes by bands of columns, so that both sides use whole cache lines.
+  const int64_t band = rows.size > 1 && std::abs(rows.from) < std::abs(columns.from) ? 32 : columns.size;
+  for (int64_t first = 0; first < columns.size; first += band) {
+    const int64_t count = std::min(band, columns.size - first);
+    for (int64_t row = 0; row < rows.size; ++row) {
+      To* out = to + (row * rows.to) + (first * columns.to);
+      const From* in = from + (row * rows.from) + (first * columns.from);
+      for (int64_t i = 0; i < count; ++i) out[i * columns.to] = convert<To>(in[i * columns.from]);
+    }
+  }
+}
+
+}  // namespace
 
 const DTypeInfo& info(DType dtype) {
   static constexpr std::array<DTypeInfo, 16> table{{
@@ -31,7 +87,7 @@ const DTypeInfo& info(DType dtype) {
 
 int64_t byteSize(DType dtype, int64_t count) {
   const DTypeInfo& type = info(dtype);
-  if (type.blockElements > 1) count = (count + type.blockElements - 1) / type.blockElements;
+  if (type.blockElements > 1) count = divideUp(count, type.blockElements);
   return count * type.blockBytes;
 }
 
@@ -75,22 +131,11 @@ void copyStrided(const Dims& shape, DType toType, void* to, const Dims& toStride
   }
   if (toType == fromType && isEncoded(toType) && !isPacked(toType)) toType = fromType = DType::u8;
   if (isEncoded(toType)) throwNoHostType(toType);
-  const Dims rows = flat ? Dims{} : shape.slice(0, shape.size() - 1);
-  const int64_t width = flat ? shape.count() : shape[-1];
-  const int64_t toStep = flat ? 1 : toStrides[-1];
-  const int64_t fromStep = flat ? 1 : fromStrides[-1];
-  Dims row = Dims::filled(rows.size(), 0);
-  for (bool more = true; more; more = advance(row, rows)) {
-    const int64_t toStart = dot(row, toStrides);
-    const int64_t fromStart = dot(row, fromStrides);
-    visit(toType, [&]<class To>(To) {
-      visit(fromType, [&]<class From>(From) {
-        To* out = static_cast<To*>(to) + toStart;
-        const From* in = static_cast<const From*>(from) + fromStart;
-        for (int64_t i = 0; i < width; ++i) out[i * toStep] = convert<To>(in[i * fromStep]);
-      });
-    });
-  }
+  const std::vector<Axis> axes = axesOfCopy(shape, toStrides, fromStrides);
+  visit(toType, [&]<class To>(To) {
+    visit(fromType,
+          [&]<class From>(From) { copyAlong(axes, static_cast<To*>(to), static_cast<const From*>(from)); });
+  });
 }
 
 }  // namespace trestle

@@ -50,6 +50,10 @@ class ExprBuilder {
   using Substitute = std::optional<Scalar> (*)(const Instr& instr, const Scalars& args);
   /// Copies another body, reading `inputs`. Returns the value of each of its instructions.
   Scalars splice(const Expr& expr, const Scalars& inputs, Substitute substitute = nullptr);
+  /// The same, for the value of its first result.
+  Scalar resultOf(const Expr& expr, const Scalars& inputs, Substitute substitute = nullptr) {
+    return splice(expr, inputs, substitute)[expr.results[0]];
+  }
   /// Exact, unlike a literal, which passes through a double.
   Scalar constant(Number value, DType type);
   DType typeOf(Scalar value) const;

@@ -140,7 +140,7 @@ void Beams::checkModel() {
 int64_t Beams::bucket(int64_t count) const {
   const int64_t power = powerOfTwo(count);
   const int64_t grain = isHost_ ? std::max<int64_t>(power / 8, 1) : power;
-  return (count + grain - 1) / grain * grain;
+  return roundUp(count, grain);
 }
 
 int64_t Beams::padded(int64_t tokens) const {

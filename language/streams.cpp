@@ -190,7 +190,7 @@ void Streams::fillTogether(std::vector<Piece> pieces) {
     const std::span together = left.first(std::min<size_t>(batch, left.size()));
     for (int64_t start = 0; start < longest; start += mostTokens) {
       // On the host, padding takes as long as tokens do.
-      const int64_t needed = (longest - start + hostGrain - 1) / hostGrain * hostGrain;
+      const int64_t needed = roundUp(longest - start, hostGrain);
       fillChunk(together, batch, start, onHost ? std::min(needed, mostTokens) : mostTokens);
     }
     left = left.subspan(together.size());

@@ -70,7 +70,7 @@ class Streams {
   int64_t slots_;
   int64_t context_;
   int64_t burst_;
-  int64_t pagesPerSlot_ = (context_ + PageTable::pageRows - 1) / PageTable::pageRows;
+  int64_t pagesPerSlot_ = divideUp(context_, PageTable::pageRows);
   bool sharesPages_;
   PageTable pages_;
   /// i64 [slots * (context + 1)].

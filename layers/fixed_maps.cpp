@@ -21,8 +21,12 @@ class Rectifier final : public Layer {
   Property<double> most_{this, "max_value", unset, "The largest output; 6 makes it ReLU6.", kinds::number(0)};
 
   Tensors forward(Pass& /*pass*/, const Tensors& inputs) const override {
-    return {map([&](Scalar x) { return select(x > 0, most_.has() ? minimum(x, *most_) : x, *slope_ * x); },
-                inputs[0])};
+    const auto capped = [&](Scalar x) { return most_.has() ? minimum(x, *most_) : x; };
+    // With no slope the formula is shorter, and gives 0 and not NaN for minus infinity.
+    const auto rectified = [&](Scalar x) {
+      return *slope_ == 0 ? capped(relu(x)) : select(x > 0, capped(x), *slope_ * x);
+    };
+    return {map(rectified, inputs[0])};
   }
 };
 

@@ -1,4 +1,5 @@
 // The layers that tell a row its place in the sequence.
+#include "engine/planner/keep.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/shape.h"
@@ -29,10 +30,11 @@ class PositionalEncoding final : public Layer {
       return select(inHalves ? column / half : column % 2, cos(place * pace), sin(place * pace));
     };
     // In training the whole batch shares the table.
-    const Tensor table = decoding != nullptr ? mapAs({DType::f32, x.shape().with(1, 1)}, wave,
-                                                     reshape(decoding->places, {x.size(0), 1, x.size(2), 1}))
-                                             : mapAs({DType::f32, {x.size(2), x.size(3)}},
-                                                     [&] { return wave(indexAlong(-2)); });
+    const Tensor table =
+        decoding != nullptr
+            ? mapAs({DType::f32, x.shape().with(1, 1)}, wave,
+                    reshape(decoding->places, {x.size(0), 1, x.size(2), 1}))
+            : keep(mapAs({DType::f32, {x.size(2), x.size(3)}}, [&] { return wave(indexAlong(-2)); }));
     return {mapAs(x.type(), std::plus(), x, table)};
   }
 };

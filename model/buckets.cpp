@@ -39,7 +39,7 @@ Tensor joinRows(const Tensors& parts) { return parts.size() == 1 ? parts[0] : co
 }  // namespace
 
 int64_t shardLength(const Weight& weight, int64_t ranks) {
-  return (weight.spec.shape.count() + ranks - 1) / ranks;
+  return divideUp(weight.spec.shape.count(), ranks);
 }
 
 Buckets::Buckets(const Network& network, const TrainingState& state, const Optimizer& optimizer,

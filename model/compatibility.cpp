@@ -98,7 +98,7 @@ PercentStats Model::inPercent(const RunStats& stats) const {
   const double accuracy = stats.accuracy.value_or(0);
   return {.accuracy = static_cast<float>(100 * accuracy),
           .loss = static_cast<float>(stats.loss),
-          .num_iterations = static_cast<int>((stats.samples + *batchSize - 1) / *batchSize),
+          .num_iterations = static_cast<int>(divideUp(stats.samples, *batchSize)),
           .max_epoch = static_cast<int>(*epochs),
           .epoch_idx = static_cast<int>(lastEpoch_.epoch),
           .num_correct_predictions =

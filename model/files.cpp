@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 using enum ModelFormat;
 
 ModelFormat formatOf(const fs::path& path) {
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   if (ending == ".ini") return MODEL_FORMAT_INI;
   return ending == ".bin" ? MODEL_FORMAT_BIN : MODEL_FORMAT_SAFETENSORS;
 }
@@ -29,7 +29,7 @@ InputError unsupported(const fs::path& path) {
 }  // namespace
 
 int Model::loadFromConfig(const fs::path& path, const std::vector<std::string>& overrides) {
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   if (ending == ".bin")
     throw InputError("{} holds only weights; give the model's INI file, and this as its weights",
                      path.string());
@@ -54,7 +54,7 @@ int Model::loadFromConfig(const fs::path& path, const std::vector<std::string>& 
 void Model::save(const fs::path& path) { save(path, formatOf(path)); }
 
 void Model::load(const fs::path& path) {
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   if (ending == ".pt" || ending == ".pth" || ending == ".keras" || ending == ".h5")
     throw InputError("{} is another framework's file; load it with loadWeights", path.string());
   load(path, formatOf(path));

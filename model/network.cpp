@@ -58,14 +58,14 @@ class Network::LayerPass final : public Pass {
   Tensor ids(const Tensor& x, int64_t count) override {
     const auto limit = static_cast<double>(count);
     if (network_.declaring_) network_.noteIds(layer_, x, count, trace_.inputs);
-    const auto check = [&](Scalar id) {
+    const auto isBad = [&](Scalar id) { return select(id > -1, id >= limit, 1); };
+    const Tensor anyBad = reshape(max(mapAs({DType::f32, x.shape()}, isBad, x), allAxes(x.rank())), {});
+    const auto raise = [&](Scalar old, Scalar bad) {
       const Scalar flag =
           ExprBuilder::current().constant({.integer = (count * flagsPerCount) + layer_ + 1}, DType::i64);
-      return select(id > -1, select(id < limit, 0, flag), flag);
+      return maximum(old, bad.to(DType::i64) * flag);
     };
-    const Tensor bad = mapAs({DType::i64, x.shape()}, check, x);
-    flagBadData(
-        [&](const Tensor& flag) { return map(maximum, flag, reshape(max(bad, allAxes(x.rank())), {})); });
+    flagBadData([&](const Tensor& old) { return mapAs(old.type(), raise, old, anyBad); });
     return cast(x, DType::i64);
   }
 

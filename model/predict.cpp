@@ -6,6 +6,7 @@
 #include "data/classes.h"
 #include "data/images.h"
 #include "formats/csv.h"
+#include "formats/file.h"
 #include "formats/image.h"
 #include "formats/npy.h"
 #include "model/datasets.h"
@@ -44,7 +45,7 @@ std::unique_ptr<Samples> openFiles(Model& model, const DataProfile& profile,
     try {
       arrays.push_back({file.string(), readNpy(file)});
     } catch (const InputError& problem) {
-      if (file.extension() == ".npy") throw;
+      if (endingOf(file) == ".npy") throw;
       throw InputError("{}; inputs are PNG, JPEG or BMP images, a .csv table, or .npy arrays",
                        problem.what());
     }

@@ -40,7 +40,7 @@ void checkBinSuffices(Model& model) {
 Saver::Saver(Model& model, std::vector<fs::path>& ownFiles) : model_(model), ownFiles_(ownFiles) {
   for (const Property<fs::path>* key : {&model.savePath, &model.saveBestPath}) {
     if (!key->has()) continue;
-    const std::string ending = toLower((*key)->extension().string());
+    const std::string ending = endingOf(**key);
     if (ending != ".safetensors" && ending != ".bin")
       throw key->error("the name must end in .safetensors or .bin");
     Ranks::world().onFirst("the check of a save path", [&] { checkWritable(**key); });

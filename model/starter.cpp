@@ -8,6 +8,7 @@
 #include "data/csv_columns.h"
 #include "data/images.h"
 #include "data/tokenizer.h"
+#include "formats/file.h"
 #include "formats/idx.h"
 #include "formats/image.h"
 #include "formats/ini.h"
@@ -455,7 +456,7 @@ void forText(Writer& out, const fs::path& path) {
 
 std::string starterModel(const fs::path& data, const std::string& labels, const fs::path& file) {
   if (!fs::exists(data)) throw InputError("there is no file or folder {}", data.string());
-  const std::string ending = toLower(data.extension().string());
+  const std::string ending = endingOf(data);
   const bool isText = ending == ".txt" || ending == ".md" || ending == ".jsonl" || ending == ".ndjson";
   const std::string name = data.filename();
   Writer out(file);

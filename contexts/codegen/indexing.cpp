@@ -48,7 +48,7 @@ Routine generateScatter(const Call& call, const Target& target, bool determinist
   const int64_t inner = x.shape.slice(axis + 1, x.shape.size()).count();
   const int64_t columns = x.shape.with(axis, 1).count();
   const int threads = std::min(mapThreads, target.threads);
-  const int64_t fillers = ceilDivide(int64_t{target.processors} * threads * 8, columns);
+  const int64_t fillers = divideUp(int64_t{target.processors} * threads * 8, columns);
   const int64_t sharers = deterministic ? std::min(fillers, y.shape[axis])
                                         : std::min(std::max(fillers, target.warp / inner), x.shape[axis]);
   const auto shares = static_cast<int64_t>(std::bit_floor<uint64_t>(sharers));
@@ -73,7 +73,7 @@ Routine generateScatter(const Call& call, const Target& target, bool determinist
                    fmt::arg("foreign", deterministic ? fmt::format(" || place % {} != share", shares) : ""),
                    fmt::arg("term", widened(fmt::format("x[i * {}]", inner), x.dtype)),
                    fmt::arg("add", deterministic ? "*total += term" : "ATOMIC_ADD(total, term)")),
-       ceilDivide(columns * shares, threads), threads});
+       divideUp(columns * shares, threads), threads});
 
   if (narrows) {
     Nest narrow{Loop({&mapOp, copyAttrs(totals.dtype), {totals}, {y}})};
@@ -97,7 +97,7 @@ Routine generateAssign(const Call& call, const Target& target, bool /*determinis
                                        "{1}] = ((GLOBAL {0}*)ARGUMENT(2))[i];\n",
                                        toString(call.outputs[0].dtype), denseStrides(shape)[axis],
                                        shape.count(), shape[axis], call.outputs[0].shape[axis]),
-                           ceilDivide(shape.count(), threads), threads});
+                           divideUp(shape.count(), threads), threads});
   return routine;
 }
 

@@ -49,6 +49,7 @@ Nest forwardNest(const Call& call) {
     return sums.finish({sums.reduce(Prim::add, value) / count}, leader);
   }
   const Scalar largest = sums.reduce(Prim::maximum, select(inside, value, -HUGE_VAL));
+  if (call.outputs.size() == 1) return sums.finish({largest}, leader);
   const Scalar wins = select(inside, select(equal(value, value), equal(value, largest), 1), 0);
   const Scalar tap = position(sums.weights({{0, window.size[1]}, {1, 1}})).to(DType::u32);
   return sums.finish({largest, sums.reduce(Prim::minimum, select(wins, tap, literal(window.size.count())))},
@@ -59,8 +60,7 @@ Nest forwardNest(const Call& call) {
 Nest gradientNest(const Call& call) {
   const Window window = Window::from(call.attrs);
   const Operand& dy = call.inputs[0];
-  Sums sums(call,
-            {ceilDivide(window.size[0], window.stride[0]), ceilDivide(window.size[1], window.stride[1])});
+  Sums sums(call, {divideUp(window.size[0], window.stride[0]), divideUp(window.size[1], window.stride[1])});
   std::array<Scalar, 2> place;
   std::array<Scalar, 2> tap;
   for (const int i : {0, 1}) {

@@ -17,9 +17,9 @@ Tiling tileRows(const Operand& x, int64_t share, const Target& target) {
   const int64_t repeats = std::min<int64_t>(share / (vector * bytes), 4);
   Tiling tiling{.tile = {1, vector}};
   tiling.lanes =
-      static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(ceilDivide(width / vector, repeats)), 512));
+      static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(divideUp(width / vector, repeats)), 512));
   tiling.rows = std::max(4 * target.warp / tiling.lanes, 1);
-  tiling.repeats = static_cast<int>(ceilDivide(width / vector, tiling.lanes));
+  tiling.repeats = static_cast<int>(divideUp(width / vector, tiling.lanes));
   return tiling;
 }
 
@@ -119,7 +119,7 @@ Routine generateBackward(const Call& call, const Target& target, bool /*determin
   const int64_t rows = x.shape.count() / width;
   const Tiling tiling = tileRows(x, 64, target);
   const int64_t blocks =
-      std::min<int64_t>(ceilDivide(rows, tiling.rows), target.processors * 512 / tiling.threads());
+      std::min<int64_t>(divideUp(rows, tiling.rows), target.processors * 512 / tiling.threads());
 
   Code code;
   code.line("typedef {} T; typedef {} Gamma; typedef {}x{} Vector;", toString(compute),

@@ -77,6 +77,4 @@ struct Routine {
   int64_t counters = 0;
 };
 
-inline int64_t ceilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 }  // namespace trestle::codegen

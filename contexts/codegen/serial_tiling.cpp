@@ -18,10 +18,10 @@ int64_t widthOf(const Nest& nest, int axis, int64_t limit) {
 void splitRows(const Nest& nest, const Target& target, Tiling& tiling) {
   const int64_t length = nest.count(true, tiling.tile);
   const int64_t forCores = std::min(int64_t{2} * target.processors / tiling.rowBlocks(nest), length / 4096);
-  const int64_t splits = std::max(forCores, ceilDivide(nest.count(true), longestSum));
+  const int64_t splits = std::max(forCores, divideUp(nest.count(true), longestSum));
   if (splits < 2 || nest.passes() > 1) return;
-  tiling.stretch = ceilDivide(length, splits);
-  tiling.splits = ceilDivide(length, tiling.stretch);
+  tiling.stretch = divideUp(length, splits);
+  tiling.splits = divideUp(length, tiling.stretch);
 }
 
 }  // namespace
@@ -33,7 +33,7 @@ Tiling tileSerialLoop(const Nest& nest, const Target& target) {
     splitRows(nest, target, tiling);
   } else {
     tiling.stretch = 1024;
-    tiling.splits = ceilDivide(nest.count(true, tiling.tile), tiling.stretch);
+    tiling.splits = divideUp(nest.count(true, tiling.tile), tiling.stretch);
   }
   return tiling;
 }

@@ -35,7 +35,7 @@ Nest Sums::finish(Scalars results, const Operand& leader) {
     Scalars values{results[0].to(call_.outputs[0].dtype)};
     for (int extra = argument - (epilogue->inputs - 1); extra < argument; ++extra)
       values.push_back(read(extra, broadcast(call_.inputs[extra])));
-    results[0] = builder_.splice(*epilogue, values)[epilogue->results[0]];
+    results[0] = builder_.resultOf(*epilogue, values);
   }
   for (const Operand& output : call_.outputs)
     nest_.outputs.push_back({output.dtype, broadcast(output), output.alignment, argument++});

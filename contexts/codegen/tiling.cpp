@@ -99,7 +99,7 @@ void chooseSplits(const Nest& nest, int64_t blocksWanted, int64_t fewestRounds, 
   const int64_t rounds = tiling.rounds(nest);
   if (nest.passes() > 1 || rounds < fewestRounds) return;
   const int64_t splits = std::clamp<int64_t>(blocksWanted / tiling.rowBlocks(nest), 1, rounds);
-  tiling.splits = ceilDivide(rounds, ceilDivide(rounds, splits));
+  tiling.splits = divideUp(rounds, divideUp(rounds, splits));
 }
 
 /// What is broadcast takes registers. Smaller blocks, and fewer repeats if there are many waves of them,
@@ -161,12 +161,12 @@ Tiling tileLoop(const Nest& nest, const Target& target) {
   const bool light = largeOperands(nest).size() < 2;
   const int64_t fewestRows =
       tiling.rowsAdjacent ? std::min<int64_t>(powerAbove(rows), light && tiling.tile[-1] > 2 ? 4 : 8) : 1;
-  int64_t lanes = std::min(powerAbove(ceilDivide(busy, rows)), powerAbove(length));
+  int64_t lanes = std::min(powerAbove(divideUp(busy, rows)), powerAbove(length));
   if (!tiling.rowsAdjacent)
     lanes =
-        std::max({lanes, powerAbove(ceilDivide(length, repeats)), std::min<int64_t>(powerAbove(length), 4)});
+        std::max({lanes, powerAbove(divideUp(length, repeats)), std::min<int64_t>(powerAbove(length), 4)});
   tiling.lanes = static_cast<int>(std::min(lanes, std::min(target.threads, 512) / fewestRows));
-  tiling.repeats = static_cast<int>(std::min(repeats, ceilDivide(length, tiling.lanes)));
+  tiling.repeats = static_cast<int>(std::min(repeats, divideUp(length, tiling.lanes)));
   chooseRows(nest, target, fewestRows, tiling);
   // Smaller blocks, if there would be too few of them even at one round each.
   if (tiling.rounds(nest) >= 4 && tiling.rounds(nest) * tiling.rowBlocks(nest) * 2 <= target.processors &&
@@ -197,7 +197,7 @@ Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
   }
 
   const int64_t rows = nest.count(false, tiling.tile);
-  const int64_t sharers = ceilDivide(busy, rows);
+  const int64_t sharers = divideUp(busy, rows);
   tileReducedAxes(
       nest,
       std::clamp<int64_t>(nest.count(true) / sharers, 4,
@@ -208,7 +208,7 @@ Tiling tileProduct(const Nest& nest, const Target& target, int boldness) {
   tiling.lanes = static_cast<int>(std::min({powerAbove(sharers), powerAbove(length), 256 / fewestRows}));
   tiling.repeats = static_cast<int>(std::clamp<int64_t>(
       std::min(16 * nest.count(true, tiling.tile) / nest.count(true), 128 / tiling.tile.count()), 1,
-      ceilDivide(length, tiling.lanes)));
+      divideUp(length, tiling.lanes)));
   chooseRows(nest, target, fewestRows, tiling);
   chooseSplits(nest, int64_t{target.processors} * 2, 3, tiling);
   return tiling;

@@ -26,10 +26,10 @@ struct Tiling {
   bool backwards = false;
 
   int threads() const { return rows * lanes; }
-  int64_t rowBlocks(const Nest& nest) const { return ceilDivide(nest.count(false, tile), rows); }
+  int64_t rowBlocks(const Nest& nest) const { return divideUp(nest.count(false, tile), rows); }
   /// How often a thread goes round in one pass. If just once, the row stays in registers between passes.
   int64_t rounds(const Nest& nest) const {
-    return ceilDivide(nest.count(true, tile), splits * lanes * repeats);
+    return divideUp(nest.count(true, tile), splits * lanes * repeats);
   }
 };
 

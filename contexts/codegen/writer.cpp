@@ -313,8 +313,8 @@ class Writer {
     code_.line("#pragma unroll 1");
     code_.open(fmt::format("for (u32 cell = THREAD; cell < {}; cell += THREADS)", cells));
     for (const int i : reductions) code_.line("{} folded{} = {};", typeOf(i), i, identityOf(i));
-    code_.line("#pragma unroll {}", std::min<int64_t>(ceilDivide(height, lines), 16));
-    code_.open(fmt::format("for (u32 n = 0; n < {}; ++n)", ceilDivide(height, lines)));
+    code_.line("#pragma unroll {}", std::min<int64_t>(divideUp(height, lines), 16));
+    code_.open(fmt::format("for (u32 n = 0; n < {}; ++n)", divideUp(height, lines)));
     for (const int i : reductions) {
       std::string term = fmt::format("{}{}[cell + n * {}]", from, i, cells);
       if (from == "all") term = "FRESH(&" + term + ")";

@@ -40,7 +40,7 @@ endif
 # none changes a result. The last allows prefetching for writes, which a processor without it ignores.
 cpu_context = static_library('trestle-cpu',
   files(
-    'attention.cpp', 'bands.cpp', 'cpu.cpp', 'cumsum.cpp', 'double_matmul.cpp', 'index.cpp', 'keys.cpp', 'pool.cpp', 'sort.cpp', 'team.cpp', 'widen.cpp',
+    'attention.cpp', 'bands.cpp', 'cpu.cpp', 'cumsum.cpp', 'double_matmul.cpp', 'gelu.cpp', 'index.cpp', 'keys.cpp', 'pool.cpp', 'sort.cpp', 'team.cpp', 'widen.cpp',
     'loop/kernel.cpp', 'loop/primitives.cpp', 'loop/program.cpp', 'loop/tiling.cpp',
     'loop/relay.cpp',
     'attention_steps.cpp', 'cached_attention.cpp', 'rotate.cpp',

@@ -18,13 +18,6 @@ constexpr hn::RebindToSigned<hn::ScalableTag<float>> integers;
 constexpr hn::Rebind<uint8_t, hn::ScalableTag<float>> bytes;
 using Taps = hn::Vec<std::remove_const_t<decltype(integers)>>;
 
-HWY_INLINE Taps loadTaps(const uint8_t* from, int64_t count) {
-  if (count >= lanes) return hn::PromoteTo(integers, hn::LoadU(bytes, from));
-  uint8_t part[lanes] = {};
-  std::copy_n(from, count, part);
-  return hn::PromoteTo(integers, hn::LoadU(bytes, part));
-}
-
 HWY_INLINE void storeTaps(Taps taps, uint8_t* to, int64_t count) {
   uint8_t part[lanes];
   hn::StoreU(hn::DemoteTo(bytes, taps), bytes, count >= lanes ? to : part);
@@ -55,6 +48,7 @@ struct Geometry {
   uint8_t* taps;
 };
 
+template <bool withTaps>
 HWY_INLINE void maxPool(const Geometry& g, const Patch& patch, int64_t channel, int64_t count) {
   const float* x = g.from + patch.pixel + channel;
   Vector best = splat(-INFINITY);
@@ -70,7 +64,7 @@ HWY_INLINE void maxPool(const Geometry& g, const Patch& patch, int64_t channel, 
     }
   }
   store(best, g.to + patch.result + channel, count);
-  storeTaps(tap, g.taps + patch.result + channel, count);
+  if constexpr (withTaps) storeTaps(tap, g.taps + patch.result + channel, count);
 }
 
 HWY_INLINE Vector shareOf(const Patch& patch) {
@@ -92,7 +86,7 @@ HWY_INLINE void averagePool(const Geometry& g, const Patch& patch, int64_t chann
 template <bool isMax>
 HWY_INLINE void poolGrad(const Geometry& g, const Patch& patch, int64_t channel, int64_t count) {
   const Vector dy = load(g.from + patch.result + channel, count);
-  const Taps tap = isMax ? loadTaps(g.taps + patch.result + channel, count) : hn::Zero(integers);
+  const Taps tap = isMax ? loadBytes(g.taps + patch.result + channel, count) : hn::Zero(integers);
   for (int64_t row = 0; row < patch.rows; ++row) {
     for (int64_t column = 0; column < patch.columns; ++column) {
       const auto number = static_cast<int32_t>(patch.tap + (row * g.tapPitch) + column);
@@ -180,7 +174,8 @@ class PoolKernel final : public Kernel {
 };
 
 Kernel* newPoolKernel(const Call& call, int threads) {
-  if (call.op == &maxPoolOp) return new PoolKernel<maxPool>(call, threads);
+  if (call.op == &maxPoolOp && call.outputs.size() == 1) return new PoolKernel<maxPool<false>>(call, threads);
+  if (call.op == &maxPoolOp) return new PoolKernel<maxPool<true>>(call, threads);
   if (call.op == &averagePoolOp) return new PoolKernel<averagePool>(call, threads);
   if (call.op == &maxPoolGradOp) return new PoolKernel<poolGrad<true>>(call, threads);
   return new PoolKernel<poolGrad<false>>(call, threads);

@@ -7,9 +7,6 @@ namespace trestle::cpu {
 
 constexpr int64_t cacheLine = 64;
 
-constexpr int64_t divideUp(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
-constexpr int64_t roundUp(int64_t count, int64_t multiple) { return divideUp(count, multiple) * multiple; }
-
 struct Range {
   int64_t first = 0;
   int64_t last = 0;  ///< One past the end.

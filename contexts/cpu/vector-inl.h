@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstring>
 
 /// Before a loop of a fixed, small length whose arrays must live in registers.
@@ -50,6 +51,16 @@ HWY_INLINE void store(Vector value, float* to, int64_t count) {
   store(value, part);
   std::memcpy(to, part, count * sizeof(float));
 #endif
+}
+
+/// Likewise, a byte to each 32-bit lane.
+HWY_INLINE auto loadBytes(const uint8_t* from, int64_t count = lanes) {
+  constexpr hn::RebindToSigned<hn::ScalableTag<float>> wide;
+  constexpr hn::Rebind<uint8_t, hn::ScalableTag<float>> narrow;
+  if (count >= lanes) return hn::PromoteTo(wide, hn::LoadU(narrow, from));
+  uint8_t part[lanes] = {};
+  std::copy_n(from, count, part);
+  return hn::PromoteTo(wide, hn::LoadU(narrow, part));
 }
 
 /// Each round sends even lanes to the first half of the vectors and odd lanes to the second.

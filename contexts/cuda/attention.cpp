@@ -138,8 +138,8 @@ bool hasLengths(const Call& call) { return call.inputs.size() > queryOf(call) + 
 codegen::Source tiledStep(const Call& call, size_t output) {
   const Dims& shape = call.outputs[output].shape;
   const int64_t parts = shape[3] > tile ? 2 : 1;
-  const int64_t strips = codegen::ceilDivide(shape[3], parts * tile);
-  const int64_t tiles = codegen::ceilDivide(shape[2], tile);
+  const int64_t strips = divideUp(shape[3], parts * tile);
+  const int64_t tiles = divideUp(shape[2], tile);
   return {.body = std::string(bodyText),
           .blocks = shape[0] * shape[1] * tiles * strips,
           .threads = 256,

@@ -57,7 +57,7 @@ codegen::Routine generateInBackground(const Call& call, const codegen::Target& t
                               "for (u32 BLOCK = blockIdx.x * {1} + threadIdx.x / {0}; BLOCK < {2}; BLOCK += "
                               "gridDim.x * {1}) [&] {{\n{3}}}();\n",
                               step.threads, threads / step.threads, step.blocks, step.body),
-          .blocks = codegen::ceilDivide(int64_t{target.processors} * 4, 11),
+          .blocks = divideUp(int64_t{target.processors} * 4, 11),
           .threads = threads,
           .functions = streamingText};
   return routine;

@@ -130,7 +130,7 @@ codegen::Routine generateCachedAttention(const Call& call, const codegen::Target
   }
   // Few queries need many warps each to keep the device busy.
   const int64_t blocks = y.shape.slice(0, 3).count();
-  const int64_t warps = std::min<int64_t>(codegen::ceilDivide(reachOf(call), 32), blocks < 256 ? 16 : 4);
+  const int64_t warps = std::min<int64_t>(divideUp(reachOf(call), 32), blocks < 256 ? 16 : 4);
   codegen::Routine routine(call);
   routine.steps.push_back({.body = fmt::format("constexpr i64 PIECE = {};{}", piece, body),
                            .blocks = blocks,

@@ -59,8 +59,8 @@ Gemm gemmOf(const Call& call) {
 
 /// What all the candidates for a call share.
 struct Problem {
-  Problem(const Call& call, const Epilogue& epilogue, bool tf32)
-      : gemm(gemmOf(call)),
+  Problem(const Call& call, const Gemm& gemm, const Epilogue& epilogue, bool tf32)
+      : gemm(gemm),
         epilogue(epilogue),
         dtype(call.outputs[0].dtype),
         scaled(call.op == &scaledMatmulOp),
@@ -158,9 +158,9 @@ Candidates cublasCandidates(const Call& call, CudaStream& stream) {
   Candidates candidates{.source = fmt::format("cuBLASLt {}", cublasLtGetVersion())};
   const std::optional<Epilogue> epilogue = Epilogue::of(call, -1);
   if (!epilogue || epilogue->activation.value_or(Prim::relu) != Prim::relu) return candidates;
-  if (gemmOf(call).batch[-1] > INT32_MAX) return candidates;  // It counts them in 32 bits.
-  const auto problem = std::make_shared<const Problem>(call, *epilogue, stream.options.tf32);
-  const Gemm& gemm = problem->gemm;
+  const Gemm gemm = gemmOf(call);
+  if (gemm.batch[-1] > INT32_MAX) return candidates;  // It counts them in 32 bits.
+  const auto problem = std::make_shared<const Problem>(call, gemm, *epilogue, stream.options.tf32);
 
   cublasLtMatmulPreference_t created = nullptr;
   check(cublasLtMatmulPreferenceCreate(&created));

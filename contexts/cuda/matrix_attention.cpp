@@ -149,7 +149,7 @@ std::optional<Tiles> tilesOf(const Call& call, const codegen::Target& target) {
     return std::nullopt;
   }
   const bool warpgroups = target.warpgroups && size == 2 && narrower == wider && wider % tile == 0;
-  const int64_t width = codegen::ceilDivide(wider, 16) * 16;
+  const int64_t width = divideUp(wider, 16) * 16;
   const Tiles tiles{warpgroups, width, tile * ((width * size) + (warpgroups ? 0 : 16))};
   return tiles.sharedBytes(call) <= target.largestShared ? std::optional(tiles) : std::nullopt;
 }
@@ -158,7 +158,7 @@ std::optional<Tiles> tilesOf(const Call& call, const codegen::Target& target) {
 codegen::Source stepFor(const Call& call, size_t output, const Tiles& tiles, const codegen::Target& target,
                         bool tf32) {
   const Operand& result = call.outputs[output];
-  const int64_t count = codegen::ceilDivide(result.shape[2], tile);
+  const int64_t count = divideUp(result.shape[2], tile);
   const int64_t shared = tiles.sharedBytes(call);
   // While one block works on its scores, the others keep the matrix units busy.
   const int64_t registers = (call.op == &attentionOp ? 64 : 96) + (tiles.warpgroups ? 0 : 32) +
@@ -193,8 +193,7 @@ std::vector<codegen::Routine> generateMatrixAttention(const Call& call, const co
   if (call.op == &attentionGradOp) {
     routine.steps.push_back(stepFor(call, 1, *tiles, target, tf32));
     const Dims& shape = call.outputs[0].shape;
-    routine.reserve(
-        byteSize(DType::f32, shape[0] * shape[1] * codegen::ceilDivide(shape[2], tile) * 2 * tile));
+    routine.reserve(byteSize(DType::f32, shape[0] * shape[1] * divideUp(shape[2], tile) * 2 * tile));
   }
   return {routine};
 }

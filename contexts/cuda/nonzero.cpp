@@ -39,12 +39,11 @@ bool claimNonzero(Call& call) {
 }
 
 codegen::Routine generateNonzero(const Call& call, const codegen::Target& target) {
-  using codegen::ceilDivide;
   constexpr int64_t warpsInBlock = 4;
   constexpr int64_t round = 512;
   const int64_t length = call.inputs[0].shape[0];
-  const int64_t stretch = ceilDivide(length, target.processors * round * 32) * round;
-  const int64_t blocks = ceilDivide(length, stretch * warpsInBlock);
+  const int64_t stretch = divideUp(length, target.processors * round * 32) * round;
+  const int64_t blocks = divideUp(length, stretch * warpsInBlock);
   codegen::Routine routine(call);
   routine.reserve(byteSize(DType::i64, blocks * warpsInBlock));
   for (const int writes : {0, 1}) {

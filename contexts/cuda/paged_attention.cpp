@@ -14,8 +14,6 @@
 namespace trestle::cuda {
 namespace {
 
-using codegen::ceilDivide;
-
 constexpr int64_t tileRows = 16;
 /// Twice as many are 15% faster at 4,000 keys, and 5% slower at a few hundred, when most only start and end.
 constexpr int64_t mostSplits = 8;
@@ -36,7 +34,7 @@ const i32 length = min(max(*AT6(i64, sample, 0, 0), 0ll), CAPACITY);
 const i32 begin = WINDOW >= CAPACITY + QUERIES ? 0 : max(length + (i32)(firstRow / SHARE) + 1 - (i32)WINDOW, 0) / 16 * 16;
 const i32 end = length + min(firstRow + 15, ROWS - 1) / SHARE + 1;
 const u32 active = min((end - begin + SWEEP - 1) / SWEEP, (i32)SPLITS);
-if (active > 1) expectBytes(active * LIVE * (E + 2) * 4);
+if (active > 1) openCount();
 if (split >= active) return;
 
 i32 first = begin + split * SWEEP + warp * AHEAD * 16;
@@ -157,7 +155,7 @@ const auto merge = [&](const f32* from, u32 capacity, u32 count, f32* to) {
 f32* const blocks = partials + WARPS * LIVE * WIDTH;
 merge(partials, WARPS, WARPS, active == 1 ? nullptr : blocks + split * LIVE * WIDTH);
 if (active == 1 || split > 0) return;
-receive();
+receive(active * LIVE * (E + 2) * 4);
 merge(blocks, SPLITS, active, nullptr);
 )";
 
@@ -167,7 +165,7 @@ INLINE u32 transposed(u32 x) { asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0
 )";
 
 constexpr std::string_view alone =
-    "INLINE void expectBytes(u32) {}\nINLINE void send(f32*, f32) {}\nINLINE void receive() {}\n";
+    "INLINE void openCount() {}\nINLINE void send(f32*, f32) {}\nINLINE void receive(u32) {}\n";
 
 // Blocks send numbers to the first one's shared memory, which counts them as they land. That needs no fence.
 constexpr std::string_view inCluster = R"(
@@ -177,10 +175,10 @@ INLINE u32 inFirstBlock(void* p) {
   asm("mapa.shared::cluster.u32 %0, %1, 0;" : "=r"(address) : "r"((u32)__cvta_generic_to_shared(p)));
   return address;
 }
-INLINE void expectBytes(u32 bytes) {
+INLINE void openCount() {
   if (THREAD == 0 && BLOCK % SPLITS == 0) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; fence.mbarrier_init.release.cluster;"
-                 :: "r"((u32)__cvta_generic_to_shared(&landed)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+                 :: "r"((u32)__cvta_generic_to_shared(&landed)) : "memory");
   }
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -188,7 +186,11 @@ INLINE void send(f32* to, f32 x) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
                :: "r"(inFirstBlock(to)), "f"(x), "r"(inFirstBlock(&landed)) : "memory");
 }
-INLINE void receive() {
+// Bytes may land before they are expected: the count is signed.
+INLINE void receive(u32 bytes) {
+  if (THREAD == 0) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"((u32)__cvta_generic_to_shared(&landed)), "r"(bytes) : "memory");
+  }
   asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0; @!done bra again;}"
                :: "r"((u32)__cvta_generic_to_shared(&landed)) : "memory");
 }
@@ -296,7 +298,7 @@ std::optional<codegen::Routine> generatePagedAttention(const Call& call, const c
   std::optional<std::vector<Feed>> feeds = feedsOf(feeders, attention, routine, code);
   if (!feeds || (!feeds->empty() && rows > tileRows)) return std::nullopt;
 
-  const int64_t units = shape[0] * cache[1] * ceilDivide(rows, tileRows);
+  const int64_t units = shape[0] * cache[1] * divideUp(rows, tileRows);
   const int64_t warps = units > target.processors ? 4 : 8;
   const int64_t ahead = cache[3] + shape[3] <= 128 ? 2 : 1;
   const int64_t reach = (attention.call.inputs[5].shape[1] * cache[2]) + shape[2];
@@ -304,7 +306,7 @@ std::optional<codegen::Routine> generatePagedAttention(const Call& call, const c
   const int64_t partialBytes = byteSize(DType::f32, std::min(rows, tileRows) * (shape[3] + 4));
   const int64_t room = ((target.largestShared - mostFedBytes) / partialBytes) - warps;
   const auto most = std::min<int64_t>(
-      {ceilDivide(reach, warps * ahead * 16), target.processors / units, target.cluster, mostSplits, room});
+      {divideUp(reach, warps * ahead * 16), target.processors / units, target.cluster, mostSplits, room});
   const auto splits = static_cast<int>(std::bit_floor<uint64_t>(std::max<int64_t>(most, 1)));
   bool isEarly = true;
   for (size_t input = 3; input < attention.call.inputs.size(); ++input)

@@ -101,7 +101,7 @@ PatchLoop::PatchLoop(const Call& loop, std::vector<Access> inputs, int64_t warps
   for (int output = 0; output < std::ssize(nest_.outputs); ++output) {
     const Dims shape = nest_.outputs[output].strides[1] == 0
                            ? Dims{warps, 1}
-                           : Dims{codegen::ceilDivide(nest_.shape[0], patch()[0]), nest_.shape[1]};
+                           : Dims{divideUp(nest_.shape[0], patch()[0]), nest_.shape[1]};
     for (const int instruction : reductionsBehind(nest_.body, nest_.body.results[output]))
       totals_.push_back({output, instruction, shape, routine.reserve(byteSize(DType::f32, shape.count()))});
   }

@@ -104,7 +104,7 @@ for (int i = 0; i < 8; ++i) result.e[i] = {narrowed};
                            fmt::arg("pitch", call.inputs[0].bytes() / y.shape[0]),
                            fmt::arg("type", toString(y.dtype)),
                            fmt::arg("narrowed", codegen::narrowed("w[i]", DType::f32, y.dtype))),
-       .blocks = codegen::ceilDivide(y.shape.count() / 8, threads),
+       .blocks = divideUp(y.shape.count() / 8, threads),
        .threads = threads,
        .functions = std::string(decodingFunctions)});
   return routine;

@@ -12,8 +12,6 @@
 namespace trestle::cuda {
 namespace {
 
-using codegen::ceilDivide;
-
 constexpr int64_t warps = 8;
 constexpr int64_t lanes = 32;
 /// Of the 255 that a thread can have.
@@ -32,11 +30,12 @@ asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 // The left operand comes in chunks of 32: one for each of its blocks of units and each block of the cluster.
 // A warp multiplies PER of them for one block of the product, and the shares are added up through `partial`.
 // `left` has two halves, as a block can be one step ahead of another but no more. Sending to it is slower
-// if it does not start at a whole line.
+// if it does not start at a whole line. `partial` has two as well, since a warp that sends nothing may still
+// be reading it when the next step starts.
 constexpr std::string_view stageText = R"(
 constexpr int CHUNKS = LEFTS * CLUSTER, PER = (CHUNKS + SPLIT - 1) / SPLIT, PIECES = 2 * sizeof(T);
 SHARED ALIGNED(128) T left[2][CHUNKS][ROWS][32], staged[ROWS][LEFTS][32];
-SHARED f32 partial[PRODUCTS * SPLIT][ROWS][36];
+SHARED f32 partial[2][PRODUCTS * SPLIT][ROWS][36];
 u64* const arrived = flags + STAGE * 2;
 const int firstChunk = warp % SPLIT * PER;
 const bool multiplies = warp < PRODUCTS * SPLIT;
@@ -70,10 +69,10 @@ const auto receive = [&](int i) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
                :: "r"(flag), "r"(i / 2 % 2) : "memory");
 };
-const auto product = [&](int block) {
-  f32 sum = partial[block * SPLIT][warp % ROWS][lane];
+const auto product = [&](int half, int block) {
+  f32 sum = partial[half][block * SPLIT][warp % ROWS][lane];
 #pragma unroll
-  for (int share = 1; share < SPLIT; ++share) sum += partial[block * SPLIT + share][warp % ROWS][lane];
+  for (int share = 1; share < SPLIT; ++share) sum += partial[half][block * SPLIT + share][warp % ROWS][lane];
   return sum;
 };
 )";
@@ -102,7 +101,7 @@ const auto multiply = [&](int half) {
 #pragma unroll
   for (int n = 0; n < 8; ++n) {
     const int r = lane % 4 * 2 + n % 2;
-    if (r < ROWS) partial[warp][r][n / 2 * 8 + lane / 4] = sums[n / 4 * 2][n % 4] + sums[n / 4 * 2 + 1][n % 4];
+    if (r < ROWS) partial[half][warp][r][n / 2 * 8 + lane / 4] = sums[n / 4 * 2][n % 4] + sums[n / 4 * 2 + 1][n % 4];
   }
 };
 )";
@@ -124,7 +123,7 @@ const auto multiply = [&](int half) {
     }
   }
 #pragma unroll
-  for (int r = 0; r < ROWS; ++r) partial[warp][r][lane] = sums[r][0] + sums[r][1];
+  for (int r = 0; r < ROWS; ++r) partial[half][warp][r][lane] = sums[r][0] + sums[r][1];
 };
 )";
 
@@ -140,20 +139,19 @@ struct Stage {
 struct Shape {
   Shape(const Call& call, const codegen::Target& target)
       : units(call.attrs.integer("units")),
-        cluster(ceilDivide(units, lanes)),
+        cluster(divideUp(units, lanes)),
         allRows(call.outputs[0].shape[0]) {
     const int64_t chunkBytes = byteSize(call.inputs[0].dtype, lanes);
     for (const Operand& matrix : part(call.inputs, 0, call.attrs.integer("stages"))) {
       const int64_t lefts = matrix.shape[0] / units;
       const int64_t products = matrix.shape[1] / units;
       stages.push_back({lefts, products, std::clamp<int64_t>(warps / products, 1, lefts * cluster)});
-      registers += ceilDivide(lefts * cluster, stages.back().split) * chunkBytes / 4;
-      sharedPerRow += ((2 * cluster + 1) * lefts * chunkBytes) + (warps * 36 * 4);
+      registers += divideUp(lefts * cluster, stages.back().split) * chunkBytes / 4;
+      sharedPerRow += ((2 * cluster + 1) * lefts * chunkBytes) + (2 * warps * 36 * 4);
     }
     // Fewer rows make a step shorter, as long as all clusters run at once. Not every processor can join one.
     const int64_t clusters = std::max<int64_t>(target.processors / 2 / cluster, 1);
-    while (rows < warps && ceilDivide(allRows, rows) > clusters &&
-           sharedBytes(2 * rows) <= target.sharedBytes)
+    while (rows < warps && divideUp(allRows, rows) > clusters && sharedBytes(2 * rows) <= target.sharedBytes)
       rows *= 2;
   }
 
@@ -268,8 +266,8 @@ class Writer {
       code_.line("work{}(i);{}", stage, last ? "\nif (warp >= ROWS) continue;" : "");
       for (size_t n = 0; n < products_; ++n) {
         if (inputs_[n].operand == stage)
-          loaded[n] =
-              code_.define("f32", fmt::format("product{}({})", stage, inputs_[n].column / shape_.units));
+          loaded[n] = code_.define(
+              "f32", fmt::format("product{}(i % 2, {})", stage, inputs_[n].column / shape_.units));
       }
       evaluate(loaded, values);
       for (size_t n = 0; n < carried_ - products_; ++n) {
@@ -314,7 +312,7 @@ std::optional<codegen::Routine> generateRecurrence(const Call& call, const codeg
   const bool single = std::ranges::all_of(call.attrs.expr("body").code,
                                           [](const Instr& instr) { return instr.type == DType::f32; }) &&
                       std::ranges::count(call.inputs, DType::f64, &Operand::dtype) == 0;
-  const int64_t blocks = ceilDivide(shape.allRows, shape.rows) * shape.cluster;
+  const int64_t blocks = divideUp(shape.allRows, shape.rows) * shape.cluster;
   if (!single || shape.cluster > target.cluster ||
       std::ranges::max(shape.stages, {}, &Stage::products).products > warps ||
       shape.registers > weightRegisters || shape.sharedBytes(shape.rows) > target.sharedBytes ||

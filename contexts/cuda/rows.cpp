@@ -14,7 +14,6 @@ namespace trestle::cuda {
 namespace {
 
 using codegen::Access;
-using codegen::ceilDivide;
 using codegen::Corner;
 using codegen::Nest;
 using codegen::Target;
@@ -125,18 +124,18 @@ std::vector<Layout> heldLayouts(const Rows& rows, const Target& target) {
     const int64_t width = std::gcd(rows.shape[-1], widest);
     const int64_t vectors = rows.length() / width;
     for (int64_t repeats = 1; repeats <= 4 && (widest == 8 || rows.shape[-1] % 8 == 0); ++repeats) {
-      const int64_t needed = ceilDivide(vectors, repeats);
-      const auto lanes = needed > warp ? ceilDivide(needed, warp) * warp
+      const int64_t needed = divideUp(vectors, repeats);
+      const auto lanes = needed > warp ? divideUp(needed, warp) * warp
                                        : static_cast<int64_t>(std::bit_ceil<uint64_t>(needed));
       // Registers are handed out to four warps at a time. A block has 15 barriers for its rows.
       const int64_t threads = std::min<int64_t>(65536 / registersFor(width * repeats) / 128 * 128, 1024);
       const int64_t slots = std::min(threads / lanes, lanes > warp ? 15 : threads);
       const int64_t shares = rows.columnTallies() > 0 ? byteSize(DType::f32, slots * rows.length()) : 0;
-      if (slots == 0 || ceilDivide(vectors, lanes) < repeats ||
+      if (slots == 0 || divideUp(vectors, lanes) < repeats ||
           shares + besides > std::max(target.sharedBytes, target.largestShared))
         continue;
       all.push_back({width, repeats, lanes, slots,
-                     std::min<int64_t>(ceilDivide(rows.count(false), slots), target.processors)});
+                     std::min<int64_t>(divideUp(rows.count(false), slots), target.processors)});
     }
   }
   // The most elements in flight first.
@@ -161,8 +160,7 @@ std::vector<Layout> stagedLayouts(const Rows& rows, const Target& target) {
   // While one block of a processor waits for its row, the others work.
   const int64_t resident = std::min<int64_t>(target.largestShared / bytes, 4);
   const int64_t lanes = resident == 1 ? 1024 : 1024 / resident / warp * warp;
-  const Layout once{width, ceilDivide(rows.length() / width, lanes), lanes, 1, rows.count(false), true,
-                    false};
+  const Layout once{width, divideUp(rows.length() / width, lanes), lanes, 1, rows.count(false), true, false};
   if (resident > 1) return {once};
   return {{width, once.repeats, lanes, 1, target.processors, true, true}, once};
 }

@@ -9,8 +9,6 @@
 namespace trestle::cuda {
 namespace {
 
-using codegen::ceilDivide;
-
 #define TRESTLE_QUOTE(text) #text
 #define TRESTLE_TEXT_OF(macro) TRESTLE_QUOTE(macro)
 
@@ -289,7 +287,7 @@ class SortWriter {
       const int64_t run = powerAbove(sorting_.length);
       const int64_t tile = std::max(run, smallestTile);
       routine_.name = "sort_network";
-      add(ceilDivide(sorting_.rows * run, tile), tile / 8, {{"LEVELS", std::countr_zero<uint64_t>(run)}},
+      add(divideUp(sorting_.rows * run, tile), tile / 8, {{"LEVELS", std::countr_zero<uint64_t>(run)}},
           network, shortRows);
     } else {
       addRadixSort();
@@ -324,8 +322,8 @@ class SortWriter {
     routine_.name = "sort_selection";
     for (int64_t given = sorting_.length, from = 0, splits = 0; splits != 1;
          given = splits * sorting_.count) {
-      const int64_t chunk = std::max(ceilDivide(given, ceilDivide(blocks_, sorting_.rows)), 4 * tile);
-      splits = ceilDivide(given, chunk);
+      const int64_t chunk = std::max(divideUp(given, divideUp(blocks_, sorting_.rows)), 4 * tile);
+      splits = divideUp(given, chunk);
       const int64_t to =
           routine_.reserve(splits > 1 ? sorting_.rows * splits * sorting_.count * 2 * keyBytes_ : 0);
       add(sorting_.rows * splits, tile / 8,
@@ -343,7 +341,7 @@ class SortWriter {
     routine_.name = "sort_radix";
     const int64_t elements = sorting_.rows * sorting_.length;
     const int64_t items = elements < blocks_ * 1024 ? 8 : 20 - keyBytes_;
-    const int64_t tiles = ceilDivide(sorting_.length, items * 256);
+    const int64_t tiles = divideUp(sorting_.length, items * 256);
     const int64_t passes = sorting_.bytes;
     const int64_t tables = 1 + (sorting_.rows * passes);
     routine_.reserve(tables * 256 * 4);
@@ -353,7 +351,7 @@ class SortWriter {
       add(blocks, 256, constants, sharers, fmt::format("{}{}", radixLayout, body));
     };
     addStep(tables, {}, radixClear);
-    const int64_t splits = std::min(tiles, ceilDivide(blocks_, sorting_.rows));
+    const int64_t splits = std::min(tiles, divideUp(blocks_, sorting_.rows));
     addStep(sorting_.rows * splits, {{"SPLITS", splits}}, radixCount);
 
     std::array<int64_t, 2> keys{};

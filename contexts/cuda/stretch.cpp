@@ -8,7 +8,7 @@
 #include "contexts/codegen/text.h"
 #include "contexts/cuda/tile_product.h"
 #include "engine/loop.h"
-#include "engine/stretch.h"
+#include "engine/planner/stretches.h"
 #include "graph/error.h"
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
@@ -17,15 +17,13 @@
 namespace trestle::cuda {
 namespace {
 
-using codegen::ceilDivide;
-
 constexpr int64_t threads = 512;
 constexpr int64_t warps = threads / 32;
 constexpr int64_t widest = 256;
 /// Of the 128 registers of a thread.
 constexpr int64_t mostSums = 72;
 
-int64_t padded(int64_t size) { return ceilDivide(size, 16) * 16; }
+int64_t padded(int64_t size) { return divideUp(size, 16) * 16; }
 
 /// An operand as a matrix. Its rows are the samples, unless it is a weight or a sum over them.
 struct View {
@@ -92,7 +90,7 @@ class Writer {
         tf32_(tf32),
         samples_(call.attrs.integer("samples")),
         rows_(rows),
-        blocks_(std::min<int64_t>(target.processors, ceilDivide(samples_, rows))) {
+        blocks_(std::min<int64_t>(target.processors, divideUp(samples_, rows))) {
     for (size_t number = 0; number < call.parts.size(); ++number) {
       for (size_t i = 0; i < call.parts[number].inputs.size(); ++i)
         lastReader_[linkOf(call.parts[number], i)] = number;
@@ -106,12 +104,11 @@ class Writer {
         return lastReader_[entry.first] <= part_;
       });
     }
-    require(sums_ + (ceilDivide(pieces_, warps) * largestPiece_) <= mostSums);
+    require(sums_ + (divideUp(pieces_, warps) * largestPiece_) <= mostSums);
   }
 
   void finish() {
-    if (pieces_ > 0)
-      start_.line("f32 sums[{}][{}][4] = {{}};", ceilDivide(pieces_, warps), largestPiece_ / 4);
+    if (pieces_ > 0) start_.line("f32 sums[{}][{}][4] = {{}};", divideUp(pieces_, warps), largestPiece_ / 4);
     const std::string constants = fmt::format(
         "constexpr int ROWS = {}, BLOCKS = {};\nconstexpr i64 SAMPLES = {};\n"
         "#define EXISTS(r) (SAMPLES % ROWS == 0 || r < (int)min(SAMPLES - top, (i64)ROWS))\n",
@@ -369,13 +366,13 @@ class Writer {
   /// Starts the work of some blocks of the second launch. Each has 32 results `c`, and a warp for a share of
   /// each.
   void openLast(int64_t count) {
-    last_.open(fmt::format("if (BLOCK - {}u < {})", lastBlocks_, ceilDivide(count, 32)));
+    last_.open(fmt::format("if (BLOCK - {}u < {})", lastBlocks_, divideUp(count, 32)));
     last_.line(
         "const int c = (BLOCK - {}) * 32 + THREAD % 32;\nconst i64 sample = 0;\nconst bool stores = THREAD < "
         "32 && c < {};",
         lastBlocks_, count);
-    lastBlocks_ += ceilDivide(count, 32);
-    reach_ = ceilDivide(count, 32) * 32;
+    lastBlocks_ += divideUp(count, 32);
+    reach_ = divideUp(count, 32) * 32;
   }
 
   static std::string startOf(Prim combine) {
@@ -423,7 +420,7 @@ class Writer {
     const Formula formula = formulaOf(part);
     if (!fits) return;
     const auto lanes = std::min<int64_t>(std::bit_ceil<uint64_t>(padded(formula.width) / 4), 32);
-    std::vector<std::string> columns(ceilDivide(padded(formula.width), lanes));
+    std::vector<std::string> columns(divideUp(padded(formula.width), lanes));
     reach_ = lanes * std::ssize(columns);
     for (size_t j = 0; j < columns.size(); ++j)
       columns[j] = fmt::format("(lane % {} * {} + {})", lanes, columns.size(), j);
@@ -556,7 +553,7 @@ class Writer {
 
 std::optional<codegen::Routine> generateStretch(const Call& call, const codegen::Target& target, bool tf32) {
   // As many rows as fit, but few enough for every processor to have some.
-  const int64_t share = ceilDivide(call.attrs.integer("samples"), target.processors);
+  const int64_t share = divideUp(call.attrs.integer("samples"), target.processors);
   for (auto rows = std::clamp<int64_t>(std::bit_ceil<uint64_t>(share), 16, 128); rows >= 16; rows /= 2) {
     Writer writer(call, target, rows, tf32);
     // Every block loads all the weights first, which a single layer or a few samples do not make up for.

@@ -14,8 +14,6 @@
 namespace trestle::cuda {
 namespace {
 
-using codegen::ceilDivide;
-
 /// The rows of a warp, and the columns that it takes at a time.
 constexpr int64_t warpRows = 16;
 constexpr int64_t chunk = 32;
@@ -198,7 +196,7 @@ Part epilogueOf(const Part& product) {
 
 /// Rows of shared memory lie so that those that a warp reads at once are in different banks.
 int64_t pitchFor(int64_t bytes, bool isHalves) {
-  return isHalves ? (ceilDivide(bytes + 64, 128) * 128) - 64 : (ceilDivide(bytes, 32) * 32) + 16;
+  return isHalves ? (divideUp(bytes + 64, 128) * 128) - 64 : (divideUp(bytes, 32) * 32) + 16;
 }
 
 class Writer {
@@ -289,7 +287,7 @@ class Writer {
 
   int64_t tiles(int64_t rows) const {
     int64_t count = 0;
-    for (const Matrix& matrix : matricesOf(products_[0])) count += ceilDivide(matrix.rows.shape[0], rows);
+    for (const Matrix& matrix : matricesOf(products_[0])) count += divideUp(matrix.rows.shape[0], rows);
     return count;
   }
   bool isSkewed() const {
@@ -326,8 +324,8 @@ class Writer {
     while (subtiles() < 4 && tiles(2 * rows_) >= target_.processors - 4 &&
            (subtiles() * warpRows < 2 * inputRows_ || tiles(2 * rows_) >= 8 * int64_t{target_.processors}))
       rows_ *= 2;
-    const int64_t rounds = ceilDivide(tiles(rows_), target_.processors);
-    blocks_ = ceilDivide(tiles(rows_), rounds);
+    const int64_t rounds = divideUp(tiles(rows_), target_.processors);
+    blocks_ = divideUp(tiles(rows_), rounds);
 
     int64_t unit = threads_ / subtiles();
     for (const Matrix& matrix : matrices_) unit = std::max(unit, matrix.blockElements());
@@ -335,9 +333,9 @@ class Writer {
     span_ = depth_;
     const int64_t longestStage = rounds * stageBytes() <= room ? mostInStage : room / wantedStages;
     for (int64_t steps = 2; span_ > unit && stageBytes() > longestStage; ++steps)
-      span_ = ceilDivide(ceilDivide(depth_, steps), unit) * unit;
+      span_ = divideUp(divideUp(depth_, steps), unit) * unit;
     stages_ =
-        std::min({std::max<int64_t>(room / stageBytes(), 1), rounds * ceilDivide(depth_, span_), mostStages});
+        std::min({std::max<int64_t>(room / stageBytes(), 1), rounds * divideUp(depth_, span_), mostStages});
     return fixedBytes() + (stages_ * stageBytes()) <= largest;
   }
 
@@ -368,7 +366,7 @@ constexpr u32 STEPS = (K + SPAN - 1) / SPAN, WARPS = THREADS / 32, SUBTILES = PR
       int64_t column = 0;
       for (const Matrix& matrix : matricesOf(products_[product])) {
         const int64_t count = matrix.rows.shape[0];
-        const int64_t end = tile + ceilDivide(count, rows_);
+        const int64_t end = tile + divideUp(count, rows_);
         const bool isLast = end == tiles(rows_);
         text += fmt::format(
             "if (({} || product == {}) && ({} || tile < {})) {{\nconst u32 row = (tile - {}) * ROWS;\n"

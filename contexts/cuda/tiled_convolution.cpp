@@ -13,8 +13,6 @@
 namespace trestle::cuda {
 namespace {
 
-using codegen::ceilDivide;
-
 constexpr int64_t blockResults = 64;
 constexpr int64_t tileWidth = 8;
 
@@ -131,16 +129,16 @@ std::optional<codegen::Routine> generate(const Call& call, const Epilogue& epilo
   const bool back = call.op == &conv2dGradInputOp;
   const Dims& in = call.inputs[0].shape;
   const Dims& out = call.outputs[0].shape;
-  const int64_t down = ceilDivide(out[2], mostRows);
-  const int64_t rows = 2 * ceilDivide(out[2], 2 * down);
-  const int64_t across = ceilDivide(out[3], tileWidth);
+  const int64_t down = divideUp(out[2], mostRows);
+  const int64_t rows = 2 * divideUp(out[2], 2 * down);
+  const int64_t across = divideUp(out[3], tileWidth);
   const int64_t tiles = out[0] * down * across;
   const int64_t pitch = tileWidth + window.extent(1) - 1;
   const int64_t bordered = (rows + window.extent(0) - 1) * pitch;
-  const int64_t buffer = ceilDivide(bordered, 8) * 64;
+  const int64_t buffer = divideUp(bordered, 8) * 64;
   const int64_t filterUnits = window.size.count() * (back ? in[1] : blockResults) * 8;
   const int64_t sharedBytes = (filterUnits + (2 * buffer * groups)) * 16;
-  const int64_t parts = ceilDivide(out[1], blockResults);
+  const int64_t parts = divideUp(out[1], blockResults);
   if (sharedBytes > target.largestShared || parts > target.processors || tiles > INT32_MAX / 2)
     return std::nullopt;
 

@@ -13,8 +13,6 @@
 namespace trestle::cuda {
 namespace {
 
-using codegen::ceilDivide;
-
 constexpr int64_t tileRows = 128;
 /// The widest whose sums leave registers for sixteen warps.
 constexpr int64_t tileColumns = 192;
@@ -144,8 +142,8 @@ bool claimTiledProduct(const Call& call, const codegen::Target& target) {
                          0;
   // It must keep the processors busy. Beside a deep product the loop hardly counts, and its sums of 8-bit
   // products would lose digits.
-  const int64_t pairs = ceilDivide(gemm.m, 2 * tileRows) * ceilDivide(gemm.n, tileColumns);
-  const int64_t room = ceilDivide(pairs, target.processors / 2) * target.processors * tileRows * tileColumns;
+  const int64_t pairs = divideUp(gemm.m, 2 * tileRows) * divideUp(gemm.n, tileColumns);
+  const int64_t room = divideUp(pairs, target.processors / 2) * target.processors * tileRows * tileColumns;
   constexpr int64_t deepest = 4096;
   return gemm.batch.count() == 1 && isAligned && gemm.m * gemm.n * 5 >= room * 4 && gemm.k <= deepest &&
          std::max(gemm.m, gemm.n) < INT32_MAX / 2 && pairs < INT32_MAX / 2 && PatchLoop::fits(call.parts[1]);
@@ -157,8 +155,8 @@ codegen::Routine generateTiledProduct(const Call& call, const codegen::Target& t
   const DType left = product.inputs[0].dtype;
   const DType right = product.inputs[1].dtype;
   const int64_t depth = lineBytes / byteSize(left, 1);
-  const int64_t down = ceilDivide(gemm.m, 2 * tileRows);
-  const int64_t across = ceilDivide(gemm.n, tileColumns);
+  const int64_t down = divideUp(gemm.m, 2 * tileRows);
+  const int64_t across = divideUp(gemm.n, tileColumns);
   const int64_t blocks = 2 * std::min<int64_t>(target.processors / 2, down * across);
 
   codegen::Routine routine(call);
@@ -178,7 +176,7 @@ codegen::Routine generateTiledProduct(const Call& call, const codegen::Target& t
   code.line(
       "constexpr u32 M = {}, N = {}, DOWN = {}, ACROSS = {}, STEPS = {}, DEPTH = {}, STAGES = {}, PITCH = "
       "{};",
-      gemm.m, gemm.n, down, across, ceilDivide(gemm.k, depth), depth, stages, pitch);
+      gemm.m, gemm.n, down, across, divideUp(gemm.k, depth), depth, stages, pitch);
   code.line("constexpr bool A_ALONG = {}, B_ALONG = {};", !gemm.a.transposed, gemm.b.transposed);
   code.line("#define SCALE {}", isFp8(left) ? "*(f32*)ARGUMENT(2) * *(f32*)ARGUMENT(3)" : "1");
   defineWgmma(code, tileColumns, fmt::format("k{}.f32.{}.{}", depth / 4, nameInPtx(left), nameInPtx(right)),

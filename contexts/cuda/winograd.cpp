@@ -11,7 +11,6 @@
 namespace trestle::cuda {
 namespace {
 
-using codegen::ceilDivide;
 using Matrix = std::vector<std::vector<double>>;
 
 constexpr std::array<double, 5> points{0, nearWinogradPoint, -nearWinogradPoint, farWinogradPoint,
@@ -89,7 +88,7 @@ codegen::Routine transform(const Matrix& matrix, int64_t count, const Square& fr
   }
   codegen::Routine routine({&conv2dOp, {}, {{}}, {{}}});
   routine.name = "winograd";
-  routine.steps.push_back({code.text, ceilDivide(count, threads), threads});
+  routine.steps.push_back({code.text, divideUp(count, threads), threads});
   return routine;
 }
 
@@ -103,8 +102,8 @@ std::optional<Winograd> Winograd::of(const Call& call) {
     return std::nullopt;
   const Dims& in = call.inputs[0].shape;
   const Dims& out = call.outputs[0].shape;
-  const int64_t down = ceilDivide(out[2], 4);
-  const int64_t across = ceilDivide(out[3], 4);
+  const int64_t down = divideUp(out[2], 4);
+  const int64_t across = divideUp(out[3], 4);
   const int64_t tiles = out[0] * down * across;
   const int64_t channels = call.inputs[1].shape[1];
   const int64_t pairs = in[1] * out[1];

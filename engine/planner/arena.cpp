@@ -63,7 +63,7 @@ std::vector<std::vector<int>> withoutImplied(const std::vector<std::set<int, std
 
 }  // namespace
 
-int64_t aligned(int64_t bytes) { return (bytes + bufferAlignment - 1) / bufferAlignment * bufferAlignment; }
+int64_t aligned(int64_t bytes) { return roundUp(bytes, bufferAlignment); }
 
 ArenaLayout packArenas(const Schedule& schedule, int64_t guardBytes) {
   const Uses uses(schedule);

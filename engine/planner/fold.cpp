@@ -135,9 +135,7 @@ std::optional<Affine> Affine::then(const Node& map, size_t number) const {
   if (!std::ranges::all_of(operands, fits) || (form != Form::shifted && form != Form::scaled))
     return std::nullopt;
 
-  const auto value = [&](const Scalars& values) {
-    return ExprBuilder::current().splice(body, values)[body.results[0]];
-  };
+  const auto value = [&](const Scalars& values) { return ExprBuilder::current().resultOf(body, values); };
   const Tensor moved = mapAll(channels, operands, value);
   operands.push_back(scale);
   const auto slope = [&](const Scalars& values) {

@@ -82,7 +82,7 @@ Tensor mapCodes(const Node& node, const Tensors& inputs) {
     for (size_t i = 0; i < values.size(); ++i) {
       if (isEncoded(node.inputs[i].dtype())) values[i] = decode(values[i], node.inputs[i].dtype());
     }
-    const Scalar result = ExprBuilder::current().splice(body, values, withoutEncoded)[body.results[0]];
+    const Scalar result = ExprBuilder::current().resultOf(body, values, withoutEncoded);
     const bool isTruth = last == Prim::less || last == Prim::lessEqual || last == Prim::equal;
     return !isEncoded(dtype) || (dtype == DType::boolean && isTruth) ? result : encode(result, dtype);
   });
@@ -171,7 +171,7 @@ Program legalize(const Program& program) {
   return rewriteSome(holdAsCodes(program), needsDefinitions, [](const Tensor& first, const Tensors& inputs) {
     const Expr& body = first.node().attrs.expr("body");
     return Tensors{mapAll(first.type(), inputs, [&](const Scalars& values) {
-      return ExprBuilder::current().splice(body, values, withoutDerived)[body.results[0]];
+      return ExprBuilder::current().resultOf(body, values, withoutDerived);
     })};
   });
 }

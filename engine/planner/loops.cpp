@@ -113,7 +113,7 @@ std::optional<Task> joinTasks(const Schedule& schedule, const Uses& uses, const 
     }
     Scalar value;
     if (call.op != &reduceOp) {
-      value = builder.splice(call.attrs.expr("body"), arguments)[call.attrs.expr("body").results[0]];
+      value = builder.resultOf(call.attrs.expr("body"), arguments);
     } else if (const auto combine = static_cast<Prim>(call.attrs.integer("combine")); isTally(call)) {
       value = arguments[0];
       tallies.emplace(results.size(), combine);

@@ -52,7 +52,9 @@ class Lowering {
       schedule.inputs.push_back(value.place.buffer);
       values_[&input.node()] = {value};
     }
-    for (const Tensor& first : sortedNodes(roots)) lowerNode(first.node());
+    const Tensors nodes = sortedNodes(roots);
+    findInnerConcats(nodes, countUses(program));
+    for (const Tensor& first : nodes) lowerNode(first.node());
     for (const Tensor& output : program.outputs) addOutput(output, program.borrowed);
     // In two rounds, so that any transfers come before the first variable is written.
     std::vector<std::pair<Value, Value>> assignments;
@@ -174,7 +176,7 @@ class Lowering {
     } else if (node.op->view != nullptr) {
       values_[&node] = {lowerView(node)};
     } else if (node.op == &concatOp) {
-      values_[&node] = {lowerConcat(node)};
+      if (!innerConcats_.contains(&node)) values_[&node] = {lowerConcat(node)};
     } else if (isCollective(node.op)) {
       values_[&node] = lowerCollective(node);
     } else if (node.op == &assignOp) {
@@ -200,7 +202,7 @@ class Lowering {
   }
 
   /// The axis order that most bytes have, of the inputs that have a layout and are not broadcast.
-  Dims inheritedOrder(const Node& node) {
+  Dims inheritedOrder(const Node& node, const Tensors& inputs) {
     const Dims& shape = node.types[0].shape;
     Dims order = allAxes(shape.size());
     int64_t largest = 0;
@@ -209,7 +211,7 @@ class Lowering {
       if (const auto& strides = destination->second->strides) order = axisOrder(shape, *strides);
     }
     std::map<std::string, int64_t> bytes;
-    for (const Tensor& input : node.inputs) {
+    for (const Tensor& input : inputs) {
       const bool broadcast = node.op == &mapOp && input.shape() != shape;
       if (broadcast || unsettled(input) != nullptr) continue;
       const Dims own = axisOrder(input.shape(), valueOf(input).operand.strides);
@@ -220,18 +222,50 @@ class Lowering {
     return order;
   }
 
+  /// One that only another reads, as in padding along two axes, puts its parts straight into that one.
+  void findInnerConcats(const Tensors& nodes, const std::unordered_map<const Node*, int>& uses) {
+    for (const Tensor& outer : nodes) {
+      if (outer.node().op != &concatOp) continue;
+      for (const Tensor& input : outer.node().inputs) {
+        const Node& inner = input.node();
+        if (inner.op == &concatOp && uses.at(&inner) == 1 && input.dtype() == outer.dtype() &&
+            &contextOf(inner) == &contextOf(outer.node()))
+          innerConcats_.insert(&inner);
+      }
+    }
+  }
+
+  /// The inputs of a concatenation and of its inner ones, each with the index at which it starts.
+  std::pair<Tensors, std::vector<Dims>> piecesOf(const Node& concat) const {
+    std::pair<Tensors, std::vector<Dims>> pieces;
+    std::vector<std::pair<const Node*, Dims>> pending{
+        {&concat, Dims::filled(concat.types[0].shape.size(), 0)}};
+    for (size_t i = 0; i < pending.size(); ++i) {
+      auto [node, start] = pending[i];
+      const int64_t axis = node->attrs.integer("axis");
+      for (const Tensor& input : node->inputs) {
+        if (innerConcats_.contains(&input.node())) {
+          pending.emplace_back(&input.node(), start);
+        } else {
+          pieces.first.push_back(input);
+          pieces.second.push_back(start);
+        }
+        start[axis] += input.shape()[axis];
+      }
+    }
+    return pieces;
+  }
+
   Value lowerConcat(const Node& node) {
+    const auto [inputs, starts] = piecesOf(node);
     Operand operand = Operand::dense(node.types[0]);
-    operand.require(inheritedOrder(node));
+    operand.require(inheritedOrder(node, inputs));
     const Value whole = allocate(contextOf(node), operand);
-    const int64_t axis = node.attrs.integer("axis");
     std::vector<Task> parts;
-    int64_t start = 0;
-    for (const Tensor& input : node.inputs) {
-      Value part = whole.advanced(start * operand.strides[axis]);
-      part.operand.shape = input.shape();
-      if (input.count() > 0) parts.push_back(copyTask(moveTo(contextOf(node), valueOf(input)), part));
-      start += input.shape()[axis];
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Value part = whole.advanced(dot(starts[i], operand.strides));
+      part.operand.shape = inputs[i].shape();
+      if (inputs[i].count() > 0) parts.push_back(copyTask(moveTo(contextOf(node), valueOf(inputs[i])), part));
     }
     addTogether(schedule.tasks, std::move(parts));
     return whole;
@@ -277,7 +311,7 @@ class Lowering {
   Call proposeCall(const Node& node, Context& context) {
     Call call{node.op, node.attrs};
     for (const TensorType& type : node.types) call.outputs.push_back(Operand::dense(type));
-    if (node.op == &mapOp || node.op == &reduceOp) call.outputs[0].require(inheritedOrder(node));
+    if (node.op == &mapOp || node.op == &reduceOp) call.outputs[0].require(inheritedOrder(node, node.inputs));
     for (const Tensor& input : node.inputs) {
       if (unsettled(input) == nullptr) {
         call.inputs.push_back(moveTo(context, valueOf(input)).operand);
@@ -332,6 +366,7 @@ class Lowering {
   std::map<const Variable*, int> variables_;
   std::map<std::string, Value> copies_;
   std::set<const Variable*> updated_;
+  std::set<const Node*> innerConcats_;
   /// The variable that a node's value goes into.
   std::map<const Node*, const Variable*> destinations_;
   std::optional<Value> token_;

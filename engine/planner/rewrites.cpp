@@ -38,7 +38,7 @@ bool isTable(const Tensor& x, const Node& reader) {
 
 /// A map's result, as the next op would load it.
 Scalar spliceMap(const Expr& body, const Scalars& inputs, DType dtype) {
-  return ExprBuilder::current().splice(body, inputs)[body.results[0]].to(dtype);
+  return ExprBuilder::current().resultOf(body, inputs).to(dtype);
 }
 
 Tensor absorbCheapInputs(const Node& node, const Tensors& inputs) {
@@ -60,8 +60,7 @@ Tensor absorbCheapInputs(const Node& node, const Tensors& inputs) {
           absorbs(input) ? spliceMap(input.node().attrs.expr("body"), {next, last}, input.dtype()) : *next);
       next = last;
     }
-    const Expr& body = node.attrs.expr("body");
-    return ExprBuilder::current().splice(body, arguments)[body.results[0]];
+    return ExprBuilder::current().resultOf(node.attrs.expr("body"), arguments);
   });
 }
 
@@ -122,8 +121,7 @@ Tensor withEpilogue(const Tensor& head, const Node& follower, const Tensors& fol
   Scalars values{builder.input(0, head.dtype())};
   for (const Tensor& extra : extras)
     values.push_back(builder.input(static_cast<int>(values.size()), extra.dtype()));
-  const Scalar result =
-      earlier != nullptr ? builder.splice(*earlier, values)[earlier->results[0]] : values[0];
+  const Scalar result = earlier != nullptr ? builder.resultOf(*earlier, values) : values[0];
   Scalars arguments;
   for (const Tensor& input : followerInputs) {
     if (input.id() != head.id()) extras.push_back(input);
@@ -131,7 +129,7 @@ Tensor withEpilogue(const Tensor& head, const Node& follower, const Tensors& fol
         input.id() == head.id() ? result : builder.input(static_cast<int>(extras.size()), input.dtype()));
   }
   const Expr& body = follower.attrs.expr("body");
-  auto [epilogue, used] = builder.finish({builder.splice(body, arguments)[body.results[0]]});
+  auto [epilogue, used] = builder.finish({builder.resultOf(body, arguments)});
   if (used.size() != extras.size() + 1) return {};
 
   Tensors inputs(node.inputs.begin(), firstExtra);

@@ -91,8 +91,8 @@ Tensor chunked(const Tensor& logits, const Tensor& ids, int64_t fewest) {
     return Tensors{reshape(node->inputs[0], {rows, width}),
                    transpose(reshape(node->inputs[1], {width, classes}))};
   });
-  const int64_t chunks = (rows + most - 1) / most;
-  const int64_t size = std::min(most, (((rows + chunks - 1) / chunks) + 127) / 128 * 128);
+  const int64_t chunks = divideUp(rows, most);
+  const int64_t size = std::min(most, roundUp(divideUp(rows, chunks), 128));
   for (int64_t start = 0, stop = 0; start < rows; start = stop) {
     stop = std::min(start + size, rows);
     const Tensor product = at(*node, [&] {

@@ -38,12 +38,14 @@ Tensors defineMaxPool(const Tensors& in, const Attrs& attrs) {
   const Tensor values = unfold(in[0], window);
   const Tensor y =
       max(map([](Scalar x, Scalar tap) { return select(tap >= 0, x, -HUGE_VAL); }, values, taps), {2});
+  const Tensor result = reshape(cast(y, type.dtype), type.shape);
+  if (attrs.has("without_taps")) return {result};
   const auto candidate = [&](Scalar x, Scalar y, Scalar tap) {
     const Scalar wins = select(tap >= 0, select(equal(x, x), equal(x, y), 1), 0);
     return select(wins, indexAlong(-2), static_cast<double>(taps.size(0)));
   };
   const Tensor first = min(mapAs({DType::i32, values.shape()}, candidate, values, y, taps), {2});
-  return {reshape(cast(y, type.dtype), type.shape), reshape(cast(first, tapType(attrs)), type.shape)};
+  return {result, reshape(cast(first, tapType(attrs)), type.shape)};
 }
 
 }  // namespace
@@ -52,6 +54,7 @@ const Op maxPoolOp{
     .name = "max_pool",
     .infer = [](const Tensors& in, const Attrs& attrs) -> std::vector<TensorType> {
       const TensorType type = pooledType(in[0], attrs);
+      if (attrs.has("without_taps")) return {type};
       return {type, {tapType(attrs), type.shape}};
     },
     .definition = defineMaxPool,
@@ -61,6 +64,10 @@ const Op maxPoolOp{
           return makeNode(maxPoolGradOp, {b.upstream[0], b.outputs[1]}, b.attrs.with("image", x.shape()),
                           {x.type()});
         },
+    .prune = [](const Tensors& in, const Attrs& attrs, const std::vector<bool>& used) -> Tensors {
+      if (used.size() == 1 || used[1]) return {};
+      return {apply(maxPoolOp, in, attrs.with("without_taps", int64_t{1}))[0], {}};
+    },
 };
 
 const Op maxPoolGradOp{

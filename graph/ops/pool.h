@@ -9,7 +9,8 @@ namespace trestle {
 // All carry a Window's attributes, with no dilation and less padding than the window's size.
 // The gradients also have `image`, the shape of x.
 /// x -> (y, tap). tap is row * KW + column of the window's first maximum, or of its first NaN:
-/// u8, or i32 if the window has more than 256 taps.
+/// u8, or i32 if the window has more than 256 taps. Where nothing reads it, the planner sets `without_taps`
+/// and leaves it out.
 extern const Op maxPoolOp;
 /// (dy, tap) -> dx.
 extern const Op maxPoolGradOp;

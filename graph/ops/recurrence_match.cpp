@@ -146,7 +146,7 @@ class Match {
       for (const Tensor& input : node.inputs)
         arguments.push_back(blocks_.at(input.id())[widthOf(input) == 1 ? 0 : blocks.size()]);
       const Expr& body = node.attrs.expr("body");
-      blocks.push_back(ExprBuilder::current().splice(body, arguments)[body.results[0]].to(x.dtype()));
+      blocks.push_back(ExprBuilder::current().resultOf(body, arguments).to(x.dtype()));
     }
     return blocks;
   }

@@ -248,7 +248,7 @@ Tensor slice(const Tensor& x, int axis, int64_t start, int64_t stop, int64_t ste
                      toString(x.type()));
   }
   step = std::min(step, std::max<int64_t>(stop - start, 1));
-  const Dims shape = x.shape().with(axis, (stop - start + step - 1) / step);
+  const Dims shape = x.shape().with(axis, divideUp(stop - start, step));
   if (shape == x.shape()) return x;
   return view(sliceOp, x, {{"axis", int64_t{axis}}, {"start", start}, {"step", step}}, shape);
 }

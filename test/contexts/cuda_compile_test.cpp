@@ -2,7 +2,7 @@
 #include "conformance/case.h"
 #include "engine/loop.h"
 #include "engine/planner/arena.h"
-#include "engine/stretch.h"
+#include "engine/planner/stretches.h"
 #include "graph/lists.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/collective.h"

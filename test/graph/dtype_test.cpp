@@ -1,6 +1,9 @@
 #include "graph/dtype.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <random>
 #include <vector>
 
 #include "test/support/expect.h"
@@ -52,6 +55,33 @@ TEST(DType, StridedCopyTransposesAndCasts) {
   std::vector<float> to(6);
   copyStrided({2, 3}, DType::f32, to.data(), {1, 2}, DType::u8, from.data(), {3, 1});
   EXPECT_EQ(to, (std::vector<float>{1, 4, 2, 5, 3, 6}));
+}
+
+TEST(DType, StridedCopyMovesEachElementBetweenAnyLayouts) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 300; ++round) {
+    Dims shape;
+    for (int axis = 0; axis < round % 5; ++axis)
+      shape.push_back(std::array{1, 2, 3, 70}[random() % (axis < 2 ? 4 : 3)]);
+    const auto layout = [&](int64_t gap) {
+      Dims order = allAxes(shape.size());
+      std::shuffle(order.begin(), order.end(), random);
+      Dims strides = denseStrides(shape, order);
+      for (int64_t& stride : strides) stride *= gap;
+      return strides;
+    };
+    const Dims toStrides = layout(1 + (round % 2));
+    const Dims fromStrides = layout(round % 3);
+    std::vector<int32_t> from(2 * shape.count());
+    std::iota(from.begin(), from.end(), 1);
+    std::vector<double> to(from.size());
+    std::vector<double> expected(from.size());
+    Dims index = Dims::filled(shape.size(), 0);
+    for (bool more = true; more; more = advance(index, shape))
+      expected[dot(index, toStrides)] = from[dot(index, fromStrides)];
+    copyStrided(shape, DType::f64, to.data(), toStrides, DType::i32, from.data(), fromStrides);
+    ASSERT_EQ(to, expected) << round;
+  }
 }
 
 TEST(Dims, RefusesWhatWouldOverflow) {

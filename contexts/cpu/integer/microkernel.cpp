@@ -48,13 +48,6 @@ HWY_INLINE Words addProducts(Words sums, Words codes, Words weights) {
   return sums;
 }
 
-HWY_INLINE Words loadCodes(const uint8_t* from, int64_t count = lanes) {
-  if (count >= lanes) return hn::PromoteTo(words, hn::LoadU(narrow, from));
-  uint8_t part[lanes] = {};
-  std::copy_n(from, count, part);
-  return hn::PromoteTo(words, hn::LoadU(narrow, part));
-}
-
 /// The values must be from 0 to 255. Adding 2^23 rounds one, and leaves it in the lowest byte.
 HWY_INLINE void storeCodes(Vector values, uint8_t* to, int64_t count) {
   uint8_t part[lanes];
@@ -113,7 +106,7 @@ HWY_INLINE void finishTile(const CodeBlock& block, const Tile& tile, Form form, 
         y = hn::MulAdd(hn::Round(clamped(y, splat(innerLow), splat(innerHigh))), splat(innerScale),
                        splat(innerShift));
       if (form.addsCodes)
-        y = hn::MulAdd(hn::ConvertTo(floats, loadCodes(f.addendCodes + at, count)), splat(addendScale), y);
+        y = hn::MulAdd(hn::ConvertTo(floats, loadBytes(f.addendCodes + at, count)), splat(addendScale), y);
       if (form.addsFloats) y = hn::MulAdd(load(f.addendFloats + at, count), splat(addendScale), y);
       const Vector limited = clamped(y, splat(low), splat(high));
       if (form.givesCodes) {
@@ -238,7 +231,7 @@ void depthwise(const CodeBlock& block) {
             hn::Load(words, reinterpret_cast<const int32_t*>(block.b) + (k * width) + column);
         TRESTLE_UNROLL
         for (int i = 0; i < mostRows; ++i)
-          sums[i] = hn::Add(sums[i], hn::Mul(loadCodes(a[i] + block.aSteps[k] + column), weights));
+          sums[i] = hn::Add(sums[i], hn::Mul(loadBytes(a[i] + block.aSteps[k] + column), weights));
       }
       TRESTLE_UNROLL
       for (int i = 0; i < mostRows; ++i) tile.sums[i][column / lanes] = sums[i];

@@ -120,12 +120,12 @@ HWY_INLINE Vector erf(Vector x) {
   return hn::IfThenElse(hn::Lt(square, splat(0.4F)), near, far);
 }
 
-/// x times the normal distribution up to x, to 3e-7 of max(|x|, 1). The polynomial is a minimax fit of the
-/// logarithm of that distribution's tail.
+/// x times the normal distribution up to x, to 4e-7 of max(|x|, 1), and from -4 up to a thousandth of itself.
+/// The polynomial is a minimax fit of the logarithm of that distribution's tail.
 HWY_INLINE Vector gelu(Vector x) {
   const Vector size = hn::Min(hn::Abs(x), splat(12));
-  const Octaves parts(polynomial(size, -std::numbers::ln2_v<float>, -0.79789686F, -0.3181833F, -0.036756013F,
-                                 0.0054228716F, -0.000477827F, 1.6541211e-5F));
+  const Octaves parts(polynomial(size, -std::numbers::ln2_v<float>, -0.7979003F, -0.31815574F, -0.03682198F,
+                                 0.0054870504F, -0.0005045713F, 2.0486068e-5F));
   const Vector tail = hn::MulAdd(parts.r, parts.series(), splat(1));
   return hn::NegMulAdd(hn::Mul(size, Octaves::powerOf(parts.shifted)), tail, rectify(x));
 }

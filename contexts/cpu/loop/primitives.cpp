@@ -174,6 +174,7 @@ HWY_INLINE uint32_t shiftXor(uint32_t a, uint32_t b, uint32_t c) { return (a >> 
 Compute pair(Pair pair) {
   switch (pair) {
     case Pair::sign: return sweep<float, float, sign, 0>;
+    case Pair::gelu: return sweepVectors<math::gelu>;
     case Pair::shiftXor: return sweepOf<uint32_t, shiftXor, 3>();
     case Pair::multiplyAdd: return sweepOf<float, multiplyAdd, 3>();
     case Pair::multiplySubtract: return sweepOf<float, multiplySubtract, 3>();

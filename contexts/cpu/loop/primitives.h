@@ -54,7 +54,7 @@ struct Rows {
 };
 using Descent = void (*)(void* totals, Rows values, Rows factors, int64_t rows, int64_t width);
 
-/// Two primitives in one sweep.
+/// Two or more primitives in one sweep.
 enum class Pair : uint8_t {
   multiplyAdd,       ///< a * b + c
   multiplySubtract,  ///< a * b - c
@@ -62,6 +62,7 @@ enum class Pair : uint8_t {
   selectLess,        ///< a < b ? c : d
   selectLessEqual,   ///< a <= b ? c : d
   sign,              ///< The three selects that give the sign of a
+  gelu,              ///< Of a; see contexts/cpu/gelu.h
   shiftXor,          ///< (a >> b) ^ c, in u32: half of a hash
 };
 constexpr int mostArguments = 4;

@@ -3,6 +3,7 @@
 #include <climits>
 #include <cstring>
 
+#include "contexts/cpu/gelu.h"
 #include "contexts/cpu/team.h"
 
 namespace trestle::cpu {
@@ -146,6 +147,18 @@ class Compiler {
     }
   }
 
+  /// Nothing unless the next instruction ends a GELU. Beside its gradient, which needs the error function
+  /// anyway, it is left as it is.
+  std::optional<int> lowerGelu(const Instr& instr) {
+    if (instr.prim != Prim::multiply || instr.type != DType::f32) return std::nullopt;
+    const std::optional<Gelu> gelu = geluAt(loop_.body, static_cast<int>(lowered_.size()));
+    if (!gelu || uses_[gelu->erf] > 1) return std::nullopt;
+    const int plain = add({.compute = primitives_.pair(Pair::gelu)}, {lowered_[gelu->argument]});
+    if (gelu->factor == 1) return plain;
+    const int factor = add({.kind = Kind::constant, .bits = bitsOf({gelu->factor}, DType::f32)}, {});
+    return add({.compute = primitives_.formula(Prim::multiply, DType::f32)}, {plain, factor});
+  }
+
   /// If the instruction is `x == 0` on integers, as a float, then x; else -1. As a float, x is still 0 or
   /// not.
   int integerTestedForZero(int number) const {
@@ -180,6 +193,7 @@ class Compiler {
   }
 
   int lowerFormula(const Instr& instr) {
+    if (const std::optional<int> gelu = lowerGelu(instr)) return *gelu;
     std::vector<int> arguments(instr.arity());
     AxisSet axes = 0;
     for (size_t a = 0; a < arguments.size(); ++a) {
@@ -190,7 +204,7 @@ class Compiler {
     const auto absorbs = [&](int a, Prim prim) {
       const DType type = prim == Prim::shiftRight ? DType::u32 : DType::f32;
       return instr.type == type && loop_.body.code[instr.args[a]].prim == prim && uses_[instr.args[a]] == 1 &&
-             nodes_[arguments[a]].axes == axes;
+             nodes_[arguments[a]].axes == axes && nodes_[arguments[a]].step.arity == 2;
     };
     const auto paired = [&](Pair pair, int a) {
       const std::array<int, mostArguments> inner = nodes_[arguments[a]].step.arguments;

@@ -133,6 +133,9 @@ class Catalogue : public std::map<Compute, std::map<unsigned, Erased>> {
   Catalogue() {
     add<same, 0>(all_.conversion(DType::f32, DType::f32));
     add<math::exp, 0>(all_.formula(Prim::exp, DType::f32));
+    add<math::expm1, 0>(all_.formula(Prim::expm1, DType::f32));
+    add<math::erf, 0>(all_.formula(Prim::erf, DType::f32));
+    add<math::gelu, 0>(all_.pair(Pair::gelu));
     add<math::tanh, 0>(all_.formula(Prim::tanh, DType::f32));
     add<math::sigmoid, 0>(all_.formula(Prim::sigmoid, DType::f32));
     add<multiplyAdd, 0, 1, 2>(all_.pair(Pair::multiplyAdd));

@@ -1,6 +1,5 @@
-#include <numbers>
-
 #include "contexts/common/gemm.h"
+#include "contexts/cpu/gelu.h"
 #include "contexts/cpu/product/product.h"
 #include "contexts/cpu/rules.h"
 #include "graph/lists.h"
@@ -35,55 +34,15 @@ Lookahead::Region regionOf(const Operand& matrix, const void* address, bool isWr
   return {static_cast<const float*>(address), matrix.shape[1], matrix.shape[0], matrix.strides[0], isWritten};
 }
 
-/// An instruction as a number times at most a few others.
-struct Factors {
-  Factors(const Expr& body, int number) { collect(body, number); }
-
-  void collect(const Expr& body, int number) {
-    const Instr& instr = body.code[number];
-    const Instr& right = body.code[instr.args[1]];
-    if (instr.prim == Prim::constant) {
-      scale *= instr.immediate.real;
-    } else if (instr.prim == Prim::divide && right.prim == Prim::constant) {
-      scale /= right.immediate.real;
-      collect(body, instr.args[0]);
-    } else if (instr.prim == Prim::multiply && others.size() < 3) {
-      collect(body, instr.args[0]);
-      collect(body, instr.args[1]);
-    } else {
-      others.push_back(number);
-    }
-  }
-
-  double scale = 1;
-  std::vector<int> others;
-};
-
-/// The x of a body that ends in a multiple of x * (1 + erf(x / sqrt(2))), in whatever order it multiplies.
-std::optional<int> geluArgument(const Expr& body) {
-  const Factors outer(body, body.results[0]);
-  if (!std::isnormal(static_cast<float>(2 * outer.scale)) || outer.others.size() != 2) return std::nullopt;
-  const auto [x, last] = std::minmax(outer.others[0], outer.others[1]);
-  const Instr& sum = body.code[last];
-  for (int side = 0; side < 2 && sum.prim == Prim::add; ++side) {
-    const Instr& one = body.code[sum.args[side]];
-    const Instr& function = body.code[sum.args[1 - side]];
-    if (one.prim != Prim::constant || one.immediate.real != 1 || function.prim != Prim::erf) continue;
-    const Factors inner(body, function.args[0]);
-    if (inner.others == std::vector{x} && std::abs((inner.scale * std::numbers::sqrt2) - 1) < 2e-7) return x;
-  }
-  return std::nullopt;
-}
-
 /// What follows the product: an epilogue, and then perhaps GELU.
 struct Finishing {
   explicit Finishing(Call call) {
     const Expr* body = call.epilogue();
-    if (const auto x =
-            body != nullptr && call.outputs[0].dtype == DType::f32 ? geluArgument(*body) : std::nullopt) {
-      gelu = static_cast<float>(2 * Factors(*body, body->results[0]).scale);
+    const bool isF32 = call.outputs[0].dtype == DType::f32;
+    if (const auto found = body != nullptr && isF32 ? geluAt(*body, body->results[0]) : std::nullopt) {
+      gelu = found->factor;
       Expr before = *body;
-      before.results = {*x};
+      before.results = {found->argument};
       call.attrs = call.attrs.with("epilogue", std::make_shared<const Expr>(std::move(before)));
     }
     epilogue = finishingOf(call, -1);

@@ -1,4 +1,4 @@
-#include "engine/stretch.h"
+#include "engine/planner/stretches.h"
 
 #include "graph/ops/elementwise.h"
 #include "graph/ops/matmul.h"
