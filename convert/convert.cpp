@@ -6,6 +6,7 @@
 #include "convert/keras.h"
 #include "convert/onnx/onnx.h"
 #include "engine/ranks.h"
+#include "formats/file.h"
 #include "formats/gguf.h"
 #include "formats/torch_file.h"
 #include "model/model.h"
@@ -89,7 +90,7 @@ void checkFormat(const fs::path& path, const std::string& type) {
 
 std::map<std::string, int64_t> saveModel(Model& model, const fs::path& path, const std::string& type) {
   checkFormat(path, type);
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   std::map<std::string, int64_t> tensors;
   if (ending == ".safetensors" || ending == ".bin" || ending == ".ini") {
     model.save(path);

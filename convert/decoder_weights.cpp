@@ -51,24 +51,8 @@ StoredRows rowsOf(const Piece& piece, const StoredTensor& tensor) {
   return rows;
 }
 
-struct Strided {
-  DType dtype;
-  Dims strides;
-};
-
-Strided pieceView(const WeightLayout& weight, const Piece& piece, DType dtype) {
-  return {dtype, weight.transposed ? Dims{1, weight.rows} : Dims{piece.columns, 1}};
-}
-
-/// A transposition goes by bands of columns, so that both sides use whole cache lines.
-void copyPiece(const WeightLayout& weight, const Piece& piece, std::byte* to, const Strided& toView,
-               const std::byte* from, const Strided& fromView) {
-  const int64_t band = weight.transposed ? 64 : piece.columns;
-  for (int64_t column = 0; column < piece.columns; column += band) {
-    copyStrided({weight.rows, std::min(band, piece.columns - column)}, toView.dtype,
-                to + byteSize(toView.dtype, column * toView.strides[1]), toView.strides, fromView.dtype,
-                from + byteSize(fromView.dtype, column * fromView.strides[1]), fromView.strides);
-  }
+Dims stridesOf(const WeightLayout& weight, const Piece& piece) {
+  return weight.transposed ? Dims{1, weight.rows} : Dims{piece.columns, 1};
 }
 
 }  // namespace
@@ -176,9 +160,9 @@ void setWeights(Model& model, const std::vector<WeightLayout>& layout, const Sto
       const StoredTensor& tensor = tensors.at(piece.name);
       // A copy, and so aligned, which the file's bytes may not be.
       const std::vector<std::byte> own = reordered(piece, tensor.bytes, Into::model);
-      copyPiece(weight, piece, values.data() + byteSize(DType::f32, piece.firstColumn),
-                {DType::f32, {weight.columns, 1}}, own.data(),
-                pieceView(weight, piece, tensor.format->dtype));
+      copyStrided({weight.rows, piece.columns}, DType::f32,
+                  values.data() + byteSize(DType::f32, piece.firstColumn), {weight.columns, 1},
+                  tensor.format->dtype, own.data(), stridesOf(weight, piece));
     }
     variable.write(runner.runtime.stream(variable.context), values.data());
   }
@@ -189,9 +173,9 @@ void setWeights(Model& model, const std::vector<WeightLayout>& layout, const Sto
 Array ModelPiece::values() const {
   const Array whole = mergedWeight(model_, name_);
   Array own(DType::f32, piece_.shape);
-  copyPiece(weight_, piece_, own.bytes().data(), pieceView(weight_, piece_, DType::f32),
-            whole.bytes().data() + byteSize(DType::f32, piece_.firstColumn),
-            {DType::f32, {weight_.columns, 1}});
+  copyStrided({weight_.rows, piece_.columns}, DType::f32, own.bytes().data(), stridesOf(weight_, piece_),
+              DType::f32, whole.bytes().data() + byteSize(DType::f32, piece_.firstColumn),
+              {weight_.columns, 1});
   if (!piece_.order.empty()) own = Array(own.type(), reordered(piece_, own.bytes(), Into::file));
   return own;
 }

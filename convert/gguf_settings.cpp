@@ -74,7 +74,7 @@ void readRotary(const GgufFile& file, const std::string& prefix, Decoder& d) {
   const StoredTensor& tensor = found->second;
   if (tensor.quantization != Quantization::none || tensor.shape != Dims{d.headWidth / 2})
     throw InputError("the tensor {} must be {} floats", rotaryFactorsName, d.headWidth / 2);
-  const std::vector<float> factors = decodeElements(tensor.bytes, *tensor.format, tensor.shape).toVector();
+  const std::vector<float> factors = tensor.decode().toVector();
   if (std::ranges::count(factors, 1) == std::ssize(factors)) return;
   d.rotaryScaling = scalingOf(d, factors);
   if (!d.rotaryScaling)

@@ -59,7 +59,7 @@ void dropRedundant(StoredTensors& tensors, const Decoder& decoder, const Naming&
   auto head = tensors.extract(naming.head + ".weight");
   if (head.empty()) return;
   const auto [table, isOnlyCopy] = tensors.try_emplace(naming.tokens + ".weight", head.mapped());
-  if (!isOnlyCopy && !std::ranges::equal(table->second.bytes, head.mapped().bytes))
+  if (!isOnlyCopy && !sameBytes(table->second.bytes, head.mapped().bytes))
     throw InputError("tie_word_embeddings is true, but {} differs from {}", head.key(), table->first);
 }
 

@@ -240,7 +240,8 @@ WeightSource sourceOf(KerasFile& file, const fs::path& path) {
       values.reshape({shape[0] * shape[1], shape[2]});
     }
     const auto kept = std::make_shared<const Array>(std::move(values));
-    source.tensors[name] = {kept->type(), [kept] { return *kept; }};
+    source.tensors[name] = {
+        kept->type(), [kept] { return std::shared_ptr<const float>(kept, kept->values<float>().data()); }};
   }
   return source;
 }
@@ -248,7 +249,7 @@ WeightSource sourceOf(KerasFile& file, const fs::path& path) {
 }  // namespace
 
 bool isKerasFile(const fs::path& path) {
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   return ending == ".keras" || ending == ".h5" || ending == ".hdf5";
 }
 

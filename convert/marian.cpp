@@ -28,8 +28,7 @@ void keepOneCopy(StoredTensors& tensors, const std::vector<std::string>& names) 
     if (copy.empty()) continue;
     const std::span bytes = copy.mapped().bytes;
     const auto [table, isOnlyCopy] = tensors.try_emplace(names[0] + ".weight", copy.mapped());
-    const bool isSame = bytes.data() == table->second.bytes.data();
-    if (!isOnlyCopy && !isSame && !std::ranges::equal(table->second.bytes, bytes))
+    if (!isOnlyCopy && !sameBytes(table->second.bytes, bytes))
       throw InputError("the configuration ties {} to {}, but they differ", copy.key(), table->first);
   }
 }
@@ -40,8 +39,7 @@ void dropPositions(StoredTensors& tensors, const std::string& name, const Marian
   if (entry.empty()) return;
   const StoredTensor& table = entry.mapped();
   bool fits = table.shape == Dims{marian.positions, marian.width};
-  const std::vector<float> values =
-      fits ? decodeElements(table.bytes, *table.format, table.shape).toVector() : std::vector<float>();
+  const std::vector<float> values = fits ? table.decode().toVector() : std::vector<float>();
   const int64_t half = (marian.width + 1) / 2;
   for (int64_t column = 0; fits && column < marian.width; ++column) {
     const double pace =

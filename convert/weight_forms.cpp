@@ -158,11 +158,11 @@ bool WeightForm::fits(const Dims& theirs) const {
   return stored.empty() ? squeeze(theirs) == view : theirs == stored;
 }
 
-Array WeightForm::toOurs(const Array& theirs, const Dims& shape) const {
+Array WeightForm::toOurs(const float* theirs, const Dims& shape) const {
   Array ours(DType::f32, shape);
   if (isZero) return ours;
-  copyStrided(view, DType::f32, ours.bytes().data(), denseStrides(view), DType::f32,
-              &theirs.values<float>()[offset], strides);
+  copyStrided(view, DType::f32, ours.bytes().data(), denseStrides(view), DType::f32, theirs + offset,
+              strides);
   if (swapsGates) swapFirstGates(ours);
   return ours;
 }

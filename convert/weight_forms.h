@@ -27,7 +27,7 @@ struct WeightForm {
   bool isZero = false;
 
   bool fits(const Dims& theirs) const;
-  Array toOurs(const Array& theirs, const Dims& shape) const;
+  Array toOurs(const float* theirs, const Dims& shape) const;
   /// Writes its share of `theirs`, which is f32.
   void toTheirs(Array ours, Array& theirs) const;
 };

@@ -8,8 +8,7 @@ namespace trestle {
 struct WeightSource {
   struct Entry {
     TensorType type;
-    /// As f32.
-    std::function<Array()> read;
+    std::function<std::shared_ptr<const float>()> read;
   };
 
   /// For messages.

@@ -5,6 +5,7 @@
 #include "convert/weight_forms.h"
 #include "convert/weight_source.h"
 #include "engine/variable.h"
+#include "formats/file.h"
 #include "formats/safetensors.h"
 #include "formats/torch_file.h"
 #include "graph/lists.h"
@@ -33,8 +34,10 @@ std::string listed(const std::vector<std::string>& lines) {
          (lines.size() > most ? fmt::format("\n  and {} more", lines.size() - most) : "");
 }
 
-Array decode(const StoredTensor& tensor) {
-  return decodeElements(tensor.bytes, *tensor.format, tensor.shape);
+std::shared_ptr<const float> floatsOf(const StoredTensor& tensor) {
+  if (tensor.liesAs(DType::f32)) return {tensor.file, reinterpret_cast<const float*>(tensor.bytes.data())};
+  const auto wide = std::make_shared<const Array>(tensor.decode().to(DType::f32));
+  return {wide, wide->values<float>().data()};
 }
 
 WeightSource openSource(const fs::path& path) {
@@ -44,7 +47,7 @@ WeightSource openSource(const fs::path& path) {
   for (const auto& entry : isTorchFile(path) ? mapTorchFile(path) : mapSafetensors(path)) {
     const StoredTensor& tensor = entry.second;
     source.tensors[entry.first] = {{tensor.format->dtype, tensor.shape},
-                                   [tensor] { return decode(tensor).to(DType::f32); }};
+                                   [tensor] { return floatsOf(tensor); }};
   }
   source.isFromTorch = isTorchFile(path) || readSafetensorsMetadata(path)["format"] == "pt";
   return source;
@@ -261,10 +264,10 @@ WeightReport loadWeights(Model& model, const WeightSource& source, const WeightO
   model.exchangeWeights();
   for (size_t i = 0; i < matcher.pairs.size(); ++i) {
     const auto& [weight, form, tensor, added] = matcher.pairs[i];
-    Array values = form.toOurs(source.tensors.at(tensor).read(), weight->spec.shape);
+    Array values = form.toOurs(source.tensors.at(tensor).read().get(), weight->spec.shape);
     if (!added.empty()) {
       const std::span<float> sum = values.values<float>();
-      std::ranges::transform(sum, source.tensors.at(added).read().toVector(), sum.begin(), std::plus());
+      std::transform(sum.begin(), sum.end(), source.tensors.at(added).read().get(), sum.begin(), std::plus());
     }
     const std::vector<int64_t>& order = places[weight->layer];
     const int axis = isMatrix(weight->spec) ? 2 : 3;
@@ -288,7 +291,7 @@ WeightReport loadWeights(Model& model, const fs::path& path, const WeightOptions
 }
 
 bool isTorchFile(const fs::path& path) {
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   if (ending != ".bin") return ending == ".pt" || ending == ".pth" || ending == ".ckpt";
   if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return false;
   const MappedFile file(path);
@@ -298,7 +301,7 @@ bool isTorchFile(const fs::path& path) {
 bool isForeignWeights(const fs::path& path) {
   refuseSavedModel(path);
   if (isTorchFile(path) || isKerasFile(path)) return true;
-  if (toLower(path.extension().string()) != ".safetensors") return false;
+  if (endingOf(path) != ".safetensors") return false;
   return !readSafetensorsMetadata(path).contains("trestle_format") &&
          std::ranges::none_of(mapSafetensors(path),
                               [](const auto& entry) { return entry.first.find(':') != std::string::npos; });
@@ -329,7 +332,7 @@ void saveTorchWeights(Model& model, const fs::path& path) {
 
 void repackTorchFile(const fs::path& from, const fs::path& to) {
   TensorFile file{.metadata = {{"format", "pt"}}};
-  for (const auto& [name, tensor] : mapTorchFile(from)) file.tensors.push_back({name, decode(tensor)});
+  for (const auto& [name, tensor] : mapTorchFile(from)) file.tensors.push_back({name, tensor.decode()});
   writeSafetensors(to, file);
 }
 

@@ -7,6 +7,7 @@
 #include "data/classes.h"
 #include "data/csv_columns.h"
 #include "data/fit.h"
+#include "engine/system.h"
 
 namespace trestle {
 namespace {
@@ -209,11 +210,15 @@ class Table {
 
   /// A comma or a point can also group thousands. Read as a decimal mark, it would give a wrong number.
   void noteMarks(const Row& row, size_t field) {
+    const auto isNews = [&](char mark) {
+      return (doubt_ || mark != decimalMark_) && file_.mayHold(row, mark);
+    };
+    if (!isNews('.') && !isNews(',')) return;
     for (const size_t column : layout_.columns[field]) {
       const std::string_view cell = row.cells[column];
-      const size_t place = std::min(cell.find('.'), cell.find(','));
-      if (place == std::string_view::npos) continue;
-      const char mark = cell[place];
+      const auto* place = std::ranges::find_if(cell, [](char each) { return each == '.' || each == ','; });
+      if (place == cell.end()) continue;
+      const char mark = *place;
       if (decimalMark_ == mark) {
         if (doubt_ && !mayGroupThousands(cell, mark)) doubt_.reset();
         continue;
@@ -245,6 +250,9 @@ class Table {
   void scan(int64_t cachedRows) {
     Row row;
     std::vector<float> values;
+    // A cell takes two bytes or more. Pages that are never filled cost nothing.
+    const int64_t mostRows = (file_.bytes() / (2 * std::ssize(layout_.names))) + 1;
+    os::reserve(cache_, std::min(cachedRows, mostRows) * width_);
     for (CsvFile::Place place = layout_.firstRow; file_.read(place, row); rows_.push_back(row.start)) {
       for (size_t column = layout_.names.size(); column < row.cells.size(); ++column) {
         if (!row.cells[column].empty())

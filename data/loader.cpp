@@ -17,8 +17,6 @@
 namespace trestle {
 namespace {
 
-int64_t divideUp(int64_t a, int64_t b) { return (a / b) + (a % b != 0 ? 1 : 0); }
-
 /// A random order of 0 to size-1 that needs no table, so an epoch of any length starts at once. A Feistel
 /// network permutes the next power of two; a result that is too large is fed back in until it fits.
 class Permutation {

@@ -9,6 +9,7 @@
 #include "data/openings.h"
 #include "data/pattern.h"
 #include "data/profile.h"
+#include "engine/system.h"
 #include "formats/description.h"
 #include "formats/file.h"
 #include "formats/safetensors.h"
@@ -135,6 +136,8 @@ class Tokenizer::Encoder::Work {
     bytesSeen_ += bytes.size();
     const size_t slots = std::bit_ceil(std::min<size_t>(bytesSeen_ / 16, 1U << 16U));
     if (slots > known_.size()) {
+      os::reserve(known_, static_cast<int64_t>(slots));
+      os::reserve(openings_, static_cast<int64_t>(slots));
       known_.assign(slots, {});
       openings_.assign(slots, {});
     }
@@ -268,12 +271,12 @@ class Tokenizer::Encoder::Work {
 Tokenizer::Tokenizer(TokenizerSpec spec) : tables_(std::make_shared<const Tables>(std::move(spec))) {}
 
 Tokenizer Tokenizer::load(const std::filesystem::path& path) {
-  if (toLower(path.extension().string()) == ".gguf") {
+  if (endingOf(path) == ".gguf") {
     throw InputError(
         "{} is a model; `trestle convert` makes a folder of it, whose tokenizer.json can be given",
         path.string());
   }
-  const bool isCheckpoint = toLower(path.extension().string()) == ".safetensors";
+  const bool isCheckpoint = endingOf(path) == ".safetensors";
   const std::string text = isCheckpoint ? tokenizerInCheckpoint(path) : readFile(path, fileLimit);
   return namingFile(path, [&] { return Tokenizer(tokenizerFromJson(text)); });
 }
@@ -308,7 +311,7 @@ std::optional<TokenId> Tokenizer::bos() const {
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, Specials specials) const {
   std::vector<TokenId> ids;
-  ids.reserve(text.size() / 3);
+  os::reserve(ids, std::ssize(text) / 3);
   Encoder(*this).append(text, ids, specials);
   return ids;
 }

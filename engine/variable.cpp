@@ -38,6 +38,7 @@ void Variable::borrow(std::shared_ptr<const std::byte> values) {
 void Variable::setStored(std::shared_ptr<const StoredWeight> stored, Initializer initializer) {
   if (strides) throw Error("{} is in use already, and cannot be stored", name);
   ++version;
+  staged_ = {};
   stored_ = std::move(stored);
   initializer_ = std::move(initializer);
 }
@@ -49,59 +50,82 @@ std::byte* Variable::address(Stream& stream) {
     memory_ = Memory(context, type.bytes(), name);
     stream.upload(memory_.data(), borrowed_.get(), type.bytes());
   }
-  if (memory_.data() == nullptr) {
-    Memory memory(context, type.bytes(), name);
-    // Zeros go a piece at a time: for a large model, touching new pages of the host is most of the start.
-    constexpr int64_t piece = int64_t{4} << 20;
-    std::vector<std::byte> values(initializer_ ? type.bytes() : std::min(type.bytes(), piece));
-    if (initializer_ && !values.empty()) initializer_(values.data());
-    memory_ = std::move(memory);
-    if (std::exchange(initializer_, nullptr)) {
-      write(stream, values.data());
-    } else if (!values.empty()) {
-      ++version;
-      for (int64_t done = 0; done < type.bytes(); done += piece)
-        stream.upload(memory_.data() + done, values.data(), std::min(type.bytes() - done, piece));
-    }
+  if (memory_.data() != nullptr) return memory_.data();
+  const bool hasValues = type.bytes() > 0 && (initializer_ || staged_.data() != nullptr);
+  const bool keepsStaged = hasValues && context.isHost() && isRowMajor();
+  Memory memory = keepsStaged ? Memory() : Memory(context, type.bytes(), name);
+  if (hasValues && initializer_) read(stream, stage());
+  initializer_ = nullptr;
+  Memory staged = std::exchange(staged_, {});
+  ++version;
+  stored_ = nullptr;
+  if (keepsStaged) {
+    memory_ = std::move(staged);
+    return memory_.data();
   }
+  memory_ = std::move(memory);
+  hasValues ? write(stream, staged.data()) : clear(stream);
   return memory_.data();
+}
+
+bool Variable::isRowMajor() const {
+  return !strides || sameLayout(type.shape, *strides, denseStrides(type.shape));
+}
+
+std::byte* Variable::stage() {
+  if (staged_.data() == nullptr)
+    staged_ =
+        Memory(context.isHost() ? context : Engine::Global().getRegisteredContext("cpu"), type.bytes(), name);
+  return staged_.data();
 }
 
 void Variable::read(Stream& stream, std::byte* values) {
   if (type.bytes() == 0) return;
   if (borrowed_) {
     std::memcpy(values, borrowed_.get(), type.bytes());
-    return;
-  }
-  if (memory_.data() == nullptr) {
+  } else if (memory_.data() != nullptr && isRowMajor()) {
+    stream.download(values, memory_.data(), type.bytes());
+  } else if (memory_.data() != nullptr) {
+    std::vector<std::byte> stored(type.bytes());
+    stream.download(stored.data(), memory_.data(), type.bytes());
+    copyStrided(type.shape, type.dtype, values, denseStrides(type.shape), type.dtype, stored.data(),
+                *strides);
+  } else if (staged_.data() != nullptr && !initializer_) {
+    std::memcpy(values, staged_.data(), type.bytes());
+  } else {
     std::memset(values, 0, type.bytes());
     if (initializer_) initializer_(values);
-    return;
   }
-  const Dims dense = denseStrides(type.shape);
-  std::vector<std::byte> stored(type.bytes());
-  stream.download(stored.data(), memory_.data(), type.bytes());
-  copyStrided(type.shape, type.dtype, values, dense, type.dtype, stored.data(), strides.value_or(dense));
 }
 
 void Variable::write(Stream& stream, const std::byte* values) {
   if (type.bytes() == 0) return;
   ++version;
-  stored_ = nullptr;
   if (memory_.data() == nullptr) {
-    initializer_ = [held = std::vector(values, values + type.bytes())](std::byte* to) {
-      std::ranges::copy(held, to);
-    };
-    return;
-  }
-  const Dims dense = denseStrides(type.shape);
-  if (sameLayout(type.shape, strides.value_or(dense), dense)) {
+    std::memcpy(stage(), values, type.bytes());
+    initializer_ = nullptr;
+  } else if (isRowMajor()) {
     stream.upload(memory_.data(), values, type.bytes());
-    return;
+  } else {
+    std::vector<std::byte> stored(type.bytes());
+    copyStrided(type.shape, type.dtype, stored.data(), *strides, type.dtype, values,
+                denseStrides(type.shape));
+    stream.upload(memory_.data(), stored.data(), type.bytes());
   }
-  std::vector<std::byte> stored(type.bytes());
-  copyStrided(type.shape, type.dtype, stored.data(), strides.value_or(dense), type.dtype, values, dense);
-  stream.upload(memory_.data(), stored.data(), type.bytes());
+  stored_ = nullptr;
+}
+
+void Variable::clear(Stream& stream) {
+  ++version;
+  stored_ = nullptr;
+  initializer_ = nullptr;
+  staged_ = {};
+  if (memory_.data() == nullptr) return;
+  // A piece at a time: for a large model, touching new pages of the host is most of the start.
+  constexpr int64_t piece = int64_t{4} << 20;
+  const std::vector<std::byte> zeros(std::min(type.bytes(), piece));
+  for (int64_t done = 0; done < type.bytes(); done += piece)
+    stream.upload(memory_.data() + done, zeros.data(), std::min(type.bytes() - done, piece));
 }
 
 }  // namespace trestle

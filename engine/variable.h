@@ -30,6 +30,8 @@ class Variable : public std::enable_shared_from_this<Variable> {
   /// Row-major host values, in queue order with the runs on `stream`.
   void read(Stream& stream, std::byte* values);
   void write(Stream& stream, const std::byte* values);
+  /// Writes zeros. Before its first run, that takes no memory.
+  void clear(Stream& stream);
 
   /// For a new variable that is never written: its row-major values, which a host reads where they lie.
   void borrow(std::shared_ptr<const std::byte> values);
@@ -48,8 +50,14 @@ class Variable : public std::enable_shared_from_this<Variable> {
   std::byte* address(Stream& stream);
 
  private:
+  bool isRowMajor() const;
+  /// Room in `staged_`.
+  std::byte* stage();
+
   Initializer initializer_;
   Memory memory_;
+  /// Row-major host values that wait for the first run, by which time the layout is settled.
+  Memory staged_;
   std::shared_ptr<const std::byte> borrowed_;
   std::shared_ptr<const StoredWeight> stored_;
   std::weak_ptr<const Node> node_;

@@ -20,12 +20,12 @@ bool breaksLine(std::string_view text, size_t at) {
   return text[at] == '\n' || (text[at] == '\r' && !text.substr(at).starts_with("\r\n"));
 }
 
-std::optional<double> parseNumber(std::string_view text) {
+double parseNumber(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   double value = 0;
   const char* last = std::to_address(text.end());
   const auto [end, failure] = std::from_chars(std::to_address(text.begin()), last, value);
-  return failure == std::errc() && end == last && std::isfinite(value) ? std::optional(value) : std::nullopt;
+  return failure == std::errc() && end == last && std::isfinite(value) ? value : NAN;
 }
 
 }  // namespace
@@ -91,7 +91,9 @@ std::string_view CsvFile::readQuoted(Place& place) const {
 bool CsvFile::read(Place& place, Row& row) const {
   const std::string_view text = file_.text();
   const int64_t size = std::ssize(text);
-  int64_t& at = place.offset;
+  // Copies, which the compiler can keep in registers.
+  const char separator = separator_;
+  int64_t at = place.offset;
   while (at < size) {
     row.start = place;
     row.cells.clear();
@@ -100,15 +102,18 @@ bool CsvFile::read(Place& place, Row& row) const {
         throw InputError("{}:{}: a row has at most {} cells", name_, place.line, mostCells);
       while (at < size && text[at] == ' ') ++at;
       if (at < size && text[at] == '"') {
+        place.offset = at;
         row.cells.push_back(readQuoted(place));
+        at = place.offset;
         continue;
       }
-      int64_t end = at;
-      while (end < size && text[end] != separator_ && !endsLine(text[end])) ++end;
-      const std::string_view cell = text.substr(at, end - at);
-      row.cells.push_back(cell.empty() || cell.back() > ' ' ? cell : trim(cell));
-      at = end;
-    } while (at < size && text[at++] == separator_);
+      const int64_t first = at;
+      while (at < size && text[at] != separator && !endsLine(text[at])) ++at;
+      std::string_view& cell = row.cells.emplace_back(text.data() + first, at - first);
+      if (at > first && text[at - 1] <= ' ') cell = trim(cell);
+    } while (at < size && text[at++] == separator);
+    place.offset = at;
+    row.text = text.substr(row.start.offset, at - row.start.offset);
     if (breaksLine(text, at - 1)) ++place.line;
     if (!std::ranges::all_of(row.cells, &std::string_view::empty)) return true;
   }
@@ -116,7 +121,7 @@ bool CsvFile::read(Place& place, Row& row) const {
 }
 
 bool hasTableEnding(const std::filesystem::path& path) {
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   return ending == ".csv" || ending == ".tsv" || ending == ".txt";
 }
 
@@ -126,11 +131,10 @@ std::string cellText(std::string_view cell) {
   return composeName(std::move(text));
 }
 
-std::optional<double> cellNumber(std::string_view cell) {
-  if (const std::optional<double> value = parseNumber(cell)) return value;
-  const size_t comma = cell.find(',');
-  if (comma == std::string_view::npos) return std::nullopt;
-  return parseNumber(std::string(cell).replace(comma, 1, "."));
+double numberOrNan(std::string_view cell) {
+  const double value = parseNumber(cell);
+  const size_t comma = std::isnan(value) ? cell.find(',') : std::string_view::npos;
+  return comma == std::string_view::npos ? value : parseNumber(std::string(cell).replace(comma, 1, "."));
 }
 
 bool isMissing(std::string_view cell) {

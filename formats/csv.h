@@ -2,6 +2,7 @@
 // ending, quotes, and perhaps a byte order mark.
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -18,6 +19,8 @@ class CsvFile {
   };
   struct Row {
     Place start;
+    /// All of it, as the file has it.
+    std::string_view text;
     /// Without the spaces and quotes around them. A quote inside is still doubled: see cellText.
     std::vector<std::string_view> cells;
   };
@@ -25,10 +28,15 @@ class CsvFile {
   explicit CsvFile(const std::filesystem::path& path);
 
   const std::string& name() const { return name_; }
+  int64_t bytes() const { return std::ssize(file_.text()); }
   char separator() const { return separator_; }
   Place begin() const { return begin_; }
   /// Reads the next row that is not blank, and moves `place` past it. False at the end.
   bool read(Place& place, Row& row) const;
+  /// False only if no cell has the letter. It is much quicker than a look at each.
+  bool mayHold(const Row& row, char letter) const {
+    return row.text.find(letter == separator_ ? '"' : letter) != std::string_view::npos;
+  }
 
  private:
   std::string_view readQuoted(Place& place) const;
@@ -45,8 +53,13 @@ bool hasTableEnding(const std::filesystem::path& path);
 
 /// With single quotes for doubled ones, and accents composed.
 std::string cellText(std::string_view cell);
-/// A finite number, with a decimal point or comma.
-std::optional<double> cellNumber(std::string_view cell);
+/// A finite number, with a decimal point or comma; else NaN.
+double numberOrNan(std::string_view cell);
+/// Inline, since GCC returns an optional through memory in a way that stalls the processor.
+inline std::optional<double> cellNumber(std::string_view cell) {
+  const double value = numberOrNan(cell);
+  return std::isnan(value) ? std::nullopt : std::optional(value);
+}
 /// Whether the cell is empty, or holds one of the usual marks for "no value", such as NA.
 bool isMissing(std::string_view cell);
 /// Neither a number nor missing.

@@ -49,6 +49,11 @@ const ElementFormat& elementFormat(DType dtype) {
                    toString(arithmeticType(dtype)));
 }
 
+bool sameBytes(std::span<const std::byte> a, std::span<const std::byte> b) {
+  return a.size() == b.size() &&
+         (a.empty() || a.data() == b.data() || std::memcmp(a.data(), b.data(), a.size()) == 0);
+}
+
 Array decodeElements(std::span<const std::byte> bytes, const ElementFormat& format, const Dims& shape,
                      std::endian order) {
   const int64_t size = shape.count() * format.bytes;
@@ -58,7 +63,7 @@ Array decodeElements(std::span<const std::byte> bytes, const ElementFormat& form
   }
   Array array(format.dtype, shape);
   std::byte* data = array.bytes().data();
-  std::ranges::copy(bytes, data);
+  std::copy_n(bytes.data(), size, data);
   if (order == std::endian::big && format.bytes > 1) {
     for (int64_t at = 0; at < size; at += format.bytes) std::reverse(data + at, data + at + format.bytes);
   }

@@ -30,6 +30,9 @@ struct MappedArray {
 std::span<const ElementFormat> elementFormats();
 const ElementFormat& elementFormat(DType dtype);
 
+/// Many times as fast as std::ranges::equal, which takes std::byte one at a time.
+bool sameBytes(std::span<const std::byte> a, std::span<const std::byte> b);
+
 /// Throws InputError, before allocating, unless `bytes` is exactly an array of this shape.
 Array decodeElements(std::span<const std::byte> bytes, const ElementFormat& format, const Dims& shape,
                      std::endian order = std::endian::little);

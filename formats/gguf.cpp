@@ -49,8 +49,6 @@ std::string typeNames() {
   return join(names);
 }
 
-int64_t roundUp(int64_t size, int64_t alignment) { return (size + alignment - 1) / alignment * alignment; }
-
 class Reader : public ByteReader {
  public:
   explicit Reader(std::string_view bytes) : ByteReader(bytes, 0, cutShort) {}

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "engine/system.h"
 #include "formats/file.h"
 
 namespace trestle {
@@ -17,6 +18,7 @@ std::vector<std::byte> readUpTo(gzFile file, int64_t most) {
   while (std::ssize(bytes) < most) {
     const int64_t have = std::ssize(bytes);
     const int64_t want = std::min(block, most - have);
+    if (bytes.capacity() < bytes.size() + want) os::reserve(bytes, std::min(most, 8 * (have + want)));
     bytes.resize(have + want);
     const int got = gzread(file, &bytes[have], static_cast<unsigned>(want));
     int status = Z_OK;
@@ -68,10 +70,11 @@ Array parseIdx(gzFile file, int64_t fileBytes) {
         "the shape {} needs {} bytes of data, which a file of {} cannot hold; it may be cut short",
         toString(shape), needed, fileBytes);
   }
-  const std::vector<std::byte> bytes = readUpTo(file, needed);
+  std::vector<std::byte> bytes = readUpTo(file, needed);
   // Reading to the end is also what makes zlib verify the checksum.
   if (!readUpTo(file, 1).empty())
     throw InputError("there is more data than the shape {} needs", toString(shape));
+  if (format.bytes == 1 && std::ssize(bytes) == needed) return {{format.dtype, shape}, std::move(bytes)};
   return decodeElements(bytes, format, shape, std::endian::big);
 }
 

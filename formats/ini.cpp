@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "formats/file.h"
 #include "formats/ini_repeat.h"
 #include "formats/ini_size.h"
 #include "formats/ini_syntax.h"
@@ -82,7 +83,7 @@ InputError unknownBackboneKey(const std::string& section, const Setting& setting
 /// `includer` is the file that holds the setting.
 fs::path locate(const Setting& backbone, const fs::path& includer) {
   const fs::path name = backbone.value;
-  if (toLower(name.extension().string()) != ".ini") {
+  if (endingOf(name) != ".ini") {
     throw InputError("{}backbone = {}: only .ini and .onnx backbones are read. {}", backbone.origin.prefix(),
                      backbone.value, noForeignModels);
   }

@@ -18,6 +18,13 @@ struct StoredTensor {
   std::shared_ptr<const MappedFile> file;
   /// Only in GGUF. The format is then U8, and the shape still counts numbers.
   Quantization quantization = Quantization::none;
+
+  Array decode() const { return decodeElements(bytes, *format, shape); }
+  /// Whether the bytes can be read where they lie, as values of this type.
+  bool liesAs(DType dtype) const {
+    return !isEncoded(dtype) && format == &elementFormat(dtype) &&
+           reinterpret_cast<uintptr_t>(bytes.data()) % format->bytes == 0;
+  }
 };
 
 /// Checks the header as readSafetensors does, and touches no tensor.

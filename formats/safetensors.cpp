@@ -119,8 +119,7 @@ TensorFile readSafetensors(const std::filesystem::path& path) {
   Contents contents = contentsOf(path);
   TensorFile file{.metadata = std::move(contents.metadata)};
   namingFile(path, [&] {
-    for (const auto& [name, tensor] : contents.tensors)
-      file.tensors.push_back({name, decodeElements(tensor.bytes, *tensor.format, tensor.shape)});
+    for (const auto& [name, tensor] : contents.tensors) file.tensors.push_back({name, tensor.decode()});
   });
   return file;
 }

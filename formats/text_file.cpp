@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/description.h"
+#include "formats/file.h"
 #include "formats/json_limits.h"
 #include "formats/utf8.h"
 
@@ -17,7 +18,7 @@ constexpr std::string_view blanks = " \t\r\n";
 constexpr std::string_view byteOrderMark = "\xef\xbb\xbf";
 
 TextFile::Unit unitOf(const std::filesystem::path& path) {
-  const std::string ending = toLower(path.extension().string());
+  const std::string ending = endingOf(path);
   return ending == ".jsonl" || ending == ".ndjson" || ending == ".json" ? TextFile::Unit::json
                                                                         : TextFile::Unit::file;
 }

@@ -7,6 +7,7 @@
 #include "formats/description_json.h"
 #include "formats/file.h"
 #include "formats/ini.h"
+#include "formats/mapped_safetensors.h"
 #include "formats/nntrainer_bin.h"
 #include "formats/safetensors.h"
 #include "layers/embedded.h"
@@ -23,6 +24,8 @@ namespace fs = std::filesystem;
 /// A file's contents, matched to the model but not yet applied.
 struct Loaded {
   std::vector<std::pair<Variable*, Array>> values;
+  /// Those that need no conversion, and are copied straight from the file.
+  std::vector<std::pair<Variable*, StoredTensor>> mapped;
   std::vector<std::pair<const Weight*, CodedWeight>> codes;
   int64_t epoch = 0;
   int64_t position = 0;
@@ -218,9 +221,9 @@ std::string layerOf(const std::string& weight) { return weight.substr(0, weight.
 /// Optimizer state has a third part to its name.
 bool isWeightName(const std::string& name) { return std::ranges::count(name, ':') < 2; }
 
-bool fits(const Variable& variable, const Array& values) {
-  return squeeze(values.shape()) == squeeze(variable.type.shape) &&
-         (isFloat(variable.type.dtype) ? isFloat(values.dtype()) : values.dtype() == variable.type.dtype);
+bool fits(const Variable& variable, const TensorType& given) {
+  return squeeze(given.shape) == squeeze(variable.type.shape) &&
+         (isFloat(variable.type.dtype) ? isFloat(given.dtype) : given.dtype == variable.type.dtype);
 }
 
 std::map<std::string, CodedWeight> codesIn(const Metadata& file, const fs::path& path) {
@@ -230,7 +233,7 @@ std::map<std::string, CodedWeight> codesIn(const Metadata& file, const fs::path&
 }
 
 Loaded loadSafetensors(Model& model, const fs::path& path) {
-  auto [tensors, file] = readSafetensors(path);
+  const Metadata file = readSafetensorsMetadata(path);
   Loaded loaded{.profile = profileIn(file, path, model.runner().network, true)};
   if (versionOf(file, path) > 0) {
     loaded.epoch = metadata<int64_t>(file, path, "epoch", kinds::integer(0), 0);
@@ -240,13 +243,17 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
                    metadata(file, path, "best_loss", kinds::number(), Best{}.loss),
                    metadata(file, path, "best_epoch", kinds::integer(0), loaded.epoch)};
   }
-  std::map<std::string, Array> arrays;
-  for (NamedArray& tensor : tensors) arrays.emplace(tensor.name, std::move(tensor.array));
+  std::map<std::string, StoredTensor> arrays = mapSafetensors(path);
   const auto match = [&](Variable& variable) {
-    auto found = arrays.extract(variable.name);
+    const auto found = arrays.extract(variable.name);
     if (found.empty()) return false;
-    checkFits(variable, found.mapped(), path.string());
-    loaded.values.emplace_back(&variable, std::move(found.mapped()));
+    const StoredTensor& tensor = found.mapped();
+    checkFits(variable, {tensor.format->dtype, tensor.shape}, path.string());
+    if (tensor.liesAs(variable.type.dtype)) {
+      loaded.mapped.emplace_back(&variable, tensor);
+    } else {
+      loaded.values.emplace_back(&variable, namingFile(path, [&] { return tensor.decode(); }));
+    }
     return true;
   };
   std::map<std::string, CodedWeight> codes = codesIn(file, path);
@@ -255,7 +262,7 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
     const Variable& variable = *weight->variable;
     if (const auto own = codes.extract(variable.name)) {
       if (own.mapped().shape != variable.type.shape)
-        checkFits(variable, own.mapped().values(), path.string());
+        checkFits(variable, own.mapped().values().type(), path.string());
       loaded.codes.emplace_back(weight, own.mapped());
     } else if (!match(*weight->variable)) {
       missing.push_back(variable.name);
@@ -297,9 +304,9 @@ std::string byLayer(const std::vector<std::string>& names, const std::set<std::s
 
 }  // namespace
 
-void checkFits(const Variable& variable, const Array& values, const std::string& source) {
-  if (!fits(variable, values)) {
-    throw InputError("{}: {} is {}, but the model needs {}", source, variable.name, toString(values.type()),
+void checkFits(const Variable& variable, const TensorType& given, const std::string& source) {
+  if (!fits(variable, given)) {
+    throw InputError("{}: {} is {}, but the model needs {}", source, variable.name, toString(given),
                      toString(variable.type));
   }
 }
@@ -318,6 +325,8 @@ void loadCheckpoint(Model& model, const fs::path& path, bool asBin) {
   runner.restart();
   for (Variable* range : runner.network.ranges()) runner.clear(*range);
   for (const auto& [variable, values] : loaded.values) runner.write(*variable, values);
+  for (const auto& [variable, tensor] : loaded.mapped)
+    variable->write(runner.runtime.stream(variable->context), tensor.bytes.data());
   for (const auto& [weight, codes] : loaded.codes) runner.write(*weight, codes);
   runner.write(runner.network.step(), Array({}, std::vector{loaded.step}));
   runner.epoch = loaded.epoch;
@@ -326,6 +335,7 @@ void loadCheckpoint(Model& model, const fs::path& path, bool asBin) {
   runner.profile = loaded.profile;
   std::set<const Variable*> found;
   for (const auto& entry : loaded.values) found.insert(entry.first);
+  for (const auto& entry : loaded.mapped) found.insert(entry.first);
   runner.lacksOptimizerState =
       loaded.step > 0 && !std::ranges::all_of(optimizerVariables(model),
                                               [&](const Variable* slot) { return found.contains(slot); });
@@ -333,7 +343,7 @@ void loadCheckpoint(Model& model, const fs::path& path, bool asBin) {
 
 LoadReport loadMatching(Model& model, const fs::path& path) {
   Runner& runner = model.runner();
-  if (toLower(path.extension().string()) == ".bin") {
+  if (endingOf(path) == ".bin") {
     model.load(path);
     runner.restart();
     return {.matched = model.weightNames()};
@@ -349,7 +359,7 @@ LoadReport loadMatching(Model& model, const fs::path& path) {
   for (const Weight* weight : runner.network.weights()) {
     const Variable& variable = *weight->variable;
     const auto found = arrays.find(variable.name);
-    const bool matches = found != arrays.end() && fits(variable, *found->second);
+    const bool matches = found != arrays.end() && fits(variable, found->second->type());
     (matches ? report.matched : report.fresh).push_back(variable.name);
     if (matches || found == arrays.end()) continue;
     report.skipped.push_back(
@@ -367,7 +377,7 @@ LoadReport loadMatching(Model& model, const fs::path& path) {
 
   for (const std::string& name : report.matched) model.setWeight(name, *arrays[name]);
   for (Variable* range : runner.network.ranges()) {
-    const bool matches = arrays.contains(range->name) && fits(*range, *arrays[range->name]);
+    const bool matches = arrays.contains(range->name) && fits(*range, arrays[range->name]->type());
     matches ? runner.write(*range, *arrays[range->name]) : runner.clear(*range);
   }
   runner.restart();

@@ -44,6 +44,6 @@ Description readDescription(const std::filesystem::path& path);
 
 /// Throws, in the name of `source`, unless the shapes agree apart from axes of size 1, and the types
 /// are both floats or the same.
-void checkFits(const Variable& variable, const Array& values, const std::string& source);
+void checkFits(const Variable& variable, const TensorType& given, const std::string& source);
 
 }  // namespace trestle

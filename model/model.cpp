@@ -103,7 +103,7 @@ int Model::reinitialize() {
   for (size_t i = 0; i < weights.size(); ++i) {
     Variable& variable = *fresh->network.weights()[i]->variable;
     const Array values = runner_->read(*weights[i]->variable);
-    checkFits(variable, values, "with the new input shapes");
+    checkFits(variable, values.type(), "with the new input shapes");
     fresh->write(variable, values);
     if (const CodedWeight* codes = runner_->network.codesOf(*weights[i]))
       fresh->write(*fresh->network.weights()[i], *codes);
@@ -151,7 +151,7 @@ Array Model::getWeight(const std::string& name) {
 
 void Model::setWeight(const std::string& name, const Array& values) {
   Variable& weight = findWeight(*this, name);
-  checkFits(weight, values, "setWeight");
+  checkFits(weight, values.type(), "setWeight");
   exchangeWeights();
   runner_->write(weight, values);
   exchangeWeights();

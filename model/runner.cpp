@@ -114,7 +114,7 @@ void Runner::write(const Weight& weight, const CodedWeight& codes) {
   if (network.quantizer() == nullptr || !network.quantizer()->hold(weight, codes))
     write(*weight.variable, codes.values());
 }
-void Runner::clear(Variable& variable) { write(variable, Array(variable.type.dtype, variable.type.shape)); }
+void Runner::clear(Variable& variable) { variable.clear(runtime.stream(variable.context)); }
 
 void Runner::restart() {
   epoch = 0;

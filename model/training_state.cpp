@@ -64,8 +64,9 @@ std::vector<Variable*> TrainingState::numbersOf(const std::string& owner) const 
 
 void TrainingState::restart(Runtime& runtime) {
   for (const auto& [name, entry] : entries_) {
-    const TensorType& type = entry.variable->type;
-    write(runtime, *entry.variable, entry.first == 0 ? Array(type.dtype, type.shape) : scalar(entry.first));
+    Variable& variable = *entry.variable;
+    entry.first == 0 ? variable.clear(runtime.stream(variable.context))
+                     : write(runtime, variable, scalar(entry.first));
   }
 }
 

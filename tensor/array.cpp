@@ -1,12 +1,16 @@
 #include "tensor/array.h"
 
+#include "engine/system.h"
 #include "graph/error.h"
 #include "tensor/create.h"
 #include "tensor/trace.h"
 
 namespace trestle {
 
-Array::Array(DType dtype, const Dims& shape) : type_{dtype, shape}, bytes_(type_.bytes()) {}
+Array::Array(DType dtype, const Dims& shape) : type_{dtype, shape} {
+  os::reserve(bytes_, type_.bytes());
+  bytes_.resize(type_.bytes());
+}
 
 Array::Array(const TensorType& type, std::vector<std::byte> bytes) : type_(type), bytes_(std::move(bytes)) {
   if (std::ssize(bytes_) != type.bytes())
@@ -34,7 +38,7 @@ void Array::assign(std::span<const std::byte> bytes) {
     throw InputError("{} needs {} values, not {}", toString(type_), count(),
                      bytes.size() / byteSize(dtype(), 1));
   }
-  std::ranges::copy(bytes, bytes_.begin());
+  std::copy_n(bytes.data(), bytes.size(), bytes_.data());
 }
 
 void Array::expect(DType dtype) const {

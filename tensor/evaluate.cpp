@@ -42,7 +42,11 @@ void write(Runtime& runtime, Variable& variable, const Array& values) {
     throw InputError("{} is {} and cannot be set to {}", variable.name, toString(variable.type),
                      toString(values.type()));
   }
-  variable.write(runtime.stream(variable.context), values.to(variable.type.dtype).bytes().data());
+  if (values.dtype() == variable.type.dtype) {
+    variable.write(runtime.stream(variable.context), values.bytes().data());
+  } else {
+    write(runtime, variable, values.to(variable.type.dtype));
+  }
 }
 
 }  // namespace trestle

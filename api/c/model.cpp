@@ -4,6 +4,9 @@
 
 #include "api/c/objects.h"
 #include "api/c/tensors.h"
+#include "data/fit.h"
+#include "model/inference.h"
+#include "model/runner.h"
 
 using namespace trestle;
 using namespace trestle::c;
@@ -169,10 +172,14 @@ int ml_train_model_inference(ml_train_model_h model, ml_tensors_data_h inputs, m
   return guarded([&] {
     nonNull(outputs, "outputs");
     const auto given = find<TensorsData>(inputs);
-    std::vector<Array> arrays;
-    for (const NamedArray& tensor : given->tensors) arrays.push_back(tensor.array);
+    // They are read where they lie.
+    std::vector<SharedArray> arrays;
+    for (const auto& [name, array] : given->tensors)
+      arrays.push_back({fmt::format("input {}", arrays.size()), array.type(), {given, array.bytes().data()}});
+    const auto own = valueOf<Model>(model);
     std::vector<NamedArray> results;
-    for (Array& result : valueOf<Model>(model)->inference(std::move(arrays)))
+    for (Array& result :
+         infer(*own, *fitArrays(arrays, own->runner().network.inputFields(), Batching::optional)))
       results.push_back({"", std::move(result)});
     *outputs = publishData(std::move(results));
   });

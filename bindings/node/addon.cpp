@@ -254,7 +254,7 @@ Napi::Value toTypedArray(Info info) {
   const DType dtype = isFloat(x.dtype()) ? computeType(x.dtype()) : arithmeticType(x.dtype());
   const Array values = toArray(cast(x, dtype));
   Napi::ArrayBuffer buffer = Napi::ArrayBuffer::New(info.Env(), values.bytes().size());
-  std::ranges::copy(values.bytes(), static_cast<std::byte*>(buffer.Data()));
+  std::copy_n(values.bytes().data(), values.bytes().size(), static_cast<std::byte*>(buffer.Data()));
   const auto type =
       std::ranges::find(arrayTypes, dtype, &std::pair<napi_typedarray_type, DType>::second)->first;
   napi_value array = nullptr;

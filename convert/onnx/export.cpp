@@ -4,6 +4,7 @@
 #include "convert/onnx/writer.h"
 #include "convert/onnx/writer_codes.h"
 #include "engine/variable.h"
+#include "formats/elements.h"
 #include "graph/ops/shape.h"
 #include "model/datasets.h"
 #include "model/runner.h"
@@ -54,7 +55,7 @@ Graph traced(Model& model, const BatchType& batch, const Writer::VariableReader&
 }
 
 bool isSame(const Constant& a, const Constant& b) {
-  return a.type == b.type && (a.data == b.data || std::ranges::equal(a.bytes(), b.bytes()));
+  return a.type == b.type && sameBytes(a.bytes(), b.bytes());
 }
 
 /// Whether they differ only in their constants.

@@ -234,7 +234,7 @@ Tensor mergeBranches(const Tensor& x) {
     std::map<std::pair<uint64_t, int>, Scalar> values{{root.id(), first}};
     const auto result = [](const Tensor& step, const Scalars& arguments) {
       const Expr& body = step.node().attrs.expr("body");
-      return ExprBuilder::current().splice(body, arguments)[body.results[0]].to(step.dtype());
+      return ExprBuilder::current().resultOf(body, arguments).to(step.dtype());
     };
     for (const Tensor& step : steps) {
       Scalars arguments;

@@ -114,8 +114,7 @@ void gguf(const Input& input) {
 }
 
 void torch(const Input& input) {
-  for (const auto& [name, tensor] : mapTorchFile(input.path))
-    decodeElements(tensor.bytes, *tensor.format, tensor.shape);
+  for (const auto& [name, tensor] : mapTorchFile(input.path)) tensor.decode();
 }
 
 void bin(const Input& input) { readBin(input.path, {{2, 3}, {3}}, {true, true}); }

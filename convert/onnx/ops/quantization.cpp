@@ -35,7 +35,7 @@ Tensor parameter(const Call& c, size_t input) {
   const int64_t block = checkRange("block_size", c.integer("block_size", 0), 0);
   if (block == 0) return along(c[0], axis, values);
   const int64_t size = c[0].size(axis);
-  if (values.shape() != c[0].shape().with(axis, (size + block - 1) / block))
+  if (values.shape() != c[0].shape().with(axis, divideUp(size, block)))
     throw InputError("{} is not one for each block of {} in {}", toString(values.shape()), block,
                      toString(c[0].shape()));
   return gather(values, map([&](Scalar place) { return place / real(block); }, counting(size)), axis);

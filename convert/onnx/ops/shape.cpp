@@ -85,7 +85,7 @@ Tensors divided(const Call& c) {
   const int64_t count = checkRange("the number of outputs", std::ssize(c.operation.outputs), 1);
   List sizes = c.list(1, "split");
   for (int64_t left = size; !c.has(1) && !c.has("split") && std::ssize(sizes) < count; left -= sizes.back())
-    sizes.push_back(std::min(left, (size + count - 1) / count));
+    sizes.push_back(std::min(left, divideUp(size, count)));
   Tensors parts;
   int64_t start = 0;
   for (const int64_t length : sizes) {
