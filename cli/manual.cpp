@@ -141,6 +141,11 @@ std::string completions(const Syntax& program, const std::vector<std::string>& w
     }
   }
   const std::string start = words.empty() || words.back() == "=" ? "" : words.back();
+  // The other shells keep --option=value as one word, and replace all of it.
+  const std::string joined = start.starts_with("--") ? start.substr(0, start.find('=') + 1) : "";
+  for (const Argument& argument : command->arguments) {
+    if (argument.name + "=" == joined) awaited = &argument;
+  }
   Choices choices;
   if (awaited) {
     choices = valuesOf(*command, *awaited);
@@ -154,7 +159,7 @@ std::string completions(const Syntax& program, const std::vector<std::string>& w
   }
   std::string lines;
   for (const auto& [word, help] : choices) {
-    if (word.starts_with(start)) lines += fmt::format("{}\t{}\n", word, help);
+    if ((joined + word).starts_with(start)) lines += fmt::format("{}{}\t{}\n", joined, word, help);
   }
   return lines;
 }

@@ -21,6 +21,7 @@ CASES = {
     "trestle train only.ini --res": "--resume",
     "trestle generate only.ini --prompt-f": "--prompt-file",
     "trestle train --engine ref": "reference",
+    "trestle train --engine=ref": "--engine=reference",
     "trestle train --resume --precision b": "bf16",
     "trestle check-engine --json ref": "reference",
     "trestle train --seed 1 onl": "only.ini",
