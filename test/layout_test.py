@@ -42,8 +42,8 @@ def test_a_folder_includes_only_from_those_before_it(source):
 
 
 def test_a_source_is_listed_in_a_build_file(source):
-    """A layer or a conformance case registers itself, so one that is left out would just be missing."""
-    listed = {
+    """A data set or a conformance case registers itself, so one that is left out would just be missing."""
+    listed = set(source.glob("layers/*.cpp")) | {
         (build.parent / name).resolve()
         for folder in FOLDERS
         for build in [source / "meson.build", *(source / folder).rglob("meson.build")]
