@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.settings import sets
 
 MODEL = """[model] loss=cross batch_size=4 deterministic=true [optimizer] type=adam
     [train_set] type=random samples=16 [valid_set] type=random samples=4
@@ -20,10 +21,6 @@ MODEL = """[model] loss=cross batch_size=4 deterministic=true [optimizer] type=a
 @pytest.fixture(autouse=True)
 def model(tmp_path):
     (tmp_path / "m.ini").write_text("\n".join(MODEL.split()))
-
-
-def sets(text):
-    return [f"--set={setting}" for setting in text.split()]
 
 
 def start(trestle, *arguments, limit=None, stdout=subprocess.PIPE):

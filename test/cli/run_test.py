@@ -16,6 +16,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from support.settings import sets
 
 MODEL = """[model] loss=cross epochs=3 batch_size=8 deterministic=true
     [optimizer] type=adam learning_rate=0.01
@@ -28,10 +29,6 @@ MODEL = """[model] loss=cross epochs=3 batch_size=8 deterministic=true
 @pytest.fixture(autouse=True)
 def model(tmp_path):
     (tmp_path / "m.ini").write_text("\n".join(MODEL.split()))
-
-
-def sets(text):
-    return [f"--set={setting}" for setting in text.split()]
 
 
 def curves(folder):

@@ -60,10 +60,6 @@ def seeded_model(kind, settings, noise=0.3):
     return model.eval()
 
 
-def sets(*settings):
-    return [part for each in settings for part in ("--set", each)]
-
-
 def load(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True

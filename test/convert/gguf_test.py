@@ -22,13 +22,13 @@ from decoders import (
     make_tokenizer,
     our_logits,
     seeded_model,
-    sets,
     text_format,
     their_logits,
     transformers,
 )
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
+from support.settings import sets
 
 WIDE = SIZES | {"hidden_size": 256, "intermediate_size": 96}
 MODELS = {

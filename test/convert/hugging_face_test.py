@@ -22,12 +22,12 @@ from decoders import (
     make_tokenizer,
     our_logits,
     seeded_model,
-    sets,
     text_format,
     their_logits,
     transformers,
 )
 from safetensors.torch import load_file, save_file
+from support.settings import sets
 
 # The type, its settings, what it is stored as, and the size of a shard.
 MODELS = {

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from support.settings import sets
 
 # Batches of 10 divide unevenly, and the last has 2 samples, so that some ranks get none.
 COMMON = """
@@ -143,10 +144,6 @@ def write_files(folder):
         np.save(folder / f"{name}_x.npy", inputs)
         np.save(folder / f"{name}_y.npy", labels)
         (folder / f"{name}.ini").write_text(MODELS[name])
-
-
-def sets(*settings):
-    return [f"--set={setting}" for setting in settings]
 
 
 class Launcher:
