@@ -102,7 +102,8 @@ bool JpegReader::isGrey() const { return state_->info.num_components == 1; }
 void JpegReader::read(int channels, uint8_t* pixels) {
   jpeg_decompress_struct& info = state_->info;
   const bool hasInks = info.out_color_space == JCS_CMYK;
-  if (!hasInks) info.out_color_space = channels == 1 ? JCS_GRAYSCALE : channels == 3 ? JCS_RGB : JCS_EXT_RGBA;
+  const J_COLOR_SPACE coloured = channels == 3 ? JCS_RGB : JCS_EXT_RGBA;
+  if (!hasInks) info.out_color_space = channels == 1 ? JCS_GRAYSCALE : coloured;
   std::vector<uint8_t> inks(hasInks ? size_t{4} * width() : 0);
   state_->run([&] {
     jpeg_start_decompress(&info);
