@@ -149,7 +149,7 @@ std::string completions(const Syntax& program, const std::vector<std::string>& w
   Choices choices;
   if (awaited) {
     choices = valuesOf(*command, *awaited);
-  } else {
+  } else if (joined.empty()) {
     for (const Syntax& inner : command->commands) choices.emplace_back(inner.name, inner.help);
     for (size_t place = 0; const Argument& argument : command->arguments) {
       if (argument.isOption() && start.starts_with('-')) choices.emplace_back(argument.name, argument.help);

@@ -17,8 +17,9 @@ struct Format {
   std::string_view ending;
   StoredTensors (*map)(const fs::path&);
 };
-constexpr std::array formats{Format{"model", ".safetensors", mapSafetensors},
-                             Format{"pytorch_model", ".bin", mapTorchFile}};
+constexpr std::array formats{
+    Format{"model", ".safetensors", [](const std::filesystem::path& path) { return mapSafetensors(path); }},
+    Format{"pytorch_model", ".bin", mapTorchFile}};
 
 StoredTensors mapShards(ModelFiles& files, const fs::path& index, const Format& format) {
   const std::map<std::string, std::string> shards = parseFile(index, shardsInIndex);

@@ -128,7 +128,10 @@ void checkProbabilities(const std::string& name, std::span<const float> values, 
 std::unique_ptr<Samples> fitArrays(const std::vector<SharedArray>& arrays, const std::vector<Field>& fields,
                                    Batching batching) {
   if (arrays.size() != fields.size()) {
-    throw InputError("the model needs {} arrays, but {} were given", fields.size(), arrays.size());
+    std::vector<std::string> needed(fields.size());
+    std::ranges::transform(fields, needed.begin(), [](const Field& field) { return toString(field); });
+    throw InputError("{} arrays were given, but the model needs {}: {}", arrays.size(), fields.size(),
+                     join(needed, "; "));
   }
   int64_t size = 0;
   std::vector<Column> columns;

@@ -84,6 +84,9 @@ JpegReader::JpegReader(std::string_view file) : state_(std::make_unique<State>()
     jpeg_mem_src(&info, reinterpret_cast<const unsigned char*>(file.data()), file.size());
     jpeg_read_header(&info, TRUE);
   });
+  // Its decoder cannot tell that data is missing, and few programs read it at all.
+  if (info.arith_code != FALSE)
+    throw InputError("it has arithmetic coding; save it again as an ordinary JPEG");
   shrink(1);
 }
 

@@ -27,7 +27,9 @@ struct StoredTensor {
   }
 };
 
-/// Checks the header as readSafetensors does, and touches no tensor.
-std::map<std::string, StoredTensor> mapSafetensors(const std::filesystem::path& path);
+/// Checks the header as readSafetensors does, and touches no tensor. `metadata`, if given, is that of the
+/// same file, though another process may replace it at any time.
+std::map<std::string, StoredTensor> mapSafetensors(const std::filesystem::path& path,
+                                                   std::map<std::string, std::string>* metadata = nullptr);
 
 }  // namespace trestle

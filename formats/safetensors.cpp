@@ -126,8 +126,9 @@ TensorFile readSafetensors(const std::filesystem::path& path) {
 
 Metadata readSafetensorsMetadata(const std::filesystem::path& path) { return contentsOf(path).metadata; }
 
-std::map<std::string, StoredTensor> mapSafetensors(const std::filesystem::path& path) {
-  const Contents contents = contentsOf(path);
+std::map<std::string, StoredTensor> mapSafetensors(const std::filesystem::path& path, Metadata* metadata) {
+  Contents contents = contentsOf(path);
+  if (metadata != nullptr) *metadata = std::move(contents.metadata);
   return {contents.tensors.begin(), contents.tensors.end()};
 }
 

@@ -226,14 +226,17 @@ bool fits(const Variable& variable, const TensorType& given) {
          (isFloat(variable.type.dtype) ? isFloat(given.dtype) : given.dtype == variable.type.dtype);
 }
 
-std::map<std::string, CodedWeight> codesIn(const Metadata& file, const fs::path& path) {
+std::map<std::string, CodedWeight> codesIn(const Metadata& file,
+                                           const std::map<std::string, StoredTensor>& tensors,
+                                           const fs::path& path) {
   if (versionOf(file, path) < 3) return {};
-  const std::map<std::string, StoredTensor> tensors = mapSafetensors(path);
   return namingFile(path, [&] { return findCodedWeights(tensors); });
 }
 
 Loaded loadSafetensors(Model& model, const fs::path& path) {
-  const Metadata file = readSafetensorsMetadata(path);
+  Metadata file;
+  std::map<std::string, StoredTensor> arrays = mapSafetensors(path, &file);
+  std::map<std::string, CodedWeight> codes = codesIn(file, arrays, path);
   Loaded loaded{.profile = profileIn(file, path, model.runner().network, true)};
   if (versionOf(file, path) > 0) {
     loaded.epoch = metadata<int64_t>(file, path, "epoch", kinds::integer(0), 0);
@@ -243,7 +246,6 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
                    metadata(file, path, "best_loss", kinds::number(), Best{}.loss),
                    metadata(file, path, "best_epoch", kinds::integer(0), loaded.epoch)};
   }
-  std::map<std::string, StoredTensor> arrays = mapSafetensors(path);
   const auto match = [&](Variable& variable) {
     const auto found = arrays.extract(variable.name);
     if (found.empty()) return false;
@@ -256,7 +258,6 @@ Loaded loadSafetensors(Model& model, const fs::path& path) {
     }
     return true;
   };
-  std::map<std::string, CodedWeight> codes = codesIn(file, path);
   std::vector<std::string> missing;
   for (const Weight* weight : model.runner().network.weights()) {
     const Variable& variable = *weight->variable;
@@ -348,8 +349,12 @@ LoadReport loadMatching(Model& model, const fs::path& path) {
     runner.restart();
     return {.matched = model.weightNames()};
   }
-  TensorFile file = readSafetensors(path);
-  for (const auto& [name, codes] : codesIn(file.metadata, path))
+  TensorFile file;
+  const std::map<std::string, StoredTensor> stored = mapSafetensors(path, &file.metadata);
+  namingFile(path, [&] {
+    for (const auto& [name, tensor] : stored) file.tensors.push_back({name, tensor.decode()});
+  });
+  for (const auto& [name, codes] : codesIn(file.metadata, stored, path))
     file.tensors.push_back({name, codes.values()});
   DataProfile profile = profileIn(file.metadata, path, runner.network, false);
   std::map<std::string, const Array*> arrays;

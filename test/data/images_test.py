@@ -144,6 +144,7 @@ def test_a_jpeg_is_refused_only_for_flaws_that_lose_pixels(trestle):
     for damaged, cause in (
         (whole[: table + 5] + b"\xff" * 16 + whole[table + 21 :], "Huffman table"),
         (whole[:last], "cut short"),
+        (whole.replace(b"\xff\xc2", b"\xff\xca", 1), "arithmetic coding"),
         (whole[: whole.rfind(b"\xff\xda") + 10] + b"\xff\xd9", "premature end"),
         (whole[:last] + whole[table : whole.find(b"\xff\xc4", whole.find(b"\xff\xda"))] * 100, "100 scans"),
     ):

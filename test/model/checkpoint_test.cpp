@@ -1,4 +1,7 @@
 #include "formats/file.h"
+
+#include <thread>
+#include "model/runner.h"
 #include "test/support/expect.h"
 #include "test/support/models.h"
 
@@ -30,6 +33,26 @@ TEST_F(Checkpoint, CarriesItsModel) {
   const Array input = randomFloats({3, 5}, 1);
   EXPECT_EQ(again->inference({input})[0].toVector(), model->inference({input})[0].toVector());
   EXPECT_EQ(again->train({"continue_train=true|epochs=2"}).at(0).epoch, 2);
+}
+
+TEST_F(Checkpoint, AFileThatIsBeingReplacedLoadsAsTheOldOrTheNew) {
+  const auto trained = net("seed=1");
+  trained->train();
+  trained->save(path("0.safetensors"));
+  trained->save(path("m.safetensors"));
+  net("seed=2")->save(path("1.safetensors"));
+  const auto weights = allWeights(*trained);
+  const std::jthread replacer([&](const std::stop_token& stop) {
+    for (int turn = 0; !stop.stop_requested(); turn = 1 - turn) {
+      copy_file(path(fmt::format("{}.safetensors", turn)), path("draft"));
+      rename(path("draft"), path("m.safetensors"));
+    }
+  });
+  const auto model = net("seed=3");
+  for (int round = 0; round < 200; ++round) {
+    model->load(path("m.safetensors"));
+    ASSERT_EQ(model->runner().epoch > 0, allWeights(*model) == weights);
+  }
 }
 
 TEST_F(Checkpoint, AFileFourBytesShortIsRefusedAndChangesNothing) {
