@@ -35,6 +35,7 @@ class Variable : public std::enable_shared_from_this<Variable> {
 
   /// For a new variable that is never written: its row-major values, which a host reads where they lie.
   void borrow(std::shared_ptr<const std::byte> values);
+  const std::shared_ptr<const std::byte>& borrowed() const { return borrowed_; }
   /// Null unless plans read it from a file's form; see engine/stored.h.
   const std::shared_ptr<const StoredWeight>& stored() const { return stored_; }
   /// Before its first use. The initializer must give the same values.

@@ -153,9 +153,11 @@ void saveOnnx(Model& model, const std::filesystem::path& path) {
   columns = normalized(model, std::move(columns));
   std::map<std::shared_ptr<Variable>, Constant> values;
   const auto read = [&](const std::shared_ptr<Variable>& variable) {
+    const DType dtype = writtenType(variable->type.dtype).dtype;
+    if (variable->borrowed() && dtype == variable->type.dtype)
+      return Constant{variable->type, &elementType(dtype), variable->borrowed()};
     if (!values.contains(variable)) {
       Array array = runner.read(*variable);
-      const DType dtype = writtenType(array.dtype()).dtype;
       values[variable] = Constant::of(dtype == array.dtype() ? std::move(array) : array.to(dtype));
     }
     return values.at(variable);

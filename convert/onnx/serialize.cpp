@@ -4,6 +4,7 @@
 
 #include "convert/onnx/document.h"
 #include "convert/onnx/schema.h"
+#include "engine/system.h"
 #include "graph/error.h"
 #include "graph/version.h"
 
@@ -118,6 +119,10 @@ void write(const Graph& graph, Message out) {
 std::string serialize(const Document& document) {
   constexpr int64_t irVersion = 8;  // The first that has opset 18, which export writes.
   std::string bytes;
+  int64_t inside = 0;
+  for (const auto& [name, constant] : document.graph.constants)
+    inside += constant.location.empty() ? constant.storedBytes() : 0;
+  os::reserve(bytes, inside + (inside / 8));  // With room for the names and ops.
   Message model(bytes);
   model.add_int64(ModelField::irVersion, irVersion);
   model.add_string(ModelField::producer, "Trestle");
