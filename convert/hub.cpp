@@ -150,8 +150,8 @@ std::optional<fs::path> HubModel::find(const std::string& file) {
 
   makeFolderFor(link());
   std::error_code problem;
-  // One that leads nowhere is replaced. Another process may have made a good one meanwhile.
-  if (!isThere(link())) fs::remove(link(), problem);
+  // Only one that leads nowhere is replaced. Where there is none, another process may be about to make it.
+  if (fs::is_symlink(link(), problem) && !isThere(link())) fs::remove(link(), problem);
   fs::create_symlink(fs::path("../../blobs") / etag, link(), problem);
   if (!isThere(link())) throw Error("cannot create the link {}: {}", link().string(), problem.message());
   return link();

@@ -205,11 +205,14 @@ def test_a_small_file_is_checked_too(trestle, hub):
     )
 
 
-def test_two_runs_share_one_download(trestle, hub):
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        first, second = pool.map(generate, [trestle] * 2)
-    assert tokens(first) == tokens(second)
-    assert len(hub.store.seen) == 1
+def test_runs_side_by_side_share_one_download(trestle, hub, monkeypatch):
+    """They reach each link of the cache at nearly the same moment, so a race shows within the rounds."""
+    for rounds in range(1, 31):
+        monkeypatch.setenv("HF_HUB_CACHE", f"cache{rounds}")
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            first, *others = map(tokens, pool.map(generate, [trestle] * 3))
+        assert others == [first, first]
+        assert len(hub.store.seen) == rounds
 
 
 def test_a_name_can_end_in_a_gguf_file(trestle, hub):
