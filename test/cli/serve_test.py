@@ -266,7 +266,8 @@ def test_memory_stays_flat_while_streaming_clients_come_and_leave(tiny):
                 status = Path(f"/proc/{server.process.pid}/status").read_text()
                 kibibytes.append(int(re.search(r"RssAnon:\s*(\d+)", status)[1]))
     # The threads' stacks and heaps take under 2 MiB more in these rounds, and then settle.
-    assert kibibytes[-1] - kibibytes[9] < 5000, kibibytes
+    # TSan's own records go on growing.
+    assert "TSAN_OPTIONS" in os.environ or kibibytes[-1] - kibibytes[9] < 5000, kibibytes
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ struct Cursor {
   bool isDirect;
   /// The offsets of the tiles that its panel holds.
   Range panel;
+  /// Whether the tensor is also an output, so that other workers may be writing next to the tile.
+  bool isWritten = false;
 };
 
 /// One worker's state while it runs a program.
@@ -57,8 +59,7 @@ class Interpreter {
       const TileProgram::Access& access = program.accesses[i];
       void* const tensor =
           access.move == nullptr ? nullptr : (access.isOutput ? outputs : inputs)[access.number];
-      if (access.isOutput && std::ranges::count(cursors_.first(i), tensor, &Cursor::tensor) == 0)
-        isInPlace_ = false;
+      if (access.isOutput) noteOutput(tensor, cursors_.first(i));
       const int64_t axis = tiling_.sweptAxes.empty() ? 0 : tiling_.sweptAxes[-1];
       cursors_[i] = {static_cast<std::byte*>(tensor), 0, access.strides[axis] * tiling_.extents[axis],
                      access.runs.isContiguous() && std::ranges::none_of(access.hazards, [&](int input) {
@@ -101,6 +102,14 @@ class Interpreter {
   std::byte* registerOf(const Step& step) const { return registers_ + step.home; }
 
  private:
+  void noteOutput(const void* tensor, std::span<Cursor> earlier) {
+    bool isInput = false;
+    for (Cursor& cursor : earlier) {
+      if (cursor.tensor == tensor) isInput = cursor.isWritten = true;
+    }
+    isInPlace_ = isInPlace_ && isInput;
+  }
+
   void descend(const Step& total, Range tiles) {
     const int64_t axis = tiling_.sweptAxes[-1];
     const auto rowsOf = [&](int access) { return Rows{addressOf(access), cursors_[access].pitch}; };
@@ -194,13 +203,20 @@ class Interpreter {
 
   bool fetchesFor(const Step& step) const { return !tiling_.isLight && (!isRelaying_ || !step.isFetched); }
 
+  /// Arithmetic reads whole blocks, and so past the end of a ragged tile.
+  bool canReadDirectly(int access, int64_t length) const {
+    const Cursor& cursor = cursors_[access];
+    const int64_t read = roundUp(length, blockLength);
+    return cursor.isDirect && (read == length || !cursor.isWritten) &&
+           cursor.offset + read <= program_.accesses[access].extent;
+  }
+
   void load(const Step& step, int64_t length) {
     const TileProgram::Access& access = program_.accesses[step.access];
     std::byte* const address = addressOf(step.access);
     if (step.isFlat) {
       spread(step, address);
-    } else if (cursors_[step.access].isDirect &&
-               cursors_[step.access].offset + roundUp(length, blockLength) <= access.extent) {
+    } else if (canReadDirectly(step.access, length)) {
       values_[step.value] = address;
       if (fetchesFor(step)) prefetchAfter<false>(address, length, step, access.elementBytes);
     } else if (access.transposition != nullptr) {
