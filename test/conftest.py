@@ -20,6 +20,8 @@ os.environ |= {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_pml": "ob1",
 }
+# On a GPU, JAX would round its products to tf32, and take most of the memory.
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 class Command:

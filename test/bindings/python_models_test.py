@@ -351,7 +351,7 @@ def test_warnings_are_pythons():
         ("model.fit(X, Y, epochs={})", TypeError, "epochs: expected"),
         ("model.fit(X * np.nan, Y)", RuntimeError, "NaN"),
         ("model.predict(X[:, 1:])", ValueError, "do not fit"),
-        ("model.predict(None)", ValueError, "0 were given"),
+        ("model.predict(None)", ValueError, "0 arrays were given"),
         ("model.generate('a')", ValueError, "no language model"),
         ("model.translate(['a'])", ValueError, "translation"),
         ("model.set_weight('out:bais', [0])", ValueError, "did you mean 'out:bias'"),

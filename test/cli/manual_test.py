@@ -36,6 +36,7 @@ def test_tab_completes(trestle, shell):
     command, setup = SETUP[shell]
     ours, theirs = pty.openpty()
     environment = {
+        "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
         "PATH": f"{trestle.path.parent}:{os.environ['PATH']}",
         "HOME": trestle.folder,
         "TERM": "xterm",

@@ -267,12 +267,14 @@ def test_recomputing_saves_memory_and_changes_no_loss(trestle, source, engine, n
     for recompute in "false", "true":
         model = source / f"Applications/Transformer/{name}.ini"
         arguments = [model, "--engine", engine, *options([*settings, f"model.recompute={recompute}"])]
-        memory.append(trestle.json("summary", *arguments)[0]["memory_bytes"])
+        # Large enough that a library's workspaces, which vary with the card, do not count.
+        large = options(["block.repeat=8", "model.batch_size=64"])
+        memory.append(trestle.json("summary", *arguments, *large)[0]["memory_bytes"])
         losses.append([epoch["loss"] for epoch in trestle.json("train", *arguments)])
-    # The other engines hold the scores of attention, which one block needs all the same.
-    assert memory[1] < (0.75 if engine in ("cpu", "cuda") else 0.8) * memory[0]
     assert len(set(losses[0])) == 3
     assert losses[1] == losses[0]
+    # The other engines hold the scores of attention, which one block needs all the same.
+    assert memory[1] < (0.6 if engine in ("cpu", "cuda") else 0.8) * memory[0]
 
 
 def test_a_head_in_chunks_learns_what_a_whole_one_does(trestle):
