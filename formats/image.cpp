@@ -181,6 +181,9 @@ Picture headerOf(std::string_view file) {
   return picture;
 }
 
+/// A flat input takes the picture at its own size.
+bool isFlat(const Dims& shape) { return shape[0] * shape[1] == 1; }
+
 /// The channels to decode to, for an input of this shape. Throws unless the picture can fill it.
 int channelsFor(std::string_view file, int64_t height, int64_t width, const Dims& shape) {
   const int64_t pixels = width * std::abs(height);  // A BMP's may be negative.
@@ -191,7 +194,7 @@ int channelsFor(std::string_view file, int64_t height, int64_t width, const Dims
       (file.starts_with(bmpMagic) && numberAt(file, 2, 4, false) > file.size()))
     throw InputError("the file is cut short: its {} bytes do not hold all {} pixels", file.size(), pixels);
 
-  const bool flat = shape[0] * shape[1] == 1;
+  const bool flat = isFlat(shape);
   if (flat && shape[2] != pixels && shape[2] != 3 * pixels) {
     throw InputError("its {} pixels do not fit a flat input of {}; give the input a height and a width",
                      pixels, shape[2]);
@@ -206,7 +209,7 @@ Picture decodeJpeg(std::string_view file, const Dims& shape) {
   const int height = reader.height();
   const int width = reader.width();
   Picture picture{.channels = channelsFor(file, height, width, shape)};
-  int factor = shape[0] * shape[1] == 1 ? 1 : 8;
+  int factor = isFlat(shape) ? 1 : 8;
   while (factor > 1 && (height < 3 * shape[1] * factor || width < 3 * shape[2] * factor)) factor /= 2;
   reader.shrink(factor);
   picture.height = reader.height();
@@ -243,7 +246,7 @@ Picture decodePngOrBmp(std::string_view file, const Dims& shape) {
 void convert(std::string_view file, const Dims& shape, std::span<std::byte> out) {
   const size_t orientation = orientationOf(file);
   const bool sideways = orientation >= 5;
-  const bool flat = shape[0] * shape[1] == 1;
+  const bool flat = isFlat(shape);
   const Dims turned = sideways && !flat ? Dims{shape[0], shape[2], shape[1]} : shape;
   const Picture picture = isJpeg(file) ? decodeJpeg(file, turned) : decodePngOrBmp(file, turned);
   const int channels = picture.channels;

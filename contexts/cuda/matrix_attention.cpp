@@ -149,7 +149,7 @@ std::optional<Tiles> tilesOf(const Call& call, const codegen::Target& target) {
     return std::nullopt;
   }
   const bool warpgroups = target.warpgroups && size == 2 && narrower == wider && wider % tile == 0;
-  const int64_t width = divideUp(wider, 16) * 16;
+  const int64_t width = roundUp(wider, 16);
   const Tiles tiles{warpgroups, width, tile * ((width * size) + (warpgroups ? 0 : 16))};
   return tiles.sharedBytes(call) <= target.largestShared ? std::optional(tiles) : std::nullopt;
 }
@@ -193,7 +193,7 @@ std::vector<codegen::Routine> generateMatrixAttention(const Call& call, const co
   if (call.op == &attentionGradOp) {
     routine.steps.push_back(stepFor(call, 1, *tiles, target, tf32));
     const Dims& shape = call.outputs[0].shape;
-    routine.reserve(byteSize(DType::f32, shape[0] * shape[1] * divideUp(shape[2], tile) * 2 * tile));
+    routine.reserve(byteSize(DType::f32, shape[0] * shape[1] * 2 * roundUp(shape[2], tile)));
   }
   return {routine};
 }

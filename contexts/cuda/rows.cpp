@@ -125,8 +125,8 @@ std::vector<Layout> heldLayouts(const Rows& rows, const Target& target) {
     const int64_t vectors = rows.length() / width;
     for (int64_t repeats = 1; repeats <= 4 && (widest == 8 || rows.shape[-1] % 8 == 0); ++repeats) {
       const int64_t needed = divideUp(vectors, repeats);
-      const auto lanes = needed > warp ? divideUp(needed, warp) * warp
-                                       : static_cast<int64_t>(std::bit_ceil<uint64_t>(needed));
+      const auto lanes =
+          needed > warp ? roundUp(needed, warp) : static_cast<int64_t>(std::bit_ceil<uint64_t>(needed));
       // Registers are handed out to four warps at a time. A block has 15 barriers for its rows.
       const int64_t threads = std::min<int64_t>(65536 / registersFor(width * repeats) / 128 * 128, 1024);
       const int64_t slots = std::min(threads / lanes, lanes > warp ? 15 : threads);

@@ -23,7 +23,7 @@ constexpr int64_t widest = 256;
 /// Of the 128 registers of a thread.
 constexpr int64_t mostSums = 72;
 
-int64_t padded(int64_t size) { return divideUp(size, 16) * 16; }
+int64_t padded(int64_t size) { return roundUp(size, 16); }
 
 /// An operand as a matrix. Its rows are the samples, unless it is a weight or a sum over them.
 struct View {
@@ -372,7 +372,7 @@ class Writer {
         "32 && c < {};",
         lastBlocks_, count);
     lastBlocks_ += divideUp(count, 32);
-    reach_ = divideUp(count, 32) * 32;
+    reach_ = roundUp(count, 32);
   }
 
   static std::string startOf(Prim combine) {

@@ -196,7 +196,7 @@ Part epilogueOf(const Part& product) {
 
 /// Rows of shared memory lie so that those that a warp reads at once are in different banks.
 int64_t pitchFor(int64_t bytes, bool isHalves) {
-  return isHalves ? (divideUp(bytes + 64, 128) * 128) - 64 : (divideUp(bytes, 32) * 32) + 16;
+  return isHalves ? roundUp(bytes + 64, 128) - 64 : roundUp(bytes, 32) + 16;
 }
 
 class Writer {
@@ -333,7 +333,7 @@ class Writer {
     span_ = depth_;
     const int64_t longestStage = rounds * stageBytes() <= room ? mostInStage : room / wantedStages;
     for (int64_t steps = 2; span_ > unit && stageBytes() > longestStage; ++steps)
-      span_ = divideUp(divideUp(depth_, steps), unit) * unit;
+      span_ = roundUp(divideUp(depth_, steps), unit);
     stages_ =
         std::min({std::max<int64_t>(room / stageBytes(), 1), rounds * divideUp(depth_, span_), mostStages});
     return fixedBytes() + (stages_ * stageBytes()) <= largest;

@@ -93,7 +93,7 @@ std::optional<Unfolded> Unfolded::byRows(const Call& call, const codegen::Target
     columns.attrs = columns.attrs.with(key, call.attrs.dims(key).with(1, none));
   }
   Operand wider = filter;
-  wider.shape[3] = divideUp(filter.shape[3], grain) * grain;
+  wider.shape[3] = roundUp(filter.shape[3], grain);
   wider.require(channelsLast);
   std::optional<Unfolded> unfolded = unfoldPart(columns, Window::from(row), wider.shape[3], target);
   if (!unfolded) return std::nullopt;
