@@ -32,10 +32,12 @@ bool belongsToUpdate(const Schedule& schedule, const Uses& uses, const Task& tas
 bool isSlight(const Schedule& schedule, const Task& task) {
   const Call& call = task.call;
   const auto isFed = [&](Place place) { return !schedule.buffers[place.buffer].isTemporary(); };
-  const bool scalars =
-      std::ranges::all_of(call.outputs, [](const Operand& y) { return y.shape.count() == 1; });
+  const auto isScalar = [](const Operand& y) { return y.shape.count() == 1; };
+  const bool scalars = std::ranges::all_of(call.outputs, isScalar);
+  // The loop that makes ids also gives a scalar, which says whether they are in range.
   const bool ids =
-      call.outputs[0].dtype == DType::i64 && !task.inputs.empty() && std::ranges::all_of(task.inputs, isFed);
+      std::ranges::all_of(call.outputs, [&](const Operand& y) { return y.dtype == DType::i64 || isScalar(y); }) &&
+      !task.inputs.empty() && std::ranges::all_of(task.inputs, isFed);
   const bool rows = call.op == &gatherOp && schedule.buffers[task.inputs[0].buffer].variable;
   return call.op != &transferOp && (scalars || ids || rows);
 }

@@ -157,6 +157,15 @@ int64_t callsTo(const Schedule& schedule, const Op& op) {
   return std::ranges::count(schedule.tasks, &op, [](const Task& task) { return task.call.op; });
 }
 
+TEST(CudaCompile, AllTablesAreUpdatedInOneLaunchInTheBackground) {
+  const Schedule step = stepOf("recommender");
+  const auto inBackground = [](const Task& task) { return task.call.attrs.has("background"); };
+  ASSERT_EQ(std::ranges::count_if(step.tasks, inBackground), 1);
+  const Call& update = std::ranges::find_if(step.tasks, inBackground)->call;
+  // Each of the two tables, and Adam's two moments of it.
+  EXPECT_EQ(std::ranges::count_if(update.outputs, [](const Operand& y) { return y.shape.count() > 1; }), 6);
+}
+
 TEST(CudaCompile, SharingABatchAddsLittleTraffic) {
   const auto traffic = [](const Schedule& schedule) {
     int64_t bytes = 0;
