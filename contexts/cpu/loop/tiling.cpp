@@ -1,7 +1,9 @@
 #include "contexts/cpu/loop/tiling.h"
 
 #include <numeric>
+#include <span>
 
+#include "contexts/cpu/gelu.h"
 #include "contexts/cpu/team.h"
 
 namespace trestle::cpu {
@@ -38,18 +40,37 @@ int64_t transposedAxis(const Loop& loop) {
   return -1;
 }
 
-/// Conversions aside. A comparison shares the sweep of the select that it feeds.
+/// Whether the input has one value all along each of a map's long rows, as a channel's weight does for an
+/// image. Tiles then stay within a row, so that it takes no copy and no sweep.
+bool isPerRow(const Loop& loop, const Loop::Access& input) {
+  return !loop.reduces() && loop.shape[-1] >= usualLength && input.strides[-1] == 0 &&
+         axesOf(input.strides) != 0;
+}
+
+/// Conversions aside. A comparison shares the sweep of the select that it feeds, and a GELU is one.
 int64_t sweepsOf(const Loop& loop) {
-  return std::ranges::count_if(loop.body.code, [&](const Instr& instr) {
-    const Prim test = loop.body.code[instr.args[0]].prim;
+  const std::vector<Instr>& code = loop.body.code;
+  const std::optional<Gelu> gelu = geluAt(loop.body, loop.body.results[0]);
+  if (gelu && loop.outputs.size() == 1 && code[gelu->argument].prim == Prim::input) return 1;
+  std::vector<bool> perRow;
+  int64_t sweeps = 0;
+  for (const Instr& instr : code) {
+    const auto arguments = std::span(instr.args).first(instr.arity());
+    const auto isFlat = [&](int number) { return perRow[number] || code[number].prim == Prim::constant; };
+    perRow.push_back(instr.prim == Prim::input
+                         ? isPerRow(loop, loop.inputs[instr.immediate.integer])
+                         : !arguments.empty() && std::ranges::all_of(arguments, isFlat));
+    const Prim test = code[instr.args[0]].prim;
     const bool pairs = instr.prim == Prim::select && (test == Prim::less || test == Prim::lessEqual);
-    return instr.arity() > 0 && !pairs && instr.prim != Prim::cast;
-  });
+    if (!arguments.empty() && !perRow.back() && !pairs && instr.prim != Prim::cast) ++sweeps;
+  }
+  return sweeps;
 }
 
 bool isLightLoop(const Loop& loop) {
-  const auto streams = std::ranges::count_if(
-      loop.inputs, [](const Loop::Access& input) { return axesOf(input.strides) != 0; });
+  const auto streams = std::ranges::count_if(loop.inputs, [&](const Loop::Access& input) {
+    return axesOf(input.strides) != 0 && !isPerRow(loop, input);
+  });
   if (loop.outputs.size() > 1 || loop.passes() > 1 || transposedAxis(loop) >= 0) return false;
   // A long tile of narrow columns would only mean more totals.
   if (loop.reduces())
@@ -143,7 +164,10 @@ bool hasGaps(const Loop& loop, int axis) {
   const auto leaps = [&](const Loop::Access& access) {
     return access.strides[axis] > access.strides[axis + 1] * loop.shape[axis + 1] && access.strides[-1] == 1;
   };
-  return std::ranges::any_of(loop.inputs, leaps) || std::ranges::any_of(loop.outputs, leaps);
+  const auto changes = [&](const Loop::Access& input) {
+    return leaps(input) || (isPerRow(loop, input) && input.strides[axis] != 0);
+  };
+  return std::ranges::any_of(loop.inputs, changes) || std::ranges::any_of(loop.outputs, leaps);
 }
 
 /// How much of an axis to take when each step along it brings `pitch` elements: whole blocks, if possible.
