@@ -35,18 +35,18 @@ class Translate final : public Layer {
     // Two sizes are added, which reflection undoes, so that truncating rounds down.
     const Tensor offset = map([&](Scalar uniform) { return (2 * uniform - 1) * (*share_ * size) + 2 * size; },
                               pass.uniform({x.size(0), 1, 1, 1}));
-    const auto read = [&](double further) {
-      const auto reflected = [&](Scalar offset) {
-        const Scalar place = (indexAlong(axis - 4) + offset.to(DType::i64) + further) % (2 * size);
-        return minimum(place, (2 * size - 1) - place);
-      };
-      return takeAlong(x, mapAs({DType::i64, offset.shape().with(axis, x.size(axis))}, reflected, offset),
-                       axis);
+    const auto reflected = [&](Scalar offset) {
+      const Scalar place = (indexAlong(axis - 4) + offset.to(DType::i64)) % (2 * size);
+      return minimum(place, (2 * size - 1) - place);
     };
+    // One more than the axis has, so that it holds both shifts.
+    const int64_t count = x.size(axis) + 1;
+    const Tensor moved =
+        takeAlong(x, mapAs({DType::i64, offset.shape().with(axis, count)}, reflected, offset), axis);
     return mapAs(
         x.type(),
         [](Scalar a, Scalar b, Scalar offset) { return a + (b - a) * (offset - offset.to(DType::i64)); },
-        read(0), read(1), offset);
+        slice(moved, axis, 0, count - 1), slice(moved, axis, 1, count), offset);
   }
 
   Tensors forward(Pass& pass, const Tensors& inputs) const override {
