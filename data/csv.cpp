@@ -81,7 +81,7 @@ class Table {
       CsvFile::Place place = rows_[index];
       file_.read(place, row);
       std::vector<float> values;
-      appendValues(row, field, values);
+      appendValues(row, {}, field, values);
       std::memcpy(out.data(), values.data(), out.size());
     }
   }
@@ -147,7 +147,9 @@ class Table {
                             cell));
   }
 
-  void appendValues(const Row& row, size_t index, std::vector<float>& values) const {
+  /// `numbers` has numberOrNan of each cell, or is empty.
+  void appendValues(const Row& row, std::span<const double> numbers, size_t index,
+                    std::vector<float>& values) const {
     const Field& field = fields_[index];
     if (const auto vocabulary = vocabularies_.find(index); vocabulary != vocabularies_.end()) {
       for (const size_t column : layout_.columns[index])
@@ -156,8 +158,8 @@ class Table {
     }
     const bool probabilities = takesProbabilities(field);
     for (const size_t column : layout_.columns[index]) {
-      const std::optional<double> number = cellNumber(cellOf(row, column));
-      const double value = number ? *number : truthIn(row, column);
+      const double number = column < numbers.size() ? numbers[column] : numberOrNan(cellOf(row, column));
+      const double value = std::isnan(number) ? truthIn(row, column) : number;
       const auto misfit = [&](const std::string& wanted) {
         return error(row, column, fmt::format("holds {}, but {}, takes {}", value, toString(field), wanted));
       };
@@ -248,12 +250,11 @@ class Table {
   }
 
   void scan(int64_t cachedRows) {
-    Row row;
     std::vector<float> values;
     // A cell takes two bytes or more. Pages that are never filled cost nothing.
     const int64_t mostRows = (file_.bytes() / (2 * std::ssize(layout_.names))) + 1;
     os::reserve(cache_, std::min(cachedRows, mostRows) * width_);
-    for (CsvFile::Place place = layout_.firstRow; file_.read(place, row); rows_.push_back(row.start)) {
+    file_.forEachRow(layout_.firstRow, [&](const Row& row, std::span<const double> numbers) {
       for (size_t column = layout_.names.size(); column < row.cells.size(); ++column) {
         if (!row.cells[column].empty())
           throw error(
@@ -266,14 +267,15 @@ class Table {
           noteClass(row, i, label->second);
         } else if (const auto vocabulary = vocabularies_.find(i); vocabulary != vocabularies_.end()) {
           noteWords(row, i, vocabulary->second);
-          appendValues(row, i, values);
+          appendValues(row, numbers, i, values);
         } else {
-          appendValues(row, i, values);
+          appendValues(row, numbers, i, values);
           noteMarks(row, i);
         }
       }
       if (size() < cachedRows) cache_.insert(cache_.end(), values.begin(), values.end());
-    }
+      rows_.push_back(row.start);
+    });
     if (doubt_ && decimalMark_ == ',') throw InputError(*doubt_);
     if (doubt_) warn(doubt_->what());  // Programs write such files too.
     if (rows_.empty()) throw InputError("{} has a header but no rows", file_.name());

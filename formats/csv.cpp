@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <future>
 
 #include "formats/description.h"
 #include "formats/utf8.h"
@@ -27,6 +28,21 @@ double parseNumber(std::string_view text) {
   const auto [end, failure] = std::from_chars(std::to_address(text.begin()), last, value);
   return failure == std::errc() && end == last && std::isfinite(value) ? value : NAN;
 }
+
+/// The first `count` rows, and the numbers in all their cells.
+struct Block {
+  void convert() {
+    numbers.clear();
+    for (const CsvFile::Row& row : std::span(rows).first(count))
+      std::ranges::transform(row.cells, std::back_inserter(numbers), numberOrNan);
+  }
+
+  std::vector<CsvFile::Row> rows;
+  size_t count = 0;
+  std::vector<double> numbers;
+  /// Last, so that its thread ends before the rest goes.
+  std::future<void> converted;
+};
 
 }  // namespace
 
@@ -118,6 +134,34 @@ bool CsvFile::read(Place& place, Row& row) const {
     if (!std::ranges::all_of(row.cells, &std::string_view::empty)) return true;
   }
   return false;
+}
+
+void CsvFile::forEachRow(Place place,
+                         const std::function<void(const Row&, std::span<const double>)>& visit) const {
+  constexpr int64_t blockBytes = 256 << 10;
+  // They are used in turn, so that rows keep the room for their cells.
+  std::array<Block, 3> blocks;
+  const auto refill = [&](Block& block) {
+    block.count = 0;
+    for (const int64_t end = place.offset + blockBytes; place.offset < end; ++block.count) {
+      if (block.count == block.rows.size()) block.rows.emplace_back();
+      if (!read(place, block.rows[block.count])) break;
+    }
+    const auto launch =
+        block.count > 0 && place.offset < bytes() ? std::launch::async : std::launch::deferred;
+    block.converted = std::async(launch, &Block::convert, &block);
+  };
+  std::ranges::for_each(blocks, refill);
+  for (size_t turn = 0; blocks[turn].count > 0; turn = (turn + 1) % blocks.size()) {
+    Block& block = blocks[turn];
+    block.converted.get();
+    std::span<const double> numbers = block.numbers;
+    for (const Row& row : std::span(block.rows).first(block.count)) {
+      visit(row, numbers.first(row.cells.size()));
+      numbers = numbers.subspan(row.cells.size());
+    }
+    refill(block);
+  }
 }
 
 bool hasTableEnding(const std::filesystem::path& path) {

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "formats/file.h"
@@ -33,6 +35,9 @@ class CsvFile {
   Place begin() const { return begin_; }
   /// Reads the next row that is not blank, and moves `place` past it. False at the end.
   bool read(Place& place, Row& row) const;
+  /// Visits the rows from `place` on, in order, each with numberOrNan of its cells. Another thread works
+  /// those out ahead, which is half of the work.
+  void forEachRow(Place place, const std::function<void(const Row&, std::span<const double>)>& visit) const;
   /// False only if no cell has the letter. It is much quicker than a look at each.
   bool mayHold(const Row& row, char letter) const {
     return row.text.find(letter == separator_ ? '"' : letter) != std::string_view::npos;

@@ -134,6 +134,19 @@ def test_pythons_writer_is_read_back(trestle, seed):
     assert passed_on(trestle, 3, "--input=t.csv") == values.tolist()
 
 
+def test_a_long_table_keeps_its_order_and_its_line_numbers(trestle):
+    """It is read in blocks, on two threads."""
+    values = np.random.default_rng(0).integers(-(10**6), 10**6, (100_000, 2)) / 8
+    rows = [f'{a},"{b}"\r\n' for a, b in values.tolist()]
+    (trestle.folder / "id.ini").write_text("[in]\ntype = input\ninput_shape = 2\n")
+    (trestle.folder / "t.csv").write_text("".join(rows))
+    trestle.run("predict", "id.ini", "--input=t.csv", "--output=y.npy")
+    np.testing.assert_array_equal(np.load(trestle.folder / "y.npy").reshape(-1, 2), values)
+    for bad in "1,x\n", '1,"2"3\n':
+        (trestle.folder / "t.csv").write_text("".join([*rows[:70_000], bad, *rows[70_000:]]))
+        assert "t.csv:70001" in trestle.run("predict", "id.ini", "--input=t.csv", status=2).stderr
+
+
 def test_a_checkpoint_alone_predicts_by_name(trestle, engine):
     random = np.random.default_rng(0)
     x = random.standard_normal((200, 2)) * [1000, 0.01] + [50_000, 3]
