@@ -23,12 +23,6 @@ class IndexKernel : public Kernel {
         threads, static_cast<double>(outer * count * 4) + static_cast<double>(call.outputs[0].bytes()) / 8);
   }
 
-  /// Nothing if it is out of range.
-  std::optional<int64_t> position(const Launch& launch, int64_t number) const {
-    const int64_t place = static_cast<const int64_t*>(launch.inputs[1])[number * indexStride];
-    return place >= 0 && place < size ? std::optional(place) : std::nullopt;
-  }
-
   DType dtype;
   int64_t outer = 1;
   int64_t size = 1;
@@ -92,13 +86,22 @@ class ScatterAddKernel final : public IndexKernel {
   void addRows(const Launch& launch, Range rows) const {
     T* const result = static_cast<T*>(launch.outputs[0]);
     std::fill(result + (rows.first * inner), result + (rows.last * inner), T{});
+    const auto* index = static_cast<const uint64_t*>(launch.inputs[1]);
+    const auto [step, terms, width] = std::tuple(indexStride, count, inner);
     for (int64_t slab = rows.first / size; slab * size < rows.last; ++slab) {
-      const T* from = static_cast<const T*>(launch.inputs[0]) + (slab * count * inner);
-      for (int64_t number = 0; number < count; ++number, from += inner) {
-        const std::optional<int64_t> place = position(launch, number);
-        const int64_t row = place ? (slab * size) + *place : -1;
-        if (row < rows.first || row >= rows.last) continue;
-        std::transform(from, from + inner, result + (row * inner), result + (row * inner), std::plus<T>());
+      const T* from = static_cast<const T*>(launch.inputs[0]) + (slab * terms * width);
+      // Counted from the first of this slab that it owns, so that one comparison checks a position.
+      const int64_t first = std::max<int64_t>(rows.first - (slab * size), 0);
+      const auto owned = static_cast<uint64_t>(std::min(rows.last - (slab * size), size) - first);
+      T* const to = result + (((slab * size) + first) * width);
+      for (int64_t i = 0; i < terms; ++i, from += width) {
+        const uint64_t row = index[i * step] - first;
+        if (row >= owned) continue;
+        if (width == 1) {
+          to[row] += *from;
+        } else {
+          std::transform(from, from + width, to + (row * width), to + (row * width), std::plus<T>());
+        }
       }
     }
   }
@@ -111,8 +114,9 @@ class AssignKernel final : public IndexKernel {
   void run(const Launch& launch) override {
     const int64_t bytes = byteSize(dtype, inner);
     for (int64_t row = 0; row < outer * count; ++row) {
-      if (const std::optional<int64_t> place = position(launch, row % count)) {
-        std::memcpy(static_cast<std::byte*>(launch.outputs[0]) + ((row / count * size + *place) * bytes),
+      const int64_t place = static_cast<const int64_t*>(launch.inputs[1])[row % count * indexStride];
+      if (place >= 0 && place < size) {
+        std::memcpy(static_cast<std::byte*>(launch.outputs[0]) + ((row / count * size + place) * bytes),
                     static_cast<const std::byte*>(launch.inputs[2]) + (row * bytes), bytes);
       }
     }
