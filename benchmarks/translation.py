@@ -1,19 +1,17 @@
 """Times translation beside `transformers`, and CTranslate2 if that is installed, on the shape of OPUS-MT.
 
-Usage: translation.py [ENGINE [PRECISION]]
-
 The weights are seeded, so no translation ends early: each has 24 tokens, from a source of 8 to 40. Every
 program gets the sources sorted by length, as ids. Each figure is in tokens a second, the best of two runs.
 Trestle's include making the plans, except on a GPU. The last column counts the translations that equal those
 of `transformers`.
 """
 
+import argparse
 import importlib.util
 import os
 import random
 import runpy
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -90,7 +88,7 @@ def ctranslate_peer(folder: Path, device: str, precision: str) -> Callable[[Rows
     return run
 
 
-def main(engine: str = "cpu", precision: str = "fp32") -> None:
+def main(engine: str, precision: str) -> None:
     device = "cpu" if engine == "cpu" else "cuda"
     model, draw = opus_model(), random.Random(0)
     with tempfile.TemporaryDirectory() as name:
@@ -115,4 +113,7 @@ def main(engine: str = "cpu", precision: str = "fp32") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", nargs="?", default="cpu")
+    parser.add_argument("precision", nargs="?", default="fp32", choices=["fp32", "tf32", "bf16"])
+    main(**vars(parser.parse_args()))
