@@ -29,19 +29,53 @@ double parseNumber(std::string_view text) {
   return failure == std::errc() && end == last && std::isfinite(value) ? value : NAN;
 }
 
-/// The first `count` rows, and the numbers in all their cells.
-struct Block {
-  void convert() {
-    numbers.clear();
-    for (const CsvFile::Row& row : std::span(rows).first(count))
-      std::ranges::transform(row.cells, std::back_inserter(numbers), numberOrNan);
+/// The next rows of a file, and the numbers in their cells.
+class Block {
+ public:
+  void refill(const CsvFile& file, CsvFile::Place& place) {
+    constexpr int64_t blockBytes = 256 << 10;
+    // Rows keep the room for their cells, unless uneven ones have made that add up.
+    size_t room = 0;
+    for (const CsvFile::Row& row : rows_) room += row.cells.capacity();
+    if (room > 4 * blockBytes) rows_.clear();
+    count_ = 0;
+    try {
+      for (const int64_t end = place.offset + blockBytes; place.offset < end; ++count_) {
+        if (count_ == rows_.size()) rows_.emplace_back();
+        if (!file.read(place, rows_[count_])) break;
+      }
+    } catch (const InputError&) {
+      failure_ = std::current_exception();
+      place.offset = file.bytes();
+    }
+    using enum std::launch;
+    converted_ = std::async(place.offset < file.bytes() ? async | deferred : deferred, [this] {
+      numbers_.clear();
+      for (const CsvFile::Row& row : std::span(rows_).first(count_))
+        std::ranges::transform(row.cells, std::back_inserter(numbers_), numberOrNan);
+    });
   }
 
-  std::vector<CsvFile::Row> rows;
-  size_t count = 0;
-  std::vector<double> numbers;
+  /// False if the file had no more rows.
+  bool visitRows(const CsvFile::Visit& visit) {
+    converted_.get();
+    std::span<const double> numbers = numbers_;
+    for (const CsvFile::Row& row : std::span(rows_).first(count_)) {
+      visit(row, numbers.first(row.cells.size()));
+      numbers = numbers.subspan(row.cells.size());
+    }
+    if (failure_) std::rethrow_exception(failure_);
+    return count_ > 0;
+  }
+
+ private:
+  std::vector<CsvFile::Row> rows_;
+  size_t count_ = 0;
+  std::vector<double> numbers_;
+  /// It waits for the rows before it, so that the first fault in the file is the one reported.
+  std::exception_ptr failure_;
   /// Last, so that its thread ends before the rest goes.
-  std::future<void> converted;
+  std::future<void> converted_;
 };
 
 }  // namespace
@@ -136,32 +170,11 @@ bool CsvFile::read(Place& place, Row& row) const {
   return false;
 }
 
-void CsvFile::forEachRow(Place place,
-                         const std::function<void(const Row&, std::span<const double>)>& visit) const {
-  constexpr int64_t blockBytes = 256 << 10;
-  // They are used in turn, so that rows keep the room for their cells.
+void CsvFile::forEachRow(Place place, const Visit& visit) const {
   std::array<Block, 3> blocks;
-  const auto refill = [&](Block& block) {
-    block.count = 0;
-    for (const int64_t end = place.offset + blockBytes; place.offset < end; ++block.count) {
-      if (block.count == block.rows.size()) block.rows.emplace_back();
-      if (!read(place, block.rows[block.count])) break;
-    }
-    const auto launch =
-        block.count > 0 && place.offset < bytes() ? std::launch::async : std::launch::deferred;
-    block.converted = std::async(launch, &Block::convert, &block);
-  };
-  std::ranges::for_each(blocks, refill);
-  for (size_t turn = 0; blocks[turn].count > 0; turn = (turn + 1) % blocks.size()) {
-    Block& block = blocks[turn];
-    block.converted.get();
-    std::span<const double> numbers = block.numbers;
-    for (const Row& row : std::span(block.rows).first(block.count)) {
-      visit(row, numbers.first(row.cells.size()));
-      numbers = numbers.subspan(row.cells.size());
-    }
-    refill(block);
-  }
+  for (Block& block : blocks) block.refill(*this, place);
+  for (size_t turn = 0; blocks[turn].visitRows(visit); turn = (turn + 1) % blocks.size())
+    blocks[turn].refill(*this, place);
 }
 
 bool hasTableEnding(const std::filesystem::path& path) {

@@ -26,6 +26,7 @@ class CsvFile {
     /// Without the spaces and quotes around them. A quote inside is still doubled: see cellText.
     std::vector<std::string_view> cells;
   };
+  using Visit = std::function<void(const Row&, std::span<const double>)>;
 
   explicit CsvFile(const std::filesystem::path& path);
 
@@ -37,7 +38,7 @@ class CsvFile {
   bool read(Place& place, Row& row) const;
   /// Visits the rows from `place` on, in order, each with numberOrNan of its cells. Another thread works
   /// those out ahead, which is half of the work.
-  void forEachRow(Place place, const std::function<void(const Row&, std::span<const double>)>& visit) const;
+  void forEachRow(Place place, const Visit& visit) const;
   /// False only if no cell has the letter. It is much quicker than a look at each.
   bool mayHold(const Row& row, char letter) const {
     return row.text.find(letter == separator_ ? '"' : letter) != std::string_view::npos;

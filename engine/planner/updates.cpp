@@ -35,9 +35,9 @@ bool isSlight(const Schedule& schedule, const Task& task) {
   const auto isScalar = [](const Operand& y) { return y.shape.count() == 1; };
   const bool scalars = std::ranges::all_of(call.outputs, isScalar);
   // The loop that makes ids also gives a scalar, which says whether they are in range.
-  const bool ids =
-      std::ranges::all_of(call.outputs, [&](const Operand& y) { return y.dtype == DType::i64 || isScalar(y); }) &&
-      !task.inputs.empty() && std::ranges::all_of(task.inputs, isFed);
+  const auto isOfIds = [&](const Operand& y) { return y.dtype == DType::i64 || isScalar(y); };
+  const bool ids = std::ranges::all_of(call.outputs, isOfIds) && !task.inputs.empty() &&
+                   std::ranges::all_of(task.inputs, isFed);
   const bool rows = call.op == &gatherOp && schedule.buffers[task.inputs[0].buffer].variable;
   return call.op != &transferOp && (scalars || ids || rows);
 }

@@ -143,7 +143,7 @@ def test_a_long_table_keeps_its_order_and_its_line_numbers(trestle):
     trestle.run("predict", "id.ini", "--input=t.csv", "--output=y.npy")
     np.testing.assert_array_equal(np.load(trestle.folder / "y.npy").reshape(-1, 2), values)
     for bad in "1,x\n", '1,"2"3\n':
-        (trestle.folder / "t.csv").write_text("".join([*rows[:70_000], bad, *rows[70_000:]]))
+        (trestle.folder / "t.csv").write_text("".join([*rows[:70_000], bad, '"1"2,3\n', *rows[70_000:]]))
         assert "t.csv:70001" in trestle.run("predict", "id.ini", "--input=t.csv", status=2).stderr
 
 
