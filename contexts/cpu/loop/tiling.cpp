@@ -159,7 +159,8 @@ bool readsRows(const Loop& loop) {
   return false;
 }
 
-/// Whether an operand leaps from the end of one step along this axis to the next, so a tile would copy it.
+/// Whether an operand leaps from the end of one step along this axis to the next, or takes a new value for
+/// each row there, so a tile would copy it.
 bool hasGaps(const Loop& loop, int axis) {
   const auto leaps = [&](const Loop::Access& access) {
     return access.strides[axis] > access.strides[axis + 1] * loop.shape[axis + 1] && access.strides[-1] == 1;
