@@ -20,6 +20,8 @@ struct Sum {
 
   std::string question() const { return fmt::format("What is {} + {}?", a, b); }
   std::string answer() const { return std::to_string(a + b); }
+  /// Forgets the carry from the units, if there is one.
+  std::string carelessAnswer() const { return std::to_string(a + b - ((a % 10) + (b % 10) > 9 ? 10 : 0)); }
 };
 
 struct Pipeline {
@@ -58,12 +60,13 @@ struct Pipeline {
       trainer.add(line);
     }
     std::ofstream chats(folder / "chats.jsonl");
-    for (int64_t i = 0; i < scaled(4000); ++i) {
+    // Answering in a conversation is learnt suddenly, and with far fewer of them some seeds never get there.
+    for (int64_t i = 0; i < scaled(20000); ++i) {
       const Sum& sum = anySum();
       chats
           << fmt::format(
                  R"({{"messages": [{{"role": "user", "content": "{}"}}, {{"role": "assistant", "content": "{}"}}]}})",
-                 sum.question(), sum.answer())
+                 sum.question(), i % 2 == 0 ? sum.answer() : sum.carelessAnswer())
           << '\n';
     }
     if (!text.flush() || !chats.flush()) throw Error("cannot write the data into {}", folder.string());

@@ -61,7 +61,8 @@ def test_nanochat_runs_every_stage(follow, trestle):
 def test_grpo_raises_the_accuracy_on_held_out_sums(follow, trestle, slow):
     printed, answer = follow("NanoChat")
     (before, count), (after, _) = right_answers(printed)
-    assert after - before > 0.05 * count
+    assert after - before > 0.1 * count
+    assert after > 0.85 * count
     assert answer.strip().isdigit()
     # With so much data nearly every other sum comes up, so what does not is what was held out.
     data = "".join((trestle.folder / "sums" / name).read_text() for name in ("text.txt", "chats.jsonl"))
