@@ -32,9 +32,9 @@ class Command:
     def __init__(self, folder):
         self.folder = folder
 
-    def run(self, *arguments, status=0):
+    def run(self, *arguments, status=0, **options):
         result = subprocess.run(
-            [PROGRAM, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True
+            [PROGRAM, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True, **options
         )
         assert result.returncode == status, result.stderr
         return result

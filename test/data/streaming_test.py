@@ -3,7 +3,6 @@
 import json
 import resource
 import struct
-import subprocess
 
 import numpy as np
 import pytest
@@ -18,17 +17,9 @@ MODEL = f"""[model] loss=cross batch_size=16 threads=1 [optimizer] type=sgd
     [out] type=fully_connected unit=2 activation=softmax"""
 
 
-def run_limited(trestle, *arguments):
+def limit_memory():
     """The limit counts what a process allocates, and not the files that it maps to read."""
-    result = subprocess.run(
-        [trestle.path, *arguments],
-        cwd=trestle.folder,
-        capture_output=True,
-        text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (LIMIT, LIMIT)),
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    resource.setrlimit(resource.RLIMIT_DATA, (LIMIT, LIMIT))
 
 
 def zeros(path, header, size):
@@ -72,8 +63,8 @@ def images(folder):
 def test_data_larger_than_memory_streams(trestle, make):
     (trestle.folder / "m.ini").write_text("\n".join(MODEL.split()))
     samples, settings = make(trestle.folder)
-    output = run_limited(trestle, "train", "m.ini", "--json", *(f"--set=train_set.{key}" for key in settings))
-    epoch = json.loads(output)
+    options = (f"--set=train_set.{key}" for key in settings)
+    epoch = json.loads(trestle.run("train", "m.ini", "--json", *options, preexec_fn=limit_memory).stdout)
     assert epoch["samples"] + epoch["valid_samples"] == samples
 
 
@@ -81,5 +72,5 @@ def test_wide_rows_here_and_there_do_not_add_up(trestle):
     (trestle.folder / "m.ini").write_text("[in]\ntype=input\ninput_shape=2\n")
     rows = ("1,2\n" * (3 + gap) + "1,2" + "," * 270_000 + "\n" for gap in range(60))
     (trestle.folder / "x.csv").write_text("".join(rows))
-    run_limited(trestle, "predict", "m.ini", "--threads=1", "--input=x.csv", "--output=y.npy")
+    trestle.run("predict", "m.ini", "--threads=1", "--input=x.csv", "--output=y.npy", preexec_fn=limit_memory)
     assert len(np.load(trestle.folder / "y.npy")) == sum(range(4, 64))

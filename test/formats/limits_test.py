@@ -5,7 +5,6 @@ import io
 import json
 import resource
 import struct
-import subprocess
 import zipfile
 
 import numpy as np
@@ -175,13 +174,10 @@ def test_it_is_refused_under_the_cap(trestle, name, arguments, make, words):
     file.parent.mkdir(exist_ok=True)
     contents = make(trestle.folder)
     file.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    result = subprocess.run(
-        [trestle.path, *(argument.replace("FILE", name) for argument in arguments)],
-        cwd=trestle.folder,
-        capture_output=True,
-        text=True,
+    result = trestle.run(
+        *(argument.replace("FILE", name) for argument in arguments),
+        status=2,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP)),
     )
     file.unlink()
-    assert result.returncode == 2, result.stderr
     assert words in result.stderr

@@ -2,7 +2,6 @@
 
 import resource
 import signal
-import subprocess
 
 import numpy as np
 import pytest
@@ -104,10 +103,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(trestle):
 
     files = {path: path.read_bytes() for path in trestle.folder.iterdir()}
     run = ["train", "base.safetensors", "--resume", "--set=model.epochs=2"]
-    result = subprocess.run(
-        [trestle.path, *run], cwd=trestle.folder, capture_output=True, text=True, preexec_fn=fill_the_disk
-    )
-    assert result.returncode == 1
+    result = trestle.run(*run, status=1, preexec_fn=fill_the_disk)
     assert "cannot write 'base.safetensors'" in result.stderr
     assert {path: path.read_bytes() for path in trestle.folder.iterdir()} == files
     assert [line["epoch"] for line in trestle.json(*run) if "epoch" in line] == [2]
